@@ -1,0 +1,144 @@
+//! Metrics, health and logs.
+
+use std::{convert::Infallible, io::IsTerminal, net::SocketAddr, sync::Arc, time::Duration};
+
+use axum::{Router, extract::State, routing::get};
+use http::{HeaderMap, StatusCode, header};
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use serde::{Deserialize, Serialize};
+use tokio::task::JoinSet;
+use tracing_subscriber::EnvFilter;
+
+use crate::{
+    listener::Listener,
+    setting::{self, Hidden, Invalid, require},
+    supervisor::Health,
+};
+
+const LATENCY_BUCKETS: [f64; 12] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0];
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    #[serde(deserialize_with = "setting::address::deserialize")]
+    pub listen: SocketAddr,
+    /// If set, `/metrics` needs it as a bearer token, since metrics name the members.
+    pub token: Option<Hidden>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { listen: ([0, 0, 0, 0], 8080).into(), token: None }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct LogConfig {
+    pub level: String,
+    pub format: LogFormat,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+impl Default for LogConfig {
+    fn default() -> Self {
+        Self { level: "info".to_owned(), format: LogFormat::Text }
+    }
+}
+
+impl LogConfig {
+    pub fn validate(&self) -> Result<(), Invalid> {
+        // A bare word is a valid filter for a target of that name, so a mistyped level would silence the log.
+        let names_a_level = |directive: &str| {
+            let level = directive.rsplit('=').next().unwrap_or_default();
+            !level.is_empty() && level.parse::<tracing::level_filters::LevelFilter>().is_ok()
+        };
+        require(
+            self.level.split(',').all(names_a_level) && EnvFilter::try_new(&self.level).is_ok(),
+            "log.level",
+            "must be error, warn, info, debug or trace, optionally followed by overrides such as `,audit=off`",
+        )
+    }
+
+    /// Sends logs to standard error.
+    pub fn install(&self) {
+        // These libraries log headers and bodies at their verbose levels, and with them credentials.
+        let filter = EnvFilter::new(format!("{},h2=off,hyper=off,kube_client=off,tungstenite=off", self.level));
+        let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
+        match self.format {
+            LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
+            LogFormat::Json => logs.json().flatten_event(true).init(),
+        }
+    }
+}
+
+/// Renders series at scrape time, for things that come and go and must leave no series behind.
+pub type Collector = Box<dyn Fn() -> String + Send + Sync>;
+
+pub struct Admin {
+    health: Health,
+    token: Option<Hidden>,
+    recorder: PrometheusHandle,
+    collectors: Vec<Collector>,
+}
+
+impl Admin {
+    /// Installs the process's metrics recorder.
+    pub fn install(config: &Config, health: Health, collectors: Vec<Collector>) -> anyhow::Result<Arc<Self>> {
+        let recorder = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS)?.install_recorder()?;
+        metrics::gauge!("flagship_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
+        Ok(Arc::new(Self { health, token: config.token.clone(), recorder, collectors }))
+    }
+
+    pub async fn serve(self: Arc<Self>, listener: Listener) -> anyhow::Result<Infallible> {
+        let router = Router::new()
+            .route("/metrics", get(metrics))
+            .route("/healthz", get(healthz))
+            .route("/readyz", get(readyz))
+            .with_state(self.clone());
+        let mut http = hyper::server::conn::http1::Builder::new();
+        http.timer(TokioTimer::new());
+        let mut connections = JoinSet::new();
+        let mut upkeep = tokio::time::interval(Duration::from_secs(5));
+        loop {
+            tokio::select! {
+                (socket, _) = listener.accept() => {
+                    connections.spawn(http.serve_connection(TokioIo::new(socket), TowerToHyperService::new(router.clone())));
+                }
+                Some(_) = connections.join_next() => {}
+                _ = upkeep.tick() => self.recorder.run_upkeep(),
+            }
+        }
+    }
+}
+
+async fn metrics(State(admin): State<Arc<Admin>>, headers: HeaderMap) -> Result<String, (StatusCode, &'static str)> {
+    if let Some(token) = &admin.token {
+        let presented = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
+        aws_lc_rs::constant_time::verify_slices_are_equal(presented.unwrap_or_default(), token.expose().as_bytes())
+            .map_err(|_| (StatusCode::UNAUTHORIZED, "send the value of admin.token as a bearer token\n"))?;
+    }
+    Ok(admin.collectors.iter().fold(admin.recorder.render(), |text, collect| text + &collect()))
+}
+
+/// Stays 200 while a module is failing: restarting the process would take the healthy ones down too.
+async fn healthz(State(admin): State<Arc<Admin>>) -> String {
+    admin.health.tasks()
+}
+
+async fn readyz(State(admin): State<Arc<Admin>>) -> (StatusCode, String) {
+    match admin.health.waiting_for().as_slice() {
+        [] => (StatusCode::OK, "ok\n".to_owned()),
+        closed => (StatusCode::SERVICE_UNAVAILABLE, format!("waiting for\n  {}\n", closed.join("\n  "))),
+    }
+}

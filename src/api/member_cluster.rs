@@ -1,0 +1,106 @@
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// How the hub reaches one cluster of the fleet.
+#[derive(CustomResource, KubeSchema, Clone, Debug, Default, Deserialize, Serialize)]
+#[kube(
+    group = "flagship.dev",
+    version = "v1alpha1",
+    kind = "MemberCluster",
+    doc = "One cluster of the fleet.",
+    category = "flagship",
+    status = "MemberClusterStatus",
+    validation = Rule::new("self.metadata.name.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$')")
+        .message("the name must be a DNS label: up to 63 lower-case letters, digits and dashes"),
+    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"Version","type":"string","jsonPath":".status.kubernetesVersion"}"#,
+    printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name":"Server","type":"string","priority":1,"jsonPath":".spec.server"}"#,
+    printcolumn = r#"{"name":"Message","type":"string","priority":1,"jsonPath":".status.conditions[?(@.type==\"Ready\")].message"}"#
+)]
+#[x_kube(validation = Rule::new("has(self.secretRef) || (has(self.agent) && !has(self.server))")
+    .message("set secretRef, with server unless the Secret holds a kubeconfig; or set agent alone"))]
+#[serde(rename_all = "camelCase")]
+pub struct MemberClusterSpec {
+    /// The API server's URL, which may end in a path. Overrides the server of a kubeconfig in the Secret.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server: Option<String>,
+    /// A Secret in flagship's namespace with the keys `token` and `ca.crt`, or `kubeconfig`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret_ref: Option<SecretRef>,
+    /// Declares that the cluster runs an agent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agent: Option<Agent>,
+    /// How callers' identities are presented to this cluster.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub identity: Option<IdentityMapping>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema, Serialize)]
+pub struct SecretRef {
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema, Serialize)]
+pub struct Agent {
+    /// Whether Applications are written on the hub (managed) or on the member (autonomous).
+    #[serde(default)]
+    pub mode: AgentMode,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum AgentMode {
+    #[default]
+    Managed,
+    Autonomous,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, KubeSchema, PartialEq, Serialize)]
+pub struct IdentityMapping {
+    /// From a user's name on the hub to the name on this cluster, which may not start with `system:`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(schema_with = "name_map")]
+    pub users: BTreeMap<String, String>,
+    /// From a group's name on the hub to the name on this cluster, which may not start with `system:`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(schema_with = "name_map")]
+    pub groups: BTreeMap<String, String>,
+    /// Keys of the caller's extra attributes to forward, such as `oid` for AKS.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub extras: Vec<String>,
+}
+
+impl IdentityMapping {
+    /// A mapped name that would make a caller one of the member's own components.
+    pub fn forbidden_target(&self) -> Option<&str> {
+        self.users.values().chain(self.groups.values()).map(|name| name.trim()).find(|name| name.starts_with("system:"))
+    }
+}
+
+fn name_map(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    schemars::json_schema!({
+        "type": "object",
+        "maxProperties": 1000,
+        "additionalProperties": {"type": "string", "minLength": 1, "maxLength": 512},
+        "x-kubernetes-validations": [{
+            "rule": "self.all(name, !self[name].startsWith('system:'))",
+            "message": "names may not be mapped into system:; map to another name and bind that on the member",
+        }],
+    })
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MemberClusterStatus {
+    #[serde(default)]
+    pub conditions: Vec<Condition>,
+    pub observed_generation: Option<i64>,
+    /// The version that the API server last reported.
+    pub kubernetes_version: Option<String>,
+}

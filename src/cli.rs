@@ -1,0 +1,109 @@
+//! Arguments and output.
+
+use std::{io::Write, path::PathBuf, process::ExitCode};
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::daemon::{
+    self, Config,
+    config::{ConfigError, Layers},
+};
+
+/// The status for wrong arguments or config, as opposed to a failure while running.
+const USAGE: u8 = 2;
+
+#[derive(Parser)]
+#[command(version, about)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the daemon
+    #[command(after_help = "Example:\n  flagship serve --config hub.yaml --set log.format=json")]
+    Serve(Sources),
+    /// Print the CustomResourceDefinitions that flagship owns
+    #[command(after_help = "Example:\n  flagship crds | kubectl apply -f -")]
+    Crds,
+    /// Inspect a config without starting anything
+    #[command(subcommand)]
+    Config(ConfigCommand),
+}
+
+#[derive(Subcommand)]
+enum ConfigCommand {
+    /// Report the first unknown key or bad value
+    Check(Sources),
+    /// Print every effective value and where it came from, with secrets hidden
+    Show(Sources),
+}
+
+/// Defaults, then each file, then FLAGSHIP_SECTION__KEY variables, then each --set.
+#[derive(Args)]
+struct Sources {
+    /// A YAML or TOML file; repeat it to layer several
+    #[arg(long, short, value_name = "FILE")]
+    config: Vec<PathBuf>,
+    /// One value, which overrides files and FLAGSHIP_SECTION__KEY variables
+    #[arg(long, value_name = "SECTION.KEY=VALUE")]
+    set: Vec<String>,
+}
+
+impl Sources {
+    fn load(&self) -> Result<(Config, Layers), ConfigError> {
+        let environment =
+            std::env::vars_os().map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()));
+        let layers = Layers::read(&self.config, environment, &self.set)?;
+        Ok((Config::load(&layers)?, layers))
+    }
+}
+
+pub fn main() -> ExitCode {
+    run(Cli::parse().command).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        if error.is::<ConfigError>() { ExitCode::from(USAGE) } else { ExitCode::FAILURE }
+    })
+}
+
+fn run(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Serve(sources) => {
+            let (config, _) = sources.load()?;
+            config.log.install();
+            block_on(daemon::serve(config))?;
+        }
+        Command::Crds => {
+            let documents = crate::api::crds().iter().map(serde_saphyr::to_string).collect::<Result<Vec<_>, _>>()?;
+            print(&documents.join("---\n"))?;
+        }
+        Command::Config(ConfigCommand::Check(sources)) => {
+            sources.load()?;
+            print("the config is valid\n")?;
+        }
+        Command::Config(ConfigCommand::Show(sources)) => {
+            let (config, layers) = sources.load()?;
+            let line =
+                |it: daemon::config::Setting| format!("{:<48} # {}\n", format!("{}: {}", it.key, it.value), it.source);
+            print(&layers.settings(&config).into_iter().map(line).collect::<String>())?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(work);
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Unlike `print!`, does not panic when the reader is `head`.
+fn print(text: &str) -> std::io::Result<()> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        written => written,
+    }
+}

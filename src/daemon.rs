@@ -1,0 +1,45 @@
+//! The one place that knows every module, and wires them together.
+
+pub mod config;
+mod signals;
+
+pub use config::Config;
+use futures::FutureExt;
+pub use signals::Signals;
+
+use crate::{
+    admin::Admin,
+    hub::Hub,
+    listener::Listener,
+    members::{HubSource, Registry},
+    supervisor::{Election, Leadership, Supervisor},
+};
+
+/// Runs the daemon until it is told to stop. An error means that it could not start.
+pub async fn serve(config: Config) -> anyhow::Result<()> {
+    let mut signals = Signals::listen()?;
+    let hub = Hub::connect(&config.hub).await?;
+    let (mut supervisor, registry, leadership) = (Supervisor::default(), Registry::default(), Leadership::default());
+
+    let members = registry.clone();
+    let admin =
+        Admin::install(&config.admin, supervisor.health().clone(), vec![Box::new(move || members.render_metrics())])?;
+    let admin_listener = Listener::bind("admin.listen", config.admin.listen).await?;
+
+    #[cfg(feature = "proxy")]
+    if config.proxy.enabled {
+        crate::proxy::spawn(&config.proxy, &hub, &registry, &mut supervisor, &leadership).await?;
+    }
+    HubSource::new(&hub, &config.members, &registry).spawn(&mut supervisor, &leadership);
+    let election = Election::new(&hub, &config.leader_election, leadership);
+    supervisor.spawn_server("leader-election", move |draining| election.clone().run(draining));
+    // Last, so that /readyz never answers before every gate exists.
+    supervisor.spawn("admin", move || admin.clone().serve(admin_listener.clone()));
+
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), namespace = hub.namespace, "started");
+    signals.next().await;
+    tracing::info!("draining");
+    supervisor.shut_down(&config.shutdown, signals.next().map(drop)).await;
+    tracing::info!("stopped");
+    Ok(())
+}

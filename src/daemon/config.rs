@@ -1,0 +1,69 @@
+//! The root of the config. Each section belongs to the code that uses it.
+
+mod layers;
+
+pub use layers::{ConfigError, Layers, Setting};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    admin, hub, members,
+    setting::Invalid,
+    supervisor::{ElectionConfig, ShutdownConfig},
+};
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub hub: hub::Config,
+    pub admin: admin::Config,
+    pub log: admin::LogConfig,
+    pub leader_election: ElectionConfig,
+    pub shutdown: ShutdownConfig,
+    pub members: members::Config,
+    #[cfg(feature = "proxy")]
+    pub proxy: crate::proxy::Config,
+    #[cfg(not(feature = "proxy"))]
+    pub proxy: compiled_out::CompiledOut,
+}
+
+impl Config {
+    pub fn load(layers: &Layers) -> Result<Self, ConfigError> {
+        layers.extract(Self::validate)
+    }
+
+    fn validate(&self) -> Result<(), Invalid> {
+        self.hub.validate()?;
+        self.log.validate()?;
+        self.leader_election.validate()?;
+        self.members.validate()?;
+        self.proxy.validate("proxy")
+    }
+}
+
+#[cfg(any(test, not(feature = "proxy")))]
+mod compiled_out {
+    use super::{Deserialize, Invalid, Serialize};
+
+    /// The section of a module that this build lacks. Its other keys are ignored, so one file can serve every build.
+    #[derive(Clone, Debug, Default, Deserialize, Serialize)]
+    #[serde(default)]
+    pub struct CompiledOut {
+        enabled: bool,
+    }
+
+    impl CompiledOut {
+        pub fn validate(&self, module: &str) -> Result<(), Invalid> {
+            let problem = format!("this build lacks that module; set it to false, or build with `--features {module}`");
+            crate::setting::require(!self.enabled, &format!("{module}.enabled"), &problem)
+        }
+    }
+
+    #[test]
+    fn enabling_it_is_an_error_that_names_the_feature() {
+        let section =
+            |enabled| serde_json::from_value::<CompiledOut>(serde_json::json!({"enabled": enabled, "listen": 1}));
+        assert!(section(false).unwrap().validate("proxy").is_ok());
+        let Invalid { key, problem } = section(true).unwrap().validate("proxy").unwrap_err();
+        assert!(key == "proxy.enabled" && problem.contains("--features proxy"), "{key}: {problem}");
+    }
+}

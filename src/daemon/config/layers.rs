@@ -1,0 +1,202 @@
+//! Layering config sources, and remembering which one set what.
+
+use std::path::{Path, PathBuf};
+
+use figment::{
+    Figment,
+    error::Kind,
+    providers::{Format, Serialized, Toml},
+};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+
+use crate::setting::Invalid;
+
+const LARGEST_FILE: u64 = 1 << 20;
+const DEEPEST_KEY: usize = 16;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ConfigError(String);
+
+struct Layer {
+    source: String,
+    values: Value,
+}
+
+/// Files, then environment variables, then `--set` flags. Later layers win; lists are replaced whole.
+pub struct Layers(Vec<Layer>);
+
+/// One effective value.
+pub struct Setting {
+    pub key: String,
+    pub value: Value,
+    pub source: String,
+}
+
+impl Layers {
+    pub fn read(
+        files: &[PathBuf],
+        environment: impl Iterator<Item = (String, String)>,
+        flags: &[String],
+    ) -> Result<Self, ConfigError> {
+        let mut layers = files.iter().map(|path| Layer::from_file(path)).collect::<Result<Vec<_>, _>>()?;
+        let mut variables: Vec<_> = environment.collect();
+        variables.sort();
+        for (name, text) in variables {
+            // Kubernetes injects FLAGSHIP_PORT and the like for a Service of that name.
+            if let Some(key) = name.strip_prefix("FLAGSHIP_").filter(|key| key.contains("__")) {
+                layers.push(Layer::from_text(
+                    format!("environment variable {name}"),
+                    &key.to_lowercase().replace("__", "."),
+                    &text,
+                )?);
+            }
+        }
+        for flag in flags {
+            let malformed =
+                || ConfigError("--set takes section.key=value, such as proxy.member_timeout=10s".to_owned());
+            let (key, text) = flag.split_once('=').ok_or_else(malformed)?;
+            layers.push(Layer::from_text(format!("--set {key}"), key.trim(), text)?);
+        }
+        Ok(Self(layers))
+    }
+
+    pub fn extract<C>(&self, validate: impl Fn(&C) -> Result<(), Invalid>) -> Result<C, ConfigError>
+    where
+        C: Default + DeserializeOwned + Serialize,
+    {
+        let figment =
+            self.0.iter().fold(Figment::new(), |figment, layer| figment.merge(Serialized::defaults(&layer.values)));
+        // Lossy, because variables and flags are text whatever type their key has.
+        let config = figment.extract_lossy().map_err(|error| self.explain(error, &json!(C::default())))?;
+        validate(&config).map_err(|Invalid { key, problem }| self.bad_value(&key, &problem))?;
+        Ok(config)
+    }
+
+    /// Every value of `config` as it serializes, which hides secrets.
+    pub fn settings(&self, config: &impl Serialize) -> Vec<Setting> {
+        let setting = |(key, value): (String, &Value)| Setting {
+            source: self.source_of(&key).to_owned(),
+            key,
+            value: value.clone(),
+        };
+        leaves(&json!(config), "").into_iter().map(setting).collect()
+    }
+
+    fn source_of(&self, key: &str) -> &str {
+        let pointer = format!("/{}", key.replace('~', "~0").replace('/', "~1").replace('.', "/"));
+        let sets_it = |layer: &&Layer| layer.values.pointer(&pointer).is_some() || layer.values.get(key).is_some();
+        self.0.iter().rfind(sets_it).map_or("default", |layer| &layer.source)
+    }
+
+    fn bad_value(&self, key: &str, problem: &str) -> ConfigError {
+        ConfigError(format!("bad value for {key} (from {}): {problem}", self.source_of(key)))
+    }
+
+    fn explain(&self, error: figment::Error, defaults: &Value) -> ConfigError {
+        let key = error.path.join(".");
+        let problem = match error.kind {
+            Kind::UnknownField(..) => {
+                let source = self.source_of(&key);
+                return ConfigError(format!("unknown key {key} (from {source}); {}", advice(&key, defaults)));
+            }
+            Kind::UnknownVariant(_, known) => format!("must be one of {}", known.join(", ")),
+            // figment's own text quotes the value, which may be a secret.
+            Kind::InvalidType(_, wanted) | Kind::InvalidValue(_, wanted) if wanted.starts_with("struct") => {
+                format!("it is a section, not a value; {}", advice(&key, defaults))
+            }
+            Kind::InvalidType(_, wanted) | Kind::InvalidValue(_, wanted) => match wanted.as_str() {
+                "a sequence" => "expected a list, such as [a, b]".to_owned(),
+                "a boolean" => "expected true or false".to_owned(),
+                wanted => format!("expected {wanted}"),
+            },
+            other => other.to_string(),
+        };
+        self.bad_value(&key, &problem)
+    }
+}
+
+/// Names the valid key that is nearest to `wrong`, whether that was mistyped or put in the wrong section.
+fn advice(wrong: &str, defaults: &Value) -> String {
+    let mut valid: Vec<String> = leaves(defaults, "").into_iter().map(|(key, _)| key).collect();
+    valid.extend(valid.clone().iter().filter_map(|key| Some(key.rsplit_once('.')?.0.to_owned())));
+    valid.retain(|key| key != wrong);
+    let last_part = |key: &str| key.rsplit('.').next().unwrap_or_default().to_owned();
+    let closeness = |key: &str| {
+        strsim::normalized_damerau_levenshtein(key, wrong)
+            + strsim::jaro_winkler(&last_part(key), &last_part(wrong))
+            + f64::from(key.strip_prefix(wrong).is_some_and(|rest| rest.starts_with('.')))
+    };
+    let nearest = valid.iter().max_by(|a, b| closeness(a).total_cmp(&closeness(b)));
+    format!("the nearest valid key is {}", nearest.map_or("", String::as_str))
+}
+
+fn leaves<'a>(value: &'a Value, prefix: &str) -> Vec<(String, &'a Value)> {
+    match value {
+        Value::Object(section) => {
+            section.iter().flat_map(|(key, value)| leaves(value, &format!("{prefix}{key}."))).collect()
+        }
+        leaf => vec![(prefix.trim_end_matches('.').to_owned(), leaf)],
+    }
+}
+
+impl Layer {
+    fn from_file(path: &Path) -> Result<Self, ConfigError> {
+        let source = path.display().to_string();
+        let unusable = |problem: String| ConfigError(format!("cannot use the config file {source}: {problem}"));
+        let mut text = String::new();
+        std::fs::File::open(path)
+            .and_then(|file| std::io::Read::read_to_string(&mut std::io::Read::take(file, LARGEST_FILE + 1), &mut text))
+            .map_err(|error| match error.kind() {
+                std::io::ErrorKind::InvalidData => unusable("it is not UTF-8 text; save it as UTF-8".to_owned()),
+                _ => unusable(error.to_string()),
+            })?;
+        if text.len() as u64 > LARGEST_FILE {
+            return Err(unusable("it is larger than the limit of 1 MiB".to_owned()));
+        }
+        let text = text.trim_start_matches('\u{feff}');
+        let is_toml = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"));
+        let mut values = if is_toml { parse_toml(text) } else { parse_yaml(text) }.map_err(unusable)?;
+        if values.is_null() {
+            values = json!({});
+        } else if !values.is_object() {
+            return Err(unusable(
+                "expected sections such as `proxy:`; a TOML file's name must end in .toml".to_owned(),
+            ));
+        }
+        drop_empty_sections(&mut values);
+        Ok(Self { source, values })
+    }
+
+    /// Only lists and maps are parsed, so that a value such as `007` or `no` stays the text it was.
+    fn from_text(source: String, key: &str, text: &str) -> Result<Self, ConfigError> {
+        if key.split('.').count() > DEEPEST_KEY {
+            return Err(ConfigError(format!("{source} nests deeper than any key does")));
+        }
+        let parsed = text.starts_with(['[', '{']).then(|| parse_yaml(text).ok()).flatten();
+        let value = parsed.unwrap_or_else(|| text.into());
+        Ok(Self { source, values: key.rsplit('.').fold(value, |inner, name| json!({name: inner})) })
+    }
+}
+
+/// A key with nothing after it, as when all its lines are commented out, sets nothing.
+fn drop_empty_sections(values: &mut Value) {
+    if let Value::Object(section) = values {
+        section.retain(|_, value| !value.is_null());
+        section.values_mut().for_each(drop_empty_sections);
+    }
+}
+
+/// Errors give the line but never quote it, since it may hold a secret.
+fn parse_yaml(text: &str) -> Result<Value, String> {
+    serde_saphyr::from_str_with_options(text, serde_saphyr::options! { with_snippet: false })
+        .map_err(|error| format!("invalid YAML: {error}"))
+}
+
+fn parse_toml(text: &str) -> Result<Value, String> {
+    Toml::from_str(text).map_err(|error| {
+        let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+        format!("invalid TOML at line {}: {}", before.matches('\n').count() + 1, error.message())
+    })
+}

@@ -1,0 +1,139 @@
+//! The management cluster, which holds all of flagship's durable state.
+
+mod mirror;
+
+use std::{fmt::Debug, path::PathBuf, time::Duration};
+
+use anyhow::Context;
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{Patch, PatchParams},
+    config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
+    runtime::watcher,
+};
+pub use mirror::{Mirror, Mirrored, Object};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{
+    api::is_dns_label,
+    errors::describe,
+    setting::{Invalid, require},
+};
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub kubeconfig: Option<PathBuf>,
+    pub namespace: String,
+    /// Limits this installation to the MemberClusters and ClusterViews with matching labels.
+    pub selector: String,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { kubeconfig: None, namespace: "flagship-system".to_owned(), selector: String::new() }
+    }
+}
+
+impl Config {
+    pub fn validate(&self) -> Result<(), Invalid> {
+        require(is_dns_label(&self.namespace), "hub.namespace", "must be a namespace name, such as flagship-system")
+    }
+}
+
+#[derive(Clone)]
+pub struct Hub {
+    pub client: Client,
+    pub namespace: String,
+    selector: String,
+}
+
+impl Hub {
+    /// Reads the credentials. The API server need not be up.
+    pub async fn connect(config: &Config) -> anyhow::Result<Self> {
+        let mut client_config = match &config.kubeconfig {
+            Some(path) => from_kubeconfig(Kubeconfig::read_from(path))
+                .await
+                .with_context(|| format!("cannot use hub.kubeconfig {}", path.display()))?,
+            None => match kube::Config::incluster() {
+                Ok(in_cluster) => in_cluster,
+                Err(_) => from_kubeconfig(Kubeconfig::read())
+                    .await
+                    .context("not in a cluster, and the usual kubeconfig is unusable; set hub.kubeconfig")?,
+            },
+        };
+        // Callers have their own deadlines and retries; hidden ones would eat into those.
+        client_config.default_retry = false;
+        client_config.connect_timeout = Some(CALL_TIMEOUT);
+        let client = Client::try_from(client_config).context("cannot build a client for the hub")?;
+        Ok(Self { client, namespace: config.namespace.clone(), selector: config.selector.clone() })
+    }
+
+    /// Watches the cluster-scoped objects that belong to this installation.
+    pub fn ours(&self) -> watcher::Config {
+        watcher::Config::default().labels(&self.selector)
+    }
+
+    /// Writes the status of each cluster-scoped object that has not changed since it was read. Returns false, after a
+    /// pause, if some should be tried again.
+    pub async fn write_statuses<K>(&self, wanted: Vec<(&K, impl Serialize)>) -> bool
+    where
+        K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
+    {
+        let (api, mut is_done) = (Api::<K>::all(self.client.clone()), true);
+        for (object, status) in wanted {
+            let (name, version) = (object.name_any(), object.resource_version());
+            let patch = Patch::Merge(serde_json::json!({"metadata": {"resourceVersion": version}, "status": status}));
+            // After a 404 or 409 the mirror is about to deliver the newer state, which gets its own turn.
+            if let Err(error) = call(api.patch_status(&name, &PatchParams::default(), &patch)).await
+                && !matches!(error.code, Some(404 | 409))
+            {
+                tracing::warn!(kind = %K::kind(&()), name, %error, "cannot write status");
+                is_done = false;
+                if error.code.is_none() {
+                    break;
+                }
+            }
+        }
+        if !is_done {
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
+        is_done
+    }
+}
+
+async fn from_kubeconfig(read: Result<Kubeconfig, KubeconfigError>) -> anyhow::Result<kube::Config> {
+    let kubeconfig = read.map_err(kubeconfig_problem)?;
+    kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await.map_err(kubeconfig_problem)
+}
+
+/// Describes a kubeconfig error without the parser's excerpt of the file, which could hold a credential.
+pub fn kubeconfig_problem(error: KubeconfigError) -> anyhow::Error {
+    match error {
+        KubeconfigError::Parse(_) => anyhow::anyhow!("it is not a valid kubeconfig; `kubectl config view` shows why"),
+        other => anyhow::anyhow!("{other}"),
+    }
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct CallError {
+    /// The HTTP status, if the hub answered.
+    pub code: Option<u16>,
+    message: String,
+}
+
+/// Makes one request to the hub, under a deadline.
+pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
+    match tokio::time::timeout(CALL_TIMEOUT, request).await {
+        Ok(Ok(reply)) => Ok(reply),
+        Ok(Err(error)) => {
+            let code = if let kube::Error::Api(status) = &error { Some(status.code) } else { None };
+            Err(CallError { code, message: describe(&error) })
+        }
+        Err(_) => Err(CallError { code: None, message: format!("no answer from the hub within {CALL_TIMEOUT:?}") }),
+    }
+}

@@ -1,0 +1,85 @@
+//! Narrowing an `Accept` header to JSON, the one encoding that can be merged.
+
+use http::{HeaderMap, HeaderValue, header};
+
+use super::{ApiError, headers::items};
+
+/// The shape in which a caller wants objects.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Form {
+    Objects,
+    Metadata { api_version: &'static str },
+    Table { api_version: &'static str },
+}
+
+#[derive(Clone, Debug)]
+pub struct JsonAccept {
+    /// The caller's JSON choices in order of preference, with their parameters.
+    pub header: HeaderValue,
+    /// The shape of the first choice.
+    pub form: Form,
+}
+
+impl JsonAccept {
+    pub fn negotiate(headers: &HeaderMap) -> Result<Self, ApiError> {
+        let mut offered: Vec<Choice<'_>> = items(headers, &header::ACCEPT).map(Choice::parse).collect();
+        if offered.is_empty() {
+            offered.push(Choice::parse("*/*"));
+        }
+        offered.retain(|it| it.weight > 0.0 && matches!(it.media_type, "application/json" | "application/*" | "*/*"));
+        offered.sort_by(|a, b| b.weight.total_cmp(&a.weight));
+        let refusal =
+            || ApiError::not_acceptable("merged replies are JSON only; accept application/json, or use /clusters/NAME");
+        let form = offered.first().ok_or_else(refusal)?.form();
+        let choices: Vec<String> = offered.iter().map(Choice::as_json).collect();
+        Ok(Self { header: choices.join(",").parse().map_err(|_| refusal())?, form })
+    }
+}
+
+struct Choice<'a> {
+    media_type: &'a str,
+    parameters: Vec<&'a str>,
+    weight: f32,
+}
+
+impl<'a> Choice<'a> {
+    fn parse(item: &'a str) -> Self {
+        let mut parts = item.split(';').map(str::trim);
+        let media_type = parts.next().unwrap_or_default();
+        let (weights, parameters): (Vec<&str>, Vec<&str>) = parts.partition(|part| part.starts_with("q="));
+        Self { media_type, parameters, weight: weights.first().and_then(|it| it[2..].parse().ok()).unwrap_or(1.0) }
+    }
+
+    fn as_json(&self) -> String {
+        self.parameters.iter().fold("application/json".to_owned(), |text, parameter| text + ";" + parameter)
+    }
+
+    fn form(&self) -> Form {
+        let api_version = if self.parameters.contains(&"v=v1beta1") { "meta.k8s.io/v1beta1" } else { "meta.k8s.io/v1" };
+        match self.parameters.iter().find_map(|parameter| parameter.strip_prefix("as=")) {
+            Some("Table") => Form::Table { api_version },
+            Some("PartialObjectMetadata" | "PartialObjectMetadataList") => Form::Metadata { api_version },
+            _ => Form::Objects,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn negotiate(accept: &str) -> Result<JsonAccept, ApiError> {
+        JsonAccept::negotiate(&HeaderMap::from_iter([(header::ACCEPT, accept.parse().unwrap())]))
+    }
+
+    #[test]
+    fn protobuf_is_dropped_and_parameters_are_kept() {
+        let metadata = "as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
+        let accept = format!("*/*;q=0.1,application/vnd.kubernetes.protobuf;{metadata}, application/json;{metadata}");
+        let json = negotiate(&accept).unwrap();
+        assert_eq!(json.header, format!("application/json;{metadata},application/json"));
+        assert_eq!(json.form, Form::Metadata { api_version: "meta.k8s.io/v1" });
+        assert_eq!(negotiate("").unwrap().form, Form::Objects);
+        assert_eq!(negotiate("application/yaml, application/json;q=0").unwrap_err().code, 406);
+    }
+}

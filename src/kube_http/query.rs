@@ -1,0 +1,51 @@
+use std::fmt;
+
+/// A decoded query string. As in the API server, the first value of a repeated key is the one that counts.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Query(Vec<(String, String)>);
+
+impl Query {
+    pub fn parse(raw: &str) -> Self {
+        // Go drops any pair that has a bare semicolon.
+        let pairs = raw.split('&').filter(|pair| !pair.contains(';'));
+        Self(pairs.flat_map(|pair| form_urlencoded::parse(pair.as_bytes()).into_owned()).collect())
+    }
+
+    fn first(&self, key: &str) -> Option<&str> {
+        self.0.iter().find(|(name, _)| name == key).map(|(_, value)| value.as_str())
+    }
+
+    /// The value of `key`, which is empty if the key is missing.
+    pub fn get(&self, key: &str) -> &str {
+        self.first(key).unwrap_or_default()
+    }
+
+    /// True if `key` is present with any value but `0` or `false`, even an empty one.
+    pub fn flag(&self, key: &str) -> bool {
+        self.first(key).is_some_and(|value| value != "0" && !value.eq_ignore_ascii_case("false"))
+    }
+
+    /// Replaces the values of `key`. An empty value removes it.
+    pub fn set(&mut self, key: &str, value: &str) -> &mut Self {
+        self.0.retain(|(name, _)| name != key);
+        if !value.is_empty() {
+            self.0.push((key.to_owned(), value.to_owned()));
+        }
+        self
+    }
+
+    pub fn remove(&mut self, keys: &[&str]) -> &mut Self {
+        self.0.retain(|(name, _)| !keys.contains(&name.as_str()));
+        self
+    }
+}
+
+/// Includes the leading `?`, unless there is nothing to follow it.
+impl fmt::Display for Query {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.is_empty() {
+            return Ok(());
+        }
+        write!(out, "?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(&self.0).finish())
+    }
+}

@@ -1,0 +1,126 @@
+//! The registry: every member of the fleet, its health, and a pooled way to reach it.
+//!
+//! A *source* (MemberCluster objects, or a local kubeconfig) publishes a [`Fleet`]. Modules see a [`Member`]'s name,
+//! labels and health and send requests through its [`Link`]; they cannot tell one [`Transport`] from another.
+
+mod dial;
+mod direct;
+mod endpoint;
+mod from_hub;
+mod health;
+mod http2;
+mod link;
+mod pool;
+mod status;
+mod transport;
+
+use std::{collections::BTreeMap, fmt::Write, sync::Arc, time::Duration};
+
+pub use from_hub::HubSource;
+pub use health::{Failure, Health};
+use ipnet::IpNet;
+pub use link::Link;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+pub use transport::{Transport, Upgrade};
+
+use crate::{
+    api::IdentityMapping,
+    setting::{Invalid, duration, require},
+};
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// How often a healthy member is probed, and how long a silent connection goes without a ping.
+    #[serde(with = "duration")]
+    pub probe_interval: Duration,
+    /// How long a connection attempt, a probe or a ping may take.
+    #[serde(with = "duration")]
+    pub probe_timeout: Duration,
+    /// Addresses that are never dialled, whatever a member's name resolves to.
+    pub denied_networks: Vec<IpNet>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        // Link-local addresses, where clouds serve instance credentials, and the one that AWS uses for that on IPv6.
+        let denied = ["169.254.0.0/16", "fe80::/10", "fd00:ec2::254/128"];
+        Self {
+            probe_interval: Duration::from_secs(10),
+            probe_timeout: Duration::from_secs(5),
+            denied_networks: denied.iter().filter_map(|network| network.parse().ok()).collect(),
+        }
+    }
+}
+
+impl Config {
+    pub fn validate(&self) -> Result<(), Invalid> {
+        require(self.probe_interval.as_millis() >= 100, "members.probe_interval", "must be at least 100ms")?;
+        require(self.probe_timeout.as_millis() >= 100, "members.probe_timeout", "must be at least 100ms")
+    }
+}
+
+pub struct Member {
+    /// A DNS label.
+    pub name: String,
+    pub labels: BTreeMap<String, String>,
+    pub identity: IdentityMapping,
+    /// False for a member that only runs an agent: it is registered, but requests cannot reach it.
+    pub is_routable: bool,
+    pub link: Arc<Link>,
+}
+
+/// The members at one moment, by name.
+pub type Fleet = BTreeMap<String, Arc<Member>>;
+
+#[derive(Clone, Default)]
+pub struct Registry {
+    /// `None` until the source has synced, so that "not yet known" never reads as "no members".
+    fleet: watch::Sender<Option<Arc<Fleet>>>,
+    health_changes: watch::Sender<()>,
+}
+
+impl Registry {
+    pub fn fleet(&self) -> Option<Arc<Fleet>> {
+        self.fleet.borrow().clone()
+    }
+
+    /// Signals when a member is added, changed or removed.
+    pub fn subscribe(&self) -> watch::Receiver<Option<Arc<Fleet>>> {
+        self.fleet.subscribe()
+    }
+
+    /// Replaces the fleet, and ends everything that is open on links that are no longer part of it.
+    fn publish(&self, fleet: Fleet) {
+        let fleet = Arc::new(fleet);
+        let previous = self.fleet.send_replace(Some(fleet.clone()));
+        for (name, old) in previous.unwrap_or_default().iter() {
+            if !fleet.get(name).is_some_and(|new| Arc::ptr_eq(&new.link, &old.link)) {
+                old.link.close();
+            }
+        }
+    }
+
+    pub fn render_metrics(&self) -> String {
+        let mut text = "# TYPE flagship_member_up gauge\n".to_owned();
+        for member in self.fleet().unwrap_or_default().values().filter(|member| member.is_routable) {
+            let is_up = matches!(member.link.health(), Health::Ready { .. });
+            let _ = writeln!(text, "flagship_member_up{{member=\"{}\"}} {}", member.name, u8::from(is_up));
+        }
+        text
+    }
+}
+
+/// Members that have names and nothing else.
+#[cfg(test)]
+pub fn fleet_of(names: &[&str]) -> Fleet {
+    let member = |name: &str| Member {
+        name: name.to_owned(),
+        labels: BTreeMap::new(),
+        identity: IdentityMapping::default(),
+        is_routable: true,
+        link: Link::new(String::new(), Box::new(Failure::new("Unreachable", "it is made up"))),
+    };
+    names.iter().map(|&name| (name.to_owned(), Arc::new(member(name)))).collect()
+}

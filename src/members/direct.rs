@@ -1,0 +1,90 @@
+//! The transport for members that the hub can dial, itself or through a proxy.
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use futures::future::BoxFuture;
+use http::{StatusCode, Uri};
+
+use super::{
+    Config, Failure, Transport, Upgrade,
+    dial::Dialer,
+    endpoint::{Credential, Endpoint},
+    pool::Pool,
+};
+use crate::kube_http::{Request, Response};
+
+/// Where the credential for each request comes from.
+pub trait Login: Send + Sync {
+    fn credential(&self) -> impl Future<Output = Result<Arc<Credential>, Failure>> + Send;
+
+    /// The server answered 401 to this credential.
+    fn rejected(&self, _: &Arc<Credential>) {}
+}
+
+impl Login for Arc<Credential> {
+    async fn credential(&self) -> Result<Arc<Credential>, Failure> {
+        Ok(self.clone())
+    }
+}
+
+pub struct Direct<L> {
+    login: L,
+    pool: ArcSwap<Pool>,
+}
+
+impl<L: Login> Direct<L> {
+    pub fn new(endpoint: Endpoint, login: L, config: Arc<Config>) -> Self {
+        Self { login, pool: ArcSwap::from_pointee(Pool::new(Dialer { endpoint, certificate: None, config })) }
+    }
+
+    /// Addresses and signs `request`, and returns the pool whose connections present the matching certificate.
+    fn prepare(&self, request: &mut Request, credential: &Credential) -> Result<Arc<Pool>, Failure> {
+        let mut pool = self.pool.load_full();
+        let Dialer { endpoint, certificate, config } = &pool.dialer;
+        *request.uri_mut() = absolute(&endpoint.server, request.uri())?;
+        for (name, value) in &credential.headers {
+            request.headers_mut().append(name, value.clone());
+        }
+        if certificate.as_ref().map(Arc::as_ptr) != credential.certificate.as_ref().map(Arc::as_ptr) {
+            let certificate = credential.certificate.clone();
+            pool = Arc::new(Pool::new(Dialer { endpoint: endpoint.clone(), certificate, config: config.clone() }));
+            self.pool.store(pool.clone());
+        }
+        Ok(pool)
+    }
+}
+
+fn absolute(server: &Uri, target: &Uri) -> Result<Uri, Failure> {
+    let too_long = || Failure::new("InvalidServer", "the URL is too long");
+    let mut url = server.clone().into_parts();
+    url.path_and_query = match server.path() {
+        "/" => target.path_and_query().cloned(),
+        prefix => Some(format!("{prefix}{target}").try_into().map_err(|_| too_long())?),
+    };
+    Uri::from_parts(url).map_err(|_| too_long())
+}
+
+impl<L: Login> Transport for Direct<L> {
+    fn send(&self, mut request: Request) -> BoxFuture<'_, Result<Response, Failure>> {
+        Box::pin(async move {
+            let credential = self.login.credential().await?;
+            let response = self.prepare(&mut request, &credential)?.send(request).await?;
+            if response.status() == StatusCode::UNAUTHORIZED {
+                self.login.rejected(&credential);
+            }
+            Ok(response)
+        })
+    }
+
+    fn upgrade(&self, mut request: Request) -> BoxFuture<'_, Result<Upgrade, Failure>> {
+        Box::pin(async move {
+            let credential = self.login.credential().await?;
+            self.prepare(&mut request, &credential)?.upgrade(request).await
+        })
+    }
+
+    fn log_in(&self) -> BoxFuture<'_, Result<(), Failure>> {
+        Box::pin(async { self.login.credential().await.map(drop) })
+    }
+}

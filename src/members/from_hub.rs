@@ -1,0 +1,199 @@
+//! Members from MemberCluster objects and their Secrets.
+
+use std::{collections::BTreeMap, convert::Infallible, sync::Arc};
+
+use k8s_openapi::{ByteString, api::core::v1::Secret};
+use kube::{Api, ResourceExt, runtime::watcher};
+use tokio::task::JoinSet;
+
+use super::{
+    Config, Failure, Fleet, Health, Link, Member, Registry, Transport,
+    direct::Direct,
+    endpoint::{self, SECRET_KEYS},
+    link::Probing,
+};
+use crate::{
+    api::{MemberCluster, MemberClusterSpec, is_dns_label},
+    hub::{Hub, Mirror, Mirrored, Object},
+    supervisor::{Gate, Leadership, Supervisor},
+};
+
+#[derive(Clone)]
+pub struct HubSource {
+    hub: Hub,
+    config: Arc<Config>,
+    registry: Registry,
+    clusters: Mirror<MemberCluster>,
+    secrets: Mirror<Secret>,
+}
+
+/// Everything that a member's transport is made from. While it stays equal, so do the member's connections.
+#[derive(PartialEq)]
+struct Route {
+    uid: Option<String>,
+    server: Option<String>,
+    secret: Result<(String, BTreeMap<String, ByteString>), Failure>,
+}
+
+impl HubSource {
+    pub fn new(hub: &Hub, config: &Config, registry: &Registry) -> Self {
+        Self {
+            hub: hub.clone(),
+            config: Arc::new(config.clone()),
+            registry: registry.clone(),
+            clusters: Mirror::new(Api::all(hub.client.clone()), hub.ours()),
+            secrets: Mirror::new(
+                Api::namespaced(hub.client.clone(), &hub.namespace),
+                watcher::Config::default().fields("type!=helm.sh/release.v1"),
+            ),
+        }
+    }
+
+    pub fn spawn(self, supervisor: &mut Supervisor, leadership: &Leadership) {
+        let source = self.clone();
+        supervisor.spawn_on_leader("member-status", leadership, move || {
+            super::status::keep_current(source.hub.clone(), source.clusters.subscribe(), source.registry.clone())
+        });
+        let gate = supervisor.health().gate("members", "members");
+        supervisor.spawn("members", move || {
+            let (source, gate) = (self.clone(), gate.clone());
+            async move {
+                tokio::select! {
+                    never = source.clusters.run(|_| ()) => Ok(never),
+                    never = source.secrets.run(keep_only_credentials) => Ok(never),
+                    failed = source.follow(&gate) => failed,
+                }
+            }
+        });
+    }
+
+    async fn follow(&self, gate: &Gate) -> anyhow::Result<Infallible> {
+        let (mut clusters, mut secrets) = (self.clusters.subscribe(), self.secrets.subscribe());
+        let (mut routes, mut monitors) = (BTreeMap::new(), JoinSet::new());
+        loop {
+            {
+                let (clusters, secrets) = (clusters.borrow_and_update(), secrets.borrow_and_update());
+                let waiting_for = clusters.waiting_for.clone().or_else(|| secrets.waiting_for.clone());
+                if waiting_for.is_none() {
+                    self.registry.publish(self.build_fleet(&clusters, &secrets, &mut routes, &mut monitors));
+                }
+                gate.set(waiting_for);
+            }
+            tokio::select! {
+                changed = clusters.changed() => changed?,
+                changed = secrets.changed() => changed?,
+                Some(ended) = monitors.join_next() => ended?,
+            }
+        }
+    }
+
+    fn build_fleet(
+        &self,
+        clusters: &Mirrored<MemberCluster>,
+        secrets: &Mirrored<Secret>,
+        routes: &mut BTreeMap<String, (Route, Arc<Link>)>,
+        monitors: &mut JoinSet<()>,
+    ) -> Fleet {
+        let (mut previous, mut fleet) = (std::mem::take(routes), Fleet::new());
+        for (name, object) in clusters.objects.iter().filter(|(name, _)| is_dns_label(name)) {
+            let spec = object.0.as_ref().ok().map(|cluster| &cluster.spec);
+            let route = Route {
+                uid: object.uid(),
+                server: spec.and_then(|spec| spec.server.clone()),
+                secret: self.secret_of(object, secrets),
+            };
+            let link = match previous.remove(name) {
+                Some((old, link)) if old == route => link,
+                old => {
+                    let (server, transport) = self.transport(&route);
+                    match old
+                        .filter(|(old, link)| old.uid == route.uid && !server.is_empty() && link.server() == server)
+                    {
+                        // A renewed credential leaves open streams alone.
+                        Some((_, link)) => {
+                            link.replace_transport(transport);
+                            link
+                        }
+                        None => self.monitored(name, Link::new(server, transport), monitors),
+                    }
+                }
+            };
+            let member = Member {
+                name: name.clone(),
+                labels: object.labels().clone(),
+                identity: spec.and_then(|spec| spec.identity.clone()).unwrap_or_default(),
+                is_routable: !spec.is_some_and(is_agent_only),
+                link: link.clone(),
+            };
+            fleet.insert(name.clone(), Arc::new(member));
+            routes.insert(name.clone(), (route, link));
+        }
+        fleet
+    }
+
+    fn secret_of(
+        &self,
+        object: &Object<MemberCluster>,
+        secrets: &Mirrored<Secret>,
+    ) -> Result<(String, BTreeMap<String, ByteString>), Failure> {
+        let invalid = |problem: String| Failure::new("InvalidSpec", problem);
+        let spec = &object.0.as_ref().map_err(|bad| invalid(format!("it does not decode: {}", bad.error)))?.spec;
+        if let Some(name) = spec.identity.as_ref().and_then(|identity| identity.forbidden_target()) {
+            return Err(invalid(format!("spec.identity maps to {name:?}; names may not be mapped into system:")));
+        }
+        if is_agent_only(spec) {
+            return Err(Failure::new(
+                "NoRoute",
+                "it has no server that the hub can dial; set spec.server and spec.secretRef",
+            ));
+        }
+        let name = &spec.secret_ref.as_ref().ok_or_else(|| invalid("spec.secretRef is missing".to_owned()))?.name;
+        let title = format!("Secret {}/{name}", self.hub.namespace);
+        match secrets.objects.get(name).and_then(|secret| secret.0.as_ref().ok()) {
+            Some(secret) => Ok((title, secret.data.clone().unwrap_or_default())),
+            None => Err(Failure::new(
+                "SecretNotFound",
+                format!("{title} does not exist; create it or change spec.secretRef"),
+            )),
+        }
+    }
+
+    /// The server's URL and a way to it. A member that is set up wrongly has an empty URL.
+    fn transport(&self, route: &Route) -> (String, Box<dyn Transport>) {
+        let access = route.secret.as_ref().map_err(Failure::clone).and_then(|(title, data)| {
+            endpoint::from_secret(route.server.as_deref(), data).map_err(|failure| match failure.reason {
+                "InvalidServer" => failure,
+                reason => Failure::new(reason, format!("{title}: {failure}")),
+            })
+        });
+        match access {
+            Ok((endpoint, credential)) => (
+                endpoint.server.to_string(),
+                Box::new(Direct::new(endpoint, Arc::new(credential), self.config.clone())),
+            ),
+            Err(failure) => (String::new(), Box::new(failure)),
+        }
+    }
+
+    fn monitored(&self, name: &str, link: Arc<Link>, monitors: &mut JoinSet<()>) -> Arc<Link> {
+        let (member, health_changes) = (name.to_owned(), self.registry.health_changes.clone());
+        monitors.spawn(link.clone().monitor(self.config.clone(), Probing::Always, move |health| {
+            match health {
+                Health::Down(Failure { reason, message }) => {
+                    tracing::warn!(member, reason, "member is down: {message}")
+                }
+                _ => tracing::info!(member, "member is ready"),
+            }
+            health_changes.send_replace(());
+        }));
+        link
+    }
+}
+
+fn is_agent_only(spec: &MemberClusterSpec) -> bool {
+    spec.agent.is_some() && spec.secret_ref.is_none() && spec.server.is_none()
+}
+
+fn keep_only_credentials(secret: &mut Secret) {
+    secret.data.get_or_insert_default().retain(|key, _| SECRET_KEYS.contains(&key.as_str()));
+}

@@ -1,0 +1,172 @@
+//! One HTTP/2 connection to a member.
+
+use std::{
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use h2::{Ping, PingPong, Reason, RecvStream, SendStream, client::SendRequest};
+use http_body_util::BodyExt;
+use hyper::body::{Body as _, Frame};
+use tokio::time::{sleep, timeout};
+
+use super::{Config, transport::Io};
+use crate::kube_http::{Body, Request, Response};
+
+/// The most that a member can send of a reply that nobody reads.
+const STREAM_WINDOW: u32 = 512 * 1024;
+/// The API server's own default. Further requests get another connection instead of waiting.
+const MOST_STREAMS: usize = 100;
+/// Room for every stream's full window, so that unread replies can never starve the others.
+const CONNECTION_WINDOW: u32 = STREAM_WINDOW * (MOST_STREAMS as u32 + 1);
+
+pub struct Connection {
+    sender: SendRequest<Bytes>,
+    open_streams: AtomicUsize,
+    is_closed: Arc<AtomicBool>,
+}
+
+/// One of a connection's streams, reserved until it is dropped.
+pub struct Slot(Arc<Connection>);
+
+impl Connection {
+    pub async fn handshake(io: Box<dyn Io>, config: &Config) -> Result<Arc<Self>, h2::Error> {
+        let (sender, mut connection) = h2::client::Builder::new()
+            .initial_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_frame_size(128 * 1024)
+            .max_header_list_size(512 * 1024)
+            .enable_push(false)
+            .handshake(io)
+            .await?;
+        let mut pings = connection.ping_pong().ok_or(Reason::INTERNAL_ERROR)?;
+        // The server's settings come before its first pong, so its stream limit is known from here on.
+        tokio::select! {
+            ended = &mut connection => return Err(ended.err().unwrap_or(Reason::NO_ERROR.into())),
+            pong = pings.ping(Ping::opaque()) => pong?,
+        };
+        let is_closed = Arc::new(AtomicBool::new(false));
+        let (closed, interval, limit) = (is_closed.clone(), config.probe_interval, config.probe_timeout);
+        // Ends by itself once the last handle to the connection is gone.
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = &mut connection => {}
+                () = until_silent(pings, interval, limit) => {}
+            }
+            closed.store(true, Relaxed);
+        });
+        Ok(Arc::new(Self { sender, open_streams: AtomicUsize::new(0), is_closed }))
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.is_closed.load(Relaxed)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.open_streams.load(Relaxed) == 0
+    }
+
+    pub fn reserve(self: &Arc<Self>) -> Option<Slot> {
+        let limit = self.sender.current_max_send_streams().min(MOST_STREAMS);
+        self.open_streams.fetch_update(Relaxed, Relaxed, |open| (open < limit).then_some(open + 1)).ok()?;
+        Some(Slot(self.clone()))
+    }
+}
+
+async fn until_silent(mut pings: PingPong, interval: Duration, limit: Duration) {
+    loop {
+        sleep(interval).await;
+        match timeout(limit, pings.ping(Ping::opaque())).await {
+            Ok(Ok(_)) => {}
+            // The connection is closing by itself; let it deliver what it has.
+            Ok(Err(_)) => return sleep(limit).await,
+            Err(_) => return,
+        }
+    }
+}
+
+pub enum SendError {
+    /// The connection was already going away. The body is untouched, so another connection may take the request.
+    Unsent(h2::Error, Body),
+    Failed(h2::Error),
+}
+
+impl Slot {
+    pub async fn send(self, request: Request) -> Result<Response, SendError> {
+        let (head, body) = request.into_parts();
+        let has_body = !body.is_end_stream();
+        let (reply, stream) = match self.0.sender.clone().send_request(http::Request::from_parts(head, ()), !has_body) {
+            Ok(sent) => sent,
+            Err(error) => {
+                self.0.is_closed.store(true, Relaxed);
+                return Err(SendError::Unsent(error, body));
+            }
+        };
+        if has_body {
+            tokio::spawn(upload(body, stream));
+        }
+        let response = reply.await.map_err(SendError::Failed)?;
+        Ok(response.map(|stream| Body::new(Download { stream, _slot: self })))
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.0.open_streams.fetch_sub(1, Relaxed);
+    }
+}
+
+/// Sends a request's body no faster than the member reads it.
+async fn upload(mut body: Body, mut stream: SendStream<Bytes>) -> Result<(), h2::Error> {
+    loop {
+        let frame = tokio::select! {
+            frame = body.frame() => frame,
+            _ = std::future::poll_fn(|cx| stream.poll_reset(cx)) => return Ok(()),
+        };
+        let mut data = match frame {
+            Some(Ok(frame)) => frame.into_data().unwrap_or_default(),
+            None => return stream.send_data(Bytes::new(), true),
+            // A body that broke off must not look complete to the member.
+            Some(Err(_)) => {
+                stream.send_reset(Reason::CANCEL);
+                return Ok(());
+            }
+        };
+        while !data.is_empty() {
+            stream.reserve_capacity(data.len());
+            if stream.capacity() == 0 {
+                std::future::poll_fn(|cx| stream.poll_capacity(cx)).await.ok_or(Reason::CANCEL)??;
+            }
+            stream.send_data(data.split_to(stream.capacity().min(data.len())), false)?;
+        }
+    }
+}
+
+struct Download {
+    stream: RecvStream,
+    _slot: Slot,
+}
+
+impl hyper::body::Body for Download {
+    type Data = Bytes;
+    type Error = h2::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, h2::Error>>> {
+        let data = ready!(self.stream.poll_data(cx));
+        Poll::Ready(data.map(|data| {
+            let data = data?;
+            self.stream.flow_control().release_capacity(data.len())?;
+            Ok(Frame::data(data))
+        }))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.stream.is_end_stream()
+    }
+}

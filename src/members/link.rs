@@ -1,0 +1,198 @@
+//! The part of a member that lasts while its name points at the same server, through changes of labels and credentials.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use arc_swap::ArcSwap;
+use bytes::Bytes;
+use hyper::body::{Frame, SizeHint};
+use tokio::{
+    sync::{Notify, watch},
+    time::{sleep, timeout},
+};
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+
+use super::{Config, Failure, Health, Transport, Upgrade, health::probe};
+use crate::{
+    backoff::{Backoff, jitter},
+    errors::BoxError,
+    kube_http::{Body, Request, Response},
+};
+
+/// Keeps a flood of failing requests from becoming a flood of probes.
+const SHORTEST_PROBE_GAP: Duration = Duration::from_millis(250);
+const LONGEST_PROBE_GAP_WHILE_DOWN: Duration = Duration::from_secs(5);
+
+/// When a link is probed.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Probing {
+    Always,
+    /// From its first use on, and only while it is in doubt, because a probe may make the user log in.
+    OnDemand,
+}
+
+pub struct Link {
+    server: String,
+    transport: ArcSwap<Box<dyn Transport>>,
+    health: watch::Sender<Health>,
+    in_doubt: Notify,
+    closed: CancellationToken,
+}
+
+impl Link {
+    pub(super) fn new(server: String, transport: Box<dyn Transport>) -> Arc<Self> {
+        Arc::new(Self {
+            server,
+            transport: ArcSwap::from_pointee(transport),
+            health: watch::Sender::new(Health::Unknown),
+            in_doubt: Notify::new(),
+            closed: CancellationToken::new(),
+        })
+    }
+
+    pub fn server(&self) -> &str {
+        &self.server
+    }
+
+    pub fn health(&self) -> Health {
+        self.health.borrow().clone()
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Health> {
+        self.health.subscribe()
+    }
+
+    /// The member's health once it has been probed.
+    pub async fn known_health(&self) -> Health {
+        let mut health = self.subscribe();
+        if *health.borrow() == Health::Unknown {
+            self.doubt();
+        }
+        tokio::select! {
+            Ok(known) = health.wait_for(|health| *health != Health::Unknown) => known.clone(),
+            () = self.closed() => Health::Down(removed()),
+        }
+    }
+
+    /// Asks for a probe now rather than at the next interval.
+    pub fn doubt(&self) {
+        self.in_doubt.notify_one();
+    }
+
+    /// Completes when the member is deleted or pointed at another server.
+    pub async fn closed(&self) {
+        self.closed.cancelled().await;
+    }
+
+    pub async fn log_in(&self) -> Result<(), Failure> {
+        self.transport.load_full().log_in().await
+    }
+
+    /// The reply's body fails if the link closes before its end.
+    pub async fn send(&self, request: Request) -> Result<Response, Failure> {
+        let transport = self.transport.load_full();
+        let response = self.while_open(transport.send(request)).await?;
+        if response.status() == http::StatusCode::UNAUTHORIZED {
+            self.doubt();
+        }
+        Ok(response
+            .map(|body| Body::new(UntilClosed { body, closed: Box::pin(self.closed.clone().cancelled_owned()) })))
+    }
+
+    /// The caller must drop a switched connection when the link is [`closed`](Self::closed).
+    pub async fn upgrade(&self, request: Request) -> Result<Upgrade, Failure> {
+        self.while_open(self.transport.load_full().upgrade(request)).await
+    }
+
+    async fn while_open<T>(&self, exchange: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+        let outcome = self.closed.run_until_cancelled(exchange).await.ok_or_else(removed)?;
+        outcome.inspect_err(|_| self.doubt())
+    }
+
+    /// Sends new requests another way. Open ones finish on the old transport.
+    pub(super) fn replace_transport(&self, transport: Box<dyn Transport>) {
+        self.transport.store(Arc::new(transport));
+        self.doubt();
+    }
+
+    pub(super) fn close(&self) {
+        self.closed.cancel();
+    }
+
+    /// Keeps the health current until the link closes, calling `changed` after each change.
+    pub(super) async fn monitor(self: Arc<Self>, config: Arc<Config>, probing: Probing, changed: impl Fn(&Health)) {
+        let probe_forever = async {
+            if probing == Probing::OnDemand {
+                self.in_doubt.notified().await;
+            }
+            let mut retry = Backoff::new(SHORTEST_PROBE_GAP, LONGEST_PROBE_GAP_WHILE_DOWN.min(config.probe_interval));
+            loop {
+                let health = self.probe(config.probe_timeout).await;
+                if *self.health.borrow() != health {
+                    self.health.send_replace(health.clone());
+                    changed(&health);
+                }
+                sleep(SHORTEST_PROBE_GAP).await;
+                let is_down = matches!(health, Health::Down(_));
+                if !is_down {
+                    retry.reset();
+                }
+                tokio::select! {
+                    () = self.in_doubt.notified(), if !is_down => {}
+                    () = retry.pause(), if is_down => {}
+                    () = sleep(jitter(config.probe_interval)), if probing == Probing::Always => {}
+                }
+            }
+        };
+        self.closed.run_until_cancelled(probe_forever).await;
+    }
+
+    async fn probe(&self, limit: Duration) -> Health {
+        let transport = self.transport.load_full();
+        let attempt = async {
+            transport.log_in().await?;
+            let silent = |_| Failure::new("Unreachable", format!("no answer within {limit:?}"));
+            timeout(limit, probe(&**transport)).await.map_err(silent)?
+        };
+        match (attempt.await, self.health()) {
+            // A throttled probe must not make the cluster look like another one.
+            (Ok(Health::Ready { version, cluster_uid: None }), Health::Ready { cluster_uid, .. }) => {
+                Health::Ready { version, cluster_uid }
+            }
+            (outcome, _) => outcome.unwrap_or_else(Health::Down),
+        }
+    }
+}
+
+fn removed() -> Failure {
+    Failure::new("Removed", "the member was deleted or pointed at another server")
+}
+
+struct UntilClosed {
+    body: Body,
+    closed: Pin<Box<WaitForCancellationFutureOwned>>,
+}
+
+impl hyper::body::Body for UntilClosed {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        if self.closed.as_mut().poll(cx).is_ready() {
+            return Poll::Ready(Some(Err(removed().into())));
+        }
+        Pin::new(&mut self.body).poll_frame(cx).map_err(axum::Error::into_inner)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

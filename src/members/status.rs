@@ -1,0 +1,50 @@
+//! Showing each member's health in its MemberCluster.
+
+use std::{convert::Infallible, time::Duration};
+
+use tokio::{sync::watch, time::sleep};
+
+use super::{Health, Registry};
+use crate::{
+    api::{MemberCluster, MemberClusterStatus, ready_condition},
+    hub::{Hub, Mirrored},
+};
+
+pub async fn keep_current(
+    hub: Hub,
+    mut clusters: watch::Receiver<Mirrored<MemberCluster>>,
+    registry: Registry,
+) -> anyhow::Result<Infallible> {
+    let mut health_changes = registry.health_changes.subscribe();
+    loop {
+        // Lets the registry catch up with an edited object, and folds a burst of changes into one pass.
+        sleep(Duration::from_millis(100)).await;
+        let objects: Vec<_> = clusters.borrow_and_update().objects.values().cloned().collect();
+        let fleet = registry.fleet().unwrap_or_default();
+        let wanted = objects.iter().filter_map(|object| {
+            let cluster = object.0.as_ref().ok()?;
+            let status = status_of(cluster, &fleet.get(cluster.metadata.name.as_ref()?)?.link.health())?;
+            (cluster.status.as_ref() != Some(&status)).then_some((cluster, status))
+        });
+        if hub.write_statuses(wanted.collect()).await {
+            tokio::select! {
+                changed = clusters.changed() => changed?,
+                changed = health_changes.changed() => changed?,
+            }
+        }
+    }
+}
+
+fn status_of(cluster: &MemberCluster, health: &Health) -> Option<MemberClusterStatus> {
+    let (previous, generation) = (cluster.status.clone().unwrap_or_default(), cluster.metadata.generation);
+    let ready =
+        |is_ready, reason, message| ready_condition(&previous.conditions, generation, is_ready, reason, message);
+    let (condition, kubernetes_version) = match health {
+        Health::Unknown => return None,
+        Health::Ready { version, .. } => {
+            (ready(true, "Connected", "the API server answers"), Some(version.to_string()))
+        }
+        Health::Down(failure) => (ready(false, failure.reason, &failure.message), previous.kubernetes_version.clone()),
+    };
+    Some(MemberClusterStatus { conditions: vec![condition], observed_generation: generation, kubernetes_version })
+}

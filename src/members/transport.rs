@@ -1,0 +1,43 @@
+use futures::future::BoxFuture;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use super::Failure;
+use crate::kube_http::{Request, Response};
+
+pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+
+pub enum Upgrade {
+    /// The member answered 101 with these headers, and the connection now speaks the new protocol.
+    Switched(http::HeaderMap, Box<dyn Io>),
+    /// The member answered in HTTP. Nothing more can be sent on the connection.
+    Refused(Response),
+}
+
+/// Carries requests to one API server. Requests have only a path and query; the transport adds the address and
+/// flagship's own credential.
+pub trait Transport: Send + Sync {
+    fn send(&self, request: Request) -> BoxFuture<'_, Result<Response, Failure>>;
+
+    /// Sends a request on a connection of its own, which is never used for another.
+    fn upgrade(&self, request: Request) -> BoxFuture<'_, Result<Upgrade, Failure>>;
+
+    /// Obtains the credential if that takes work, so that callers can keep it out of their deadlines.
+    fn log_in(&self) -> BoxFuture<'_, Result<(), Failure>>;
+}
+
+/// A member that is set up wrongly fails every request with the reason.
+impl Transport for Failure {
+    fn send(&self, _: Request) -> BoxFuture<'_, Result<Response, Failure>> {
+        Box::pin(async { Err(self.clone()) })
+    }
+
+    fn upgrade(&self, _: Request) -> BoxFuture<'_, Result<Upgrade, Failure>> {
+        Box::pin(async { Err(self.clone()) })
+    }
+
+    fn log_in(&self) -> BoxFuture<'_, Result<(), Failure>> {
+        Box::pin(async { Ok(()) })
+    }
+}

@@ -1,0 +1,70 @@
+//! Who is calling, and whether they may use a scope. What they may do inside it is for each member to say.
+
+mod certificates;
+mod decisions;
+mod hub_gate;
+
+use std::sync::Arc;
+
+pub use certificates::Peer;
+use http::HeaderMap;
+pub use hub_gate::HubGate;
+
+use super::{identity::Identity, route::Scope};
+use crate::kube_http::{ApiError, Verb};
+
+/// What a request needs: `verb` on the `proxy` subresource of its scope.
+pub struct Grant {
+    pub scope: Scope,
+    pub verb: Verb,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Caller {
+    /// Members see this identity, by impersonation.
+    Known { identity: Arc<Identity>, impersonator: Option<Arc<Identity>> },
+}
+
+impl Caller {
+    pub fn identity(&self) -> Option<&Arc<Identity>> {
+        match self {
+            Self::Known { identity, .. } => Some(identity),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        self.identity().map_or("(local user)", |identity| &identity.user)
+    }
+
+    pub fn impersonator(&self) -> Option<&str> {
+        match self {
+            Self::Known { impersonator, .. } => Some(&impersonator.as_ref()?.user),
+        }
+    }
+}
+
+pub enum Gatekeeper {
+    Hub(Box<HubGate>),
+}
+
+impl Gatekeeper {
+    pub async fn authenticate(&self, peer: &Peer, headers: &HeaderMap) -> Result<Caller, ApiError> {
+        match self {
+            Self::Hub(gate) => gate.authenticate(peer, headers).await,
+        }
+    }
+
+    pub async fn authorize(&self, caller: &Caller, grant: &Grant) -> Result<(), ApiError> {
+        match (self, caller) {
+            (Self::Hub(gate), Caller::Known { identity, .. }) => gate.authorize(identity, grant).await,
+        }
+    }
+
+    /// Whether a header could carry a credential or an identity, and so must not reach a member.
+    pub fn is_identity_header(&self, name: &str) -> bool {
+        matches!(name, "authorization" | "cookie")
+            || name.starts_with("impersonate-")
+            || name.starts_with("x-remote-")
+            || matches!(self, Self::Hub(gate) if gate.is_front_proxy_header(name))
+    }
+}

@@ -1,0 +1,59 @@
+use std::{net::SocketAddr, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    setting::{self, Invalid, duration, require},
+    tls,
+};
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub enabled: bool,
+    #[serde(deserialize_with = "setting::address::deserialize")]
+    pub listen: SocketAddr,
+    pub tls: tls::Config,
+    /// How long a merged request waits for a member to start answering.
+    #[serde(with = "duration")]
+    pub member_timeout: Duration,
+    pub auth: AuthConfig,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AuthConfig {
+    /// How long the hub's answers about tokens and grants are reused.
+    #[serde(with = "duration")]
+    pub cache_ttl: Duration,
+    /// How much longer a positive answer is reused while the hub cannot be asked.
+    #[serde(with = "duration")]
+    pub grace_period: Duration,
+    /// Further prefixes of user and group names that members see with `hub:` in front.
+    pub reserved_prefixes: Vec<String>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            listen: ([0, 0, 0, 0], 9443).into(),
+            tls: tls::Config::default(),
+            member_timeout: Duration::from_secs(5),
+            auth: AuthConfig::default(),
+        }
+    }
+}
+
+impl Default for AuthConfig {
+    fn default() -> Self {
+        Self { cache_ttl: Duration::from_secs(10), grace_period: Duration::ZERO, reserved_prefixes: Vec::new() }
+    }
+}
+
+impl Config {
+    pub fn validate(&self, section: &str) -> Result<(), Invalid> {
+        require(!self.member_timeout.is_zero(), &format!("{section}.member_timeout"), "must be more than zero")?;
+        if self.enabled { self.tls.validate(&format!("{section}.tls")) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,97 @@
+//! One member's list, read as it arrives.
+
+use std::time::Duration;
+
+use super::encoding::Decoded;
+use crate::{
+    kube_http::{ApiError, Response},
+    proxy::json::{Envelope, ListParser, Scan, ScanError, Splice, Step},
+};
+
+/// How long a list that has begun may go without a byte.
+const LONGEST_STALL: Duration = Duration::from_secs(15);
+
+pub struct ListReader {
+    body: Decoded,
+    parser: ListParser,
+}
+
+impl ListReader {
+    /// Reads up to the first item, which is as far as a member has to get to count as having answered.
+    pub async fn open(response: Response) -> Result<Self, ApiError> {
+        let mut reader = Self { body: Decoded::new(response), parser: ListParser::default() };
+        reader.has_item().await?;
+        Ok(reader)
+    }
+
+    pub fn envelope(&self) -> &Envelope {
+        &self.parser.envelope
+    }
+
+    pub fn version(&self) -> &str {
+        self.envelope().metadata.resource_version.as_deref().unwrap_or_default()
+    }
+
+    pub fn continue_token(&self) -> &str {
+        self.envelope().metadata.continue_.as_deref().unwrap_or_default()
+    }
+
+    /// False once the list has ended.
+    pub async fn has_item(&mut self) -> Result<bool, ApiError> {
+        loop {
+            match self.parser.advance()? {
+                Step::NeedsInput => self.fill().await?,
+                step => return Ok(step == Step::Item),
+            }
+        }
+    }
+
+    /// Appends up to `most` items to `out` through `edit`: those that have arrived, or else the next one. Returns how
+    /// many, which is zero only at the end of the list.
+    pub async fn read(
+        &mut self,
+        most: u64,
+        out: &mut Vec<u8>,
+        edit: impl Fn(&mut Splice<'_, '_>) -> Scan<()>,
+    ) -> Result<u64, ApiError> {
+        let mut count = 0;
+        while count < most {
+            if count == 0 {
+                // Edits add a little to each item.
+                out.reserve(self.parser.input.unread().len() * 9 / 8);
+            }
+            match self.parser.advance()? {
+                Step::End => break,
+                Step::Item if self.parser.take_item(out, &edit)? => count += 1,
+                _ if count > 0 => break,
+                _ => self.fill().await?,
+            }
+        }
+        Ok(count)
+    }
+
+    /// Passes over up to `most` items, and returns how many there were.
+    pub async fn skip(&mut self, most: u64) -> Result<u64, ApiError> {
+        let mut skipped = 0;
+        while skipped < most {
+            match self.read(most - skipped, &mut Vec::new(), copy_item).await? {
+                0 => break,
+                count => skipped += count,
+            }
+        }
+        Ok(skipped)
+    }
+
+    async fn fill(&mut self) -> Result<(), ApiError> {
+        let has_more = self.body.fill(self.parser.input.make_room()?, Some(LONGEST_STALL)).await?;
+        if has_more { Ok(()) } else { Err(ScanError::Incomplete.into()) }
+    }
+}
+
+/// The edit that changes nothing.
+pub fn copy_item(json: &mut Splice<'_, '_>) -> Scan<()> {
+    if json.peek()? != b'{' {
+        return Err(ScanError::Malformed("an item is not an object"));
+    }
+    json.value().map(drop)
+}

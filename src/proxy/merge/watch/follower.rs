@@ -1,0 +1,200 @@
+//! Keeping one member's watch open, for as long as the merged one is.
+//!
+//! A member without a position is first listed, and its items replayed as ADDED. That works alike on every Kubernetes
+//! version, and unlike a watch from no version it says where the initial events end.
+
+use std::{sync::Arc, time::Duration};
+
+use http::{HeaderValue, StatusCode};
+use tokio::{sync::mpsc, time::Instant};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    events::EventReader,
+    merger::{Item, Update},
+};
+use crate::{
+    backoff::Backoff,
+    kube_http::{ApiError, accept::JsonAccept},
+    members::Member,
+    proxy::{
+        json::TypeMeta,
+        merge::{
+            Merge,
+            fanout::{self, is_about_version, reach},
+            reader::{ListReader, copy_item},
+            version::{Origin, Position, expired},
+        },
+        streams::member_refuses,
+    },
+};
+
+/// A stream that lasted this long ended for a reason of its own, and is resumed without a pause.
+const HEALTHY_STREAM: Duration = Duration::from_secs(1);
+
+/// What all followers of one watch share.
+pub struct Shared {
+    pub merge: Merge,
+    pub accept: JsonAccept,
+    pub updates: mpsc::Sender<(usize, Update)>,
+    /// Until then followers hold back live events: some clients would lose a deletion that came among initial ones.
+    pub initial_events_sent: CancellationToken,
+}
+
+pub enum Opened {
+    List(Origin, Box<ListReader>),
+    Watch(Position, Box<EventReader>),
+}
+
+impl Shared {
+    /// With `from_now`, a member that has no position starts at its present one, with no initial events.
+    pub async fn open(
+        &self,
+        member: &Member,
+        origin: Origin,
+        position: Option<&Position>,
+        from_now: bool,
+    ) -> Result<Opened, ApiError> {
+        let version = match position {
+            Some(position) => position.on(origin)?.to_owned(),
+            None if from_now => {
+                let mut list = self.list(member, "1").await?;
+                list.skip(u64::MAX).await?;
+                list.version().to_owned()
+            }
+            None => return Ok(Opened::List(origin, Box::new(self.list(member, "").await?))),
+        };
+        if matches!(version.as_str(), "" | "0") {
+            return Err(ApiError::method_not_allowed("this resource has no versions, so it cannot be watched"));
+        }
+        let request = self.merge.collection_request(member, &self.accept.header, |query| {
+            query.set("watch", "true").set("allowWatchBookmarks", "true").set("resourceVersion", &version)
+        })?;
+        match self.merge.call.fetch(member, request).await {
+            Ok(response) => Ok(Opened::Watch(origin.at(version), Box::new(EventReader::new(response)))),
+            // The caller may hold objects whose deletion it never saw.
+            Err(error) if error.code == StatusCode::NOT_FOUND => Err(expired("it no longer has the resource")),
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn list(&self, member: &Member, limit: &str) -> Result<ListReader, ApiError> {
+        let as_list = |part: &str| {
+            if part == "as=PartialObjectMetadata" { "as=PartialObjectMetadataList".to_owned() } else { part.to_owned() }
+        };
+        let choices = self.accept.header.to_str().unwrap_or_default().split(',');
+        let accept = choices
+            .map(|choice| choice.split(';').map(as_list).collect::<Vec<_>>().join(";"))
+            .collect::<Vec<_>>()
+            .join(",");
+        let accept = HeaderValue::try_from(accept).unwrap_or_else(|_| self.accept.header.clone());
+        let request = self.merge.collection_request(member, &accept, |query| query.set("limit", limit))?;
+        ListReader::open(self.merge.call.fetch(member, request).await?).await
+    }
+}
+
+pub struct Follower {
+    pub shared: Arc<Shared>,
+    pub name: String,
+    pub slot: usize,
+    pub position: Option<Position>,
+}
+
+impl Follower {
+    /// `opened` is the outcome of a first attempt, if one was made.
+    pub async fn run(mut self, mut opened: Option<Result<Opened, ApiError>>) {
+        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(8));
+        // The member is looked up afresh each time, since its credentials and identity mapping may change.
+        while let Some(member) = self.shared.merge.call.fleet().ok().and_then(|fleet| fleet.get(&self.name).cloned()) {
+            let (started, mut health) = (Instant::now(), member.link.subscribe());
+            let opened = match opened.take() {
+                Some(opened) => opened,
+                None => self.open(&member).await,
+            };
+            let outcome = match opened {
+                Ok(Opened::List(origin, list)) => self.replay(origin, *list).await.map(|()| true),
+                Ok(Opened::Watch(from, events)) => {
+                    self.relay(&member, from, *events).await.map(|()| started.elapsed() >= HEALTHY_STREAM)
+                }
+                Err(error) => Err(error),
+            };
+            match outcome {
+                Ok(true) => {
+                    backoff.reset();
+                    continue;
+                }
+                Ok(false) => {}
+                Err(error) if is_about_version(&error) => self.report(Update::Expired(error.message)).await,
+                Err(error) if error.code == StatusCode::NOT_FOUND => self.report(Update::Lacks).await,
+                Err(error) => self.report(Update::Lost(error)).await,
+            }
+            tokio::select! {
+                () = backoff.pause() => {}
+                _ = health.changed() => {}
+            }
+        }
+        // Only the merger may decide that a member is gone: the name could be back before it looks.
+        self.report(Update::Expired("it was removed".to_owned())).await;
+    }
+
+    async fn open(&self, member: &Arc<Member>) -> Result<Opened, ApiError> {
+        let open = |origin| self.shared.open(member, origin, self.position.as_ref(), false);
+        Ok(reach(&self.shared.merge.call, member, open).await?.value)
+    }
+
+    async fn report(&self, update: Update) {
+        // The merger outlives its followers.
+        let _ = self.shared.updates.send((self.slot, update)).await;
+    }
+
+    async fn replay(&mut self, origin: Origin, mut list: ListReader) -> Result<(), ApiError> {
+        let (envelope, mut json) = (list.envelope().clone(), Vec::new());
+        let TypeMeta { kind, api_version } = &envelope.type_meta;
+        let item_type = kind.strip_suffix("List").map(|kind| Arc::new(TypeMeta::new(api_version, kind)));
+        if envelope.is_table {
+            self.report(Update::Columns(envelope.columns)).await;
+        }
+        while list.read(1, &mut json, copy_item).await? == 1 {
+            self.report(Update::Listed(Item::new(json.clone(), envelope.is_table), origin, item_type.clone())).await;
+            json.clear();
+        }
+        let position = origin.at(list.version());
+        self.position = Some(position.clone());
+        self.report(Update::Reached(position)).await;
+        self.shared.initial_events_sent.cancelled().await;
+        Ok(())
+    }
+
+    /// Returns when the stream should be opened again.
+    async fn relay(&mut self, member: &Member, from: Position, mut events: EventReader) -> Result<(), ApiError> {
+        let (shared, origin) = (self.shared.clone(), from.origin);
+        self.position = Some(from.clone());
+        self.report(Update::Reached(from)).await;
+        self.report(Update::Connected).await;
+        let relay = async {
+            while let Some(event) = events.next().await? {
+                if !event.columns.is_empty() {
+                    self.report(Update::Columns(event.columns)).await;
+                }
+                let position = origin.at(event.version);
+                let update = match event.change {
+                    Some((kind, item)) => Update::Changed(kind, item, position.clone()),
+                    None => Update::Reached(position.clone()),
+                };
+                // In this order, so that being dropped while waiting to report leaves the event to be read again.
+                self.report(update).await;
+                self.position = Some(position);
+            }
+            Ok(())
+        };
+        // A member that stalls, or turns out to be another cluster, keeps its stream open as if nothing were wrong.
+        let mut health = member.link.subscribe();
+        let in_doubt =
+            async { drop(health.wait_for(|now| fanout::origin(member, now.clone()).ok() != Some(origin)).await) };
+        tokio::select! {
+            ended = relay => ended,
+            () = in_doubt => Ok(()),
+            error = member_refuses(&shared.merge.call, member, Some(&shared.merge.address.resource)) => Err(error),
+        }
+    }
+}

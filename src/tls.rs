@@ -1,0 +1,58 @@
+//! Certificates: what the daemon serves, and whom it believes.
+
+mod authority;
+mod client;
+mod peer;
+mod serving;
+
+use std::sync::{Arc, LazyLock};
+
+pub use authority::Authority;
+pub use client::{Trust, client_config};
+pub use peer::ClientCa;
+use rustls::{
+    crypto::CryptoProvider,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    sign::CertifiedKey,
+};
+pub use serving::{Config, ServingCertificate};
+use x509_parser::prelude::{FromDer, X509Certificate};
+
+static PROVIDER: LazyLock<Arc<CryptoProvider>> =
+    LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
+
+/// Messages never quote the input, which may be a private key.
+#[derive(Debug, thiserror::Error)]
+pub enum PemError {
+    #[error("no valid PEM certificate (-----BEGIN CERTIFICATE-----) found")]
+    Certificate,
+    #[error("no unencrypted PEM private key of a supported type (RSA, ECDSA or Ed25519) found")]
+    Key,
+    #[error("the private key does not belong to the first certificate")]
+    Mismatch,
+}
+
+fn without_bom(pem: &[u8]) -> &[u8] {
+    pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
+}
+
+/// Every certificate in `pem`, of which there must be at least one.
+pub fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, PemError> {
+    match CertificateDer::pem_slice_iter(without_bom(pem)).collect::<Result<Vec<_>, _>>() {
+        Ok(all) if !all.is_empty() && all.iter().all(|der| X509Certificate::from_der(der).is_ok()) => Ok(all),
+        _ => Err(PemError::Certificate),
+    }
+}
+
+/// A certificate chain and the key that belongs to it.
+pub fn key_pair(chain_pem: &[u8], key_pem: &[u8]) -> Result<Arc<CertifiedKey>, PemError> {
+    let chain = certificates(chain_pem)?;
+    let key = PrivateKeyDer::from_pem_slice(without_bom(key_pem)).map_err(|_| PemError::Key)?;
+    let key = PROVIDER.key_provider.load_private_key(key).map_err(|_| PemError::Key)?;
+    // rustls's own comparison refuses the X.509 v1 certificates that Kubernetes accepts from clients.
+    let (_, leaf) = X509Certificate::from_der(&chain[0]).map_err(|_| PemError::Certificate)?;
+    if key.public_key().is_some_and(|public| public.as_ref() != leaf.public_key().raw) {
+        return Err(PemError::Mismatch);
+    }
+    Ok(Arc::new(CertifiedKey::new(chain, key)))
+}

@@ -1,0 +1,102 @@
+//! TLS towards API servers.
+
+use std::sync::{Arc, OnceLock};
+
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
+    client::{
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+        verify_server_cert_signed_by_trust_anchor, verify_server_name,
+    },
+    crypto::{verify_tls12_signature, verify_tls13_signature},
+    pki_types::{CertificateDer, ServerName, UnixTime},
+    server::ParsedCertificate,
+    sign::{CertifiedKey, SingleCertAndKey},
+};
+use x509_parser::prelude::{FromDer, X509Certificate};
+
+use super::PROVIDER;
+
+/// Who vouches for a server.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Trust {
+    /// The operating system's roots.
+    System,
+    Roots(Vec<CertificateDer<'static>>),
+    /// A kubeconfig's `insecure-skip-tls-verify`.
+    Anyone,
+}
+
+pub fn client_config(
+    trust: &Trust,
+    certificate: Option<Arc<CertifiedKey>>,
+    protocols: &[&[u8]],
+) -> Result<Arc<ClientConfig>, Error> {
+    let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
+        .with_safe_default_protocol_versions()?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(trust.clone()));
+    let mut config = match certificate {
+        Some(pair) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(pair))),
+        None => builder.with_no_client_auth(),
+    };
+    config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
+    // Connections are few and long-lived; a session cache for each of a thousand members would only cost memory.
+    config.resumption = rustls::client::Resumption::disabled();
+    Ok(Arc::new(config))
+}
+
+impl ServerCertVerifier for Trust {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        static SYSTEM: OnceLock<Result<rustls_platform_verifier::Verifier, Error>> = OnceLock::new();
+        let roots = match self {
+            Self::Anyone => return Ok(ServerCertVerified::assertion()),
+            Self::System => {
+                let system = SYSTEM.get_or_init(|| rustls_platform_verifier::Verifier::new(PROVIDER.clone()));
+                return system.as_ref().map_err(Error::clone)?.verify_server_cert(leaf, intermediates, name, ocsp, now);
+            }
+            Self::Roots(roots) => roots,
+        };
+        let parsed = ParsedCertificate::try_from(leaf)?;
+        if roots.contains(leaf) {
+            // kubectl accepts a server whose own certificate is given as the CA; path building would not.
+            let (_, pinned) = X509Certificate::from_der(leaf).map_err(|_| CertificateError::BadEncoding)?;
+            pinned.validity().is_valid().then_some(()).ok_or(CertificateError::Expired)?;
+        } else {
+            let mut store = RootCertStore::empty();
+            store.add_parsable_certificates(roots.iter().cloned());
+            let algorithms = PROVIDER.signature_verification_algorithms.all;
+            verify_server_cert_signed_by_trust_anchor(&parsed, &store, intermediates, now, algorithms)?;
+        }
+        verify_server_name(&parsed, name).map(|()| ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls12_signature(message, certificate, signature, &PROVIDER.signature_verification_algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls13_signature(message, certificate, signature, &PROVIDER.signature_verification_algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        PROVIDER.signature_verification_algorithms.supported_schemes()
+    }
+}
