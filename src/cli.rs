@@ -1,5 +1,8 @@
 //! Arguments and output.
 
+#[cfg(feature = "proxy")]
+mod local;
+
 use std::{io::Write, path::PathBuf, process::ExitCode};
 
 use clap::{Args, Parser, Subcommand};
@@ -24,6 +27,9 @@ enum Command {
     /// Run the daemon
     #[command(after_help = "Example:\n  flagship serve --config hub.yaml --set log.format=json")]
     Serve(Sources),
+    /// Serve the contexts of your own kubeconfig as one cluster, with no hub
+    #[cfg(feature = "proxy")]
+    Local(local::Arguments),
     /// Print the CustomResourceDefinitions that flagship owns
     #[command(after_help = "Example:\n  flagship crds | kubectl apply -f -")]
     Crds,
@@ -74,6 +80,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             config.log.install();
             block_on(daemon::serve(config))?;
         }
+        #[cfg(feature = "proxy")]
+        Command::Local(arguments) => return local::run(arguments),
         Command::Crds => {
             let documents = crate::api::crds().iter().map(serde_saphyr::to_string).collect::<Result<Vec<_>, _>>()?;
             print(&documents.join("---\n"))?;

@@ -1,6 +1,8 @@
 //! The one place that knows every module, and wires them together.
 
 pub mod config;
+#[cfg(feature = "proxy")]
+pub mod local;
 mod signals;
 
 pub use config::Config;

@@ -3,10 +3,13 @@
 //! A *source* (MemberCluster objects, or a local kubeconfig) publishes a [`Fleet`]. Modules see a [`Member`]'s name,
 //! labels and health and send requests through its [`Link`]; they cannot tell one [`Transport`] from another.
 
+mod context_names;
 mod dial;
 mod direct;
 mod endpoint;
+mod exec_plugin;
 mod from_hub;
+mod from_kubeconfig;
 mod health;
 mod http2;
 mod link;
@@ -17,6 +20,7 @@ mod transport;
 use std::{collections::BTreeMap, fmt::Write, sync::Arc, time::Duration};
 
 pub use from_hub::HubSource;
+pub use from_kubeconfig::{KubeconfigSource, LocalMember};
 pub use health::{Failure, Health};
 use ipnet::IpNet;
 pub use link::Link;

@@ -18,9 +18,11 @@ mod server;
 mod streams;
 mod views;
 
-use std::{sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 pub use config::Config;
+use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::{
@@ -33,8 +35,11 @@ use crate::{
     listener::Listener,
     members::Registry,
     supervisor::{Leadership, Supervisor},
-    tls::ServingCertificate,
+    tls::{Authority, ServingCertificate},
 };
+
+/// The one named view of a local proxy.
+pub const QUALIFIED_VIEW: &str = "all-qualified";
 
 /// What all requests share.
 struct Proxy {
@@ -61,6 +66,12 @@ impl Proxy {
         })
     }
 
+    fn serve(self: Arc<Self>, listener: Listener, acceptor: TlsAcceptor, supervisor: &mut Supervisor) {
+        supervisor.spawn_server("proxy", move |draining| {
+            server::serve(self.clone(), listener.clone(), acceptor.clone(), draining)
+        });
+    }
+
     /// How often the hub is asked whether the caller of an open stream still has access.
     fn recheck_interval(&self) -> Duration {
         self.config.auth.cache_ttl.max(Duration::from_secs(1))
@@ -83,9 +94,33 @@ pub async fn spawn(
     supervisor.spawn("proxy-tls", move || certificate.clone().maintain(tls.clone(), tls_hub.clone(), gate.clone()));
 
     let gatekeeper = Gatekeeper::Hub(Box::new(HubGate::spawn(hub, &config.auth, supervisor)));
-    let proxy = Proxy::new(config, gatekeeper, registry, Views::spawn(hub, registry, supervisor, leadership));
-    supervisor.spawn_server("proxy", move |draining| {
-        server::serve(proxy.clone(), listener.clone(), acceptor.clone(), draining)
-    });
+    let views = Views::spawn(hub, registry, supervisor, leadership);
+    Proxy::new(config, gatekeeper, registry, views).serve(listener, acceptor, supervisor);
     Ok(())
+}
+
+/// How to reach a local proxy. None of it outlives the process.
+pub struct LocalAccess {
+    pub address: SocketAddr,
+    pub ca_pem: String,
+    pub token: String,
+}
+
+/// Serves on a free loopback port, to whoever has a fresh token.
+pub async fn spawn_local(
+    config: &Config,
+    registry: &Registry,
+    supervisor: &mut Supervisor,
+) -> anyhow::Result<LocalAccess> {
+    let listener = Listener::bind("the loopback interface", ([127, 0, 0, 1], 0).into()).await?;
+    let (authority, certificate) = (Authority::generate()?, ServingCertificate::new("proxy"));
+    certificate.set(authority.issue(&["127.0.0.1".to_owned()], Duration::from_hours(24 * 365))?);
+    let mut secret = [0; 32];
+    aws_lc_rs::rand::fill(&mut secret).map_err(|_| anyhow::anyhow!("the system has no source of randomness"))?;
+    let token = BASE64_URL_SAFE_NO_PAD.encode(secret);
+
+    let address = listener.address();
+    let proxy = Proxy::new(config, Gatekeeper::Token(token.clone()), registry, Views::only_qualified(QUALIFIED_VIEW));
+    proxy.serve(listener, certificate.acceptor()?, supervisor);
+    Ok(LocalAccess { address, ca_pem: authority.certificate_pem().to_owned(), token })
 }

@@ -6,7 +6,7 @@ use http::Uri;
 use hyper_util::{
     client::{
         legacy::connect::proxy::{SocksV5, Tunnel},
-        proxy::matcher::Matcher,
+        proxy::matcher::Intercept,
     },
     rt::TokioIo,
 };
@@ -63,19 +63,17 @@ impl Dialer {
         Failure::new("Unreachable", format!("no answer within {:?}", self.config.probe_timeout))
     }
 
-    async fn through_proxy(&self, proxy: &Uri) -> Result<Box<dyn Io>, Failure> {
+    async fn through_proxy(&self, via: &Intercept) -> Result<Box<dyn Io>, Failure> {
         let server = &self.endpoint.server;
         // A name is resolved by the proxy, out of our sight. An address can still be checked.
         if let Ok(address) = host(server).parse() {
             check_address(address, &self.config.denied_networks)?;
         }
-        let unusable = || Failure::new("InvalidCredential", "proxy-url is not usable");
-        let via = Matcher::builder().all(proxy.to_string()).build().intercept(server).ok_or_else(unusable)?;
         let destination = format!("https://{}:{}", server.host().unwrap_or_default(), port(server));
-        let destination: Uri = destination.parse().map_err(|_| unusable())?;
+        let destination: Uri = destination.parse().map_err(|error| Failure::unreachable("the server URL", &error))?;
         let config = self.config.clone();
         let connector = service_fn(move |proxy: Uri| connect_to_proxy(proxy, config.clone()));
-        let tunnel = if proxy.scheme_str().is_some_and(|scheme| scheme.starts_with("socks5")) {
+        let tunnel = if via.uri().scheme_str().is_some_and(|scheme| scheme.starts_with("socks5")) {
             let mut socks = SocksV5::new(via.uri().clone(), connector);
             if let Some((user, password)) = via.raw_auth() {
                 socks = socks.with_auth(user.to_owned(), password.to_owned());

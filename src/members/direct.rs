@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use futures::future::BoxFuture;
-use http::{StatusCode, Uri};
+use http::{StatusCode, Uri, header};
 
 use super::{
     Config, Failure, Transport, Upgrade,
@@ -12,14 +12,14 @@ use super::{
     endpoint::{Credential, Endpoint},
     pool::Pool,
 };
-use crate::kube_http::{Request, Response};
+use crate::kube_http::{Request, Response, headers::IMPERSONATE_USER};
 
 /// Where the credential for each request comes from.
 pub trait Login: Send + Sync {
     fn credential(&self) -> impl Future<Output = Result<Arc<Credential>, Failure>> + Send;
 
-    /// The server answered 401 to this credential.
-    fn rejected(&self, _: &Arc<Credential>) {}
+    /// The server answered 401.
+    fn rejected(&self) {}
 }
 
 impl Login for Arc<Credential> {
@@ -43,7 +43,11 @@ impl<L: Login> Direct<L> {
         let mut pool = self.pool.load_full();
         let Dialer { endpoint, certificate, config } = &pool.dialer;
         *request.uri_mut() = absolute(&endpoint.server, request.uri())?;
-        for (name, value) in &credential.headers {
+        // `kubectl --as` overrides a kubeconfig's `as`.
+        let impersonates = request.headers().contains_key(IMPERSONATE_USER);
+        for (name, value) in
+            credential.headers.iter().filter(|(name, _)| !impersonates || *name == header::AUTHORIZATION)
+        {
             request.headers_mut().append(name, value.clone());
         }
         if certificate.as_ref().map(Arc::as_ptr) != credential.certificate.as_ref().map(Arc::as_ptr) {
@@ -71,7 +75,7 @@ impl<L: Login> Transport for Direct<L> {
             let credential = self.login.credential().await?;
             let response = self.prepare(&mut request, &credential)?.send(request).await?;
             if response.status() == StatusCode::UNAUTHORIZED {
-                self.login.rejected(&credential);
+                self.login.rejected();
             }
             Ok(response)
         })

@@ -6,6 +6,7 @@ use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{HeaderMap, HeaderValue, Uri, header};
+use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use k8s_openapi::ByteString;
 use kube::config::{AuthInfo, Cluster, Kubeconfig};
 use rustls::{pki_types::ServerName, sign::CertifiedKey};
@@ -19,13 +20,13 @@ use crate::{
 
 pub const SECRET_KEYS: [&str; 3] = ["token", "ca.crt", "kubeconfig"];
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Endpoint {
     /// Has a scheme and a host, and may have a path that comes before every request's.
     pub server: Uri,
     pub tls_name: ServerName<'static>,
     pub trust: Trust,
-    pub proxy: Option<Uri>,
+    pub proxy: Option<Intercept>,
 }
 
 #[derive(Default)]
@@ -134,8 +135,10 @@ impl Endpoint {
             None => Trust::System,
         };
         let proxy = cluster.proxy_url.as_deref().filter(|url| !url.is_empty()).map(|url| {
-            let is_usable = |url: &Uri| matches!(url.scheme_str(), Some("http" | "https" | "socks5" | "socks5h"));
-            url.parse().ok().filter(is_usable).ok_or_else(|| invalid("proxy-url must be an http, https or socks5 URL"))
+            let is_usable =
+                |via: &Intercept| matches!(via.uri().scheme_str(), Some("http" | "https" | "socks5" | "socks5h"));
+            let via = Matcher::builder().all(url).build().intercept(&server).filter(is_usable);
+            via.ok_or_else(|| invalid("proxy-url must be an http, https or socks5 URL"))
         });
         Ok(Self { server, tls_name, trust, proxy: proxy.transpose()? })
     }

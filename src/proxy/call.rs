@@ -88,6 +88,10 @@ impl Call {
             if let Ok(address) = HeaderValue::try_from(self.peer.address.ip().to_string()) {
                 headers.insert("x-forwarded-for", address);
             }
+        } else {
+            // The owner's `--as` is between them and the member. Dropping it would act with more rights than asked.
+            let asked = self.head.headers.iter().filter(|(name, _)| name.as_str().starts_with("impersonate-"));
+            headers.extend(asked.map(|(name, value)| (name.clone(), value.clone())));
         }
         let mut request = Request::new(body);
         *request.method_mut() = method;

@@ -4,7 +4,7 @@ use std::{convert::Infallible, sync::Arc};
 
 use kube::{
     Api, ResourceExt,
-    core::{Selector, SelectorExt},
+    core::{DeserializeGuard, Selector, SelectorExt},
 };
 use tokio::sync::watch;
 
@@ -61,6 +61,13 @@ impl Views {
             keep_status(hub.clone(), watched.clone(), registry.clone())
         });
         Self(views)
+    }
+
+    /// Just one view, of all members with qualified names.
+    pub fn only_qualified(name: &str) -> Self {
+        let view = ClusterView::new(name, ClusterViewSpec { names: Names::Qualified, ..ClusterViewSpec::default() });
+        let objects = [(name.to_owned(), Arc::new(DeserializeGuard(Ok(view))))].into();
+        Self(watch::channel(Mirrored { objects, waiting_for: None }).1)
     }
 
     pub fn subscribe(&self) -> watch::Receiver<Mirrored<ClusterView>> {

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use crate::setting::Invalid;
 
 const LARGEST_FILE: u64 = 1 << 20;
+const DEFAULT_SOURCE: &str = "default";
 const DEEPEST_KEY: usize = 16;
 
 #[derive(Debug, thiserror::Error)]
@@ -84,10 +85,15 @@ impl Layers {
         leaves(&json!(config), "").into_iter().map(setting).collect()
     }
 
+    #[cfg(feature = "proxy")]
+    pub fn sets(&self, key: &str) -> bool {
+        self.source_of(key) != DEFAULT_SOURCE
+    }
+
     fn source_of(&self, key: &str) -> &str {
         let pointer = format!("/{}", key.replace('~', "~0").replace('/', "~1").replace('.', "/"));
         let sets_it = |layer: &&Layer| layer.values.pointer(&pointer).is_some() || layer.values.get(key).is_some();
-        self.0.iter().rfind(sets_it).map_or("default", |layer| &layer.source)
+        self.0.iter().rfind(sets_it).map_or(DEFAULT_SOURCE, |layer| &layer.source)
     }
 
     fn bad_value(&self, key: &str, problem: &str) -> ConfigError {

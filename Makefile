@@ -1,0 +1,25 @@
+.PHONY: demo test test-node bench lint tools
+
+# Most of a test's time goes to waiting for API servers, so run more of them than there are cores.
+TEST_THREADS ?= 6
+
+demo: tools
+	cargo build --locked --bin flagship --example demo
+	@cargo run --locked --quiet --example demo -- $(if $(ONCE),--once)
+
+test: tools
+	cargo test --locked -- --test-threads=$(TEST_THREADS)
+
+test-node: tools
+	@scripts/tools.sh node >/dev/null
+	cargo --config "target.'cfg(unix)'.runner = '$(CURDIR)/scripts/sandbox.sh'" test --locked --test e2e -- --ignored
+
+bench: tools
+	cargo bench --locked --bench budgets -- $(ONLY)
+
+lint:
+	cargo fmt --all --check
+	cargo clippy --locked --all-targets -- -D warnings
+
+tools:
+	@scripts/tools.sh >/dev/null

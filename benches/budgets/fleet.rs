@@ -1,0 +1,156 @@
+//! The standard load: 10,000 pods on three real members, with nginx in front of each for comparison.
+
+use std::{path::Path, process::Command};
+
+use futures::future::join_all;
+use serde_json::{Value, json};
+use testbed::{Ca, Client, Cluster, Daemon, Etcd, Process, eventually, expect, free_port, scratch};
+
+pub const MEMBERS: [&str; 3] = ["east", "north", "west"];
+pub const PODS: usize = 10_000;
+const NAMESPACE: &str = "flagship-system";
+
+pub struct Fleet {
+    /// Like flagship, these use the member's token and impersonate, so that the members do equal work for all.
+    pub direct: Vec<Client>,
+    pub through_nginx: Vec<Client>,
+    pub nginx: Process,
+    hub: Cluster,
+    daemon_token: String,
+    _members: Vec<Cluster>,
+}
+
+fn flagship() -> &'static Path {
+    Path::new(env!("CARGO_BIN_EXE_flagship"))
+}
+
+impl Fleet {
+    pub async fn start() -> Self {
+        assert!(
+            Command::new("nginx").arg("-v").output().is_ok(),
+            "the benchmark compares with nginx; install it and put it on PATH"
+        );
+        eprintln!("Starting a hub and three members...");
+        let etcd = Etcd::start();
+        let mut members = join_all(MEMBERS.iter().chain(&["hub"]).map(|name| Cluster::start(name, &etcd, &[]))).await;
+        let hub = members.pop().unwrap();
+        let tokens = join_all(members.iter().map(Cluster::prepare_as_member)).await;
+        eprintln!("Creating {PODS} pods...");
+        join_all(members.iter().enumerate().map(|(index, member)| create_pods(member, index))).await;
+
+        let as_admin = |client: Client| {
+            client.with_header("impersonate-user", "admin").with_header("impersonate-group", "fleet-admins")
+        };
+        let direct: Vec<Client> =
+            members.iter().zip(&tokens).map(|(member, token)| as_admin(member.with_token(token))).collect();
+        let (nginx, through_nginx) = start_nginx(&members, &tokens).await;
+        let fleet = Self {
+            direct,
+            through_nginx,
+            nginx,
+            daemon_token: hub.prepare_as_hub(flagship()).await,
+            hub,
+            _members: members,
+        };
+        for ((name, member), token) in MEMBERS.iter().zip(&fleet.direct).zip(&tokens) {
+            fleet.register(name, "real", member, token).await;
+        }
+        fleet
+    }
+
+    pub async fn register(&self, name: &str, kind: &str, server: &Client, token: &str) {
+        self.hub.register(NAMESPACE, json!({"name": name, "labels": {"kind": kind}}), server, token).await;
+    }
+
+    /// A fresh daemon with the default config, audit log included, for the members of one kind.
+    pub async fn daemon(&self, kind: &str) -> (Daemon, Client) {
+        let daemon = Daemon::spawn(
+            flagship(),
+            &self.hub.with_token(&self.daemon_token),
+            NAMESPACE,
+            &[&format!("hub.selector=kind={kind}")],
+        );
+        daemon.ready().await;
+        eprintln!("  flagship is process {}", daemon.id());
+        let client = daemon.client(&self.hub).await;
+        (daemon, client)
+    }
+}
+
+async fn create_pods(member: &Cluster, index: usize) {
+    const WRITERS: usize = 4;
+    let connection = member.connect().await;
+    let write = async |writer: usize| {
+        for number in (index..PODS).step_by(MEMBERS.len()).skip(writer).step_by(WRITERS) {
+            let created = connection.send("POST", "/api/v1/namespaces/default/pods", pod(number).to_string()).await;
+            assert_eq!(created.code, 201, "{created:?}");
+        }
+    };
+    join_all((0..WRITERS).map(write)).await;
+}
+
+/// About 3.6 kB as the API server returns it, with its managed fields.
+fn pod(number: usize) -> Value {
+    let app = format!("service-{}", number % 50);
+    let variables: Vec<Value> = (0..9).map(|index| json!({"name": format!("SETTING_{index}"), "value": format!("{:x}", (number + 1) * (index + 7) * 2_654_435_761)})).collect();
+    json!({
+        "metadata": {
+            "name": format!("pod-{number}"),
+            "labels": {"app": app, "tier": "backend", "pod-template-hash": format!("{:x}", number * 7919)},
+            "annotations": {"prometheus.io/scrape": "true", "example.com/config": r#"{"retries":3,"hosts":["a","b"]}"#},
+        },
+        "spec": {
+            "containers": [{
+                "name": "main", "image": format!("registry.example/{app}:1.4.2"), "env": variables,
+                "ports": [{"name": "http", "containerPort": 8080}],
+                "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"memory": "256Mi"}},
+                "readinessProbe": {"httpGet": {"path": "/ready", "port": 8080}},
+                "volumeMounts": [{"name": "config", "mountPath": "/etc/config"}],
+            }],
+            "volumes": [{"name": "config", "configMap": {"name": app}}],
+        },
+    })
+}
+
+/// TLS on both sides, upstream keep-alive and the access log on; buffers large enough not to hold it back.
+async fn start_nginx(members: &[Cluster], tokens: &[String]) -> (Process, Vec<Client>) {
+    let (directory, ca) = (scratch("nginx"), Ca::new("nginx"));
+    ca.server(&["127.0.0.1"]).write(&directory, "serving");
+    let clients: Vec<Client> = members.iter().map(|_| Client::new(free_port(), ca.pem())).collect();
+    let server = |((member, token), client): ((&Cluster, &String), &Client)| {
+        let (upstream, port) = (member.port, client.port);
+        format!(
+            "upstream m{port} {{ server 127.0.0.1:{upstream}; keepalive 32; keepalive_requests 1000000; }}
+             server {{
+                 listen 127.0.0.1:{port} ssl http2;
+                 location / {{
+                     proxy_pass https://m{port};
+                     proxy_set_header Connection '';
+                     proxy_set_header Authorization 'Bearer {token}';
+                     proxy_set_header Impersonate-User admin;
+                     proxy_set_header Impersonate-Group fleet-admins;
+                 }}
+             }}"
+        )
+    };
+    let temporary: String =
+        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|it| format!("{it}_temp_path tmp;")).concat();
+    let config = format!(
+        "daemon off; pid nginx.pid; error_log stderr; worker_processes auto; events {{}}
+         http {{
+             access_log access.log; {temporary} keepalive_requests 1000000;
+             ssl_certificate serving.crt; ssl_certificate_key serving.key; ssl_protocols TLSv1.3;
+             proxy_ssl_protocols TLSv1.3; proxy_http_version 1.1; proxy_buffering off; proxy_buffer_size 64k;
+             http2_chunk_size 16k;
+             {}
+         }}",
+        members.iter().zip(tokens).zip(&clients).map(server).collect::<String>()
+    );
+    std::fs::write(directory.join("nginx.conf"), config).unwrap();
+    let nginx = Process::spawn("nginx", Command::new("nginx").args(["-c", "nginx.conf", "-p"]).arg(&directory));
+    eventually("nginx", async || {
+        clients[0].try_send("GET", "/version", "").await.and_then(|it| expect(it.code == 200, it))
+    })
+    .await;
+    (nginx, clients)
+}

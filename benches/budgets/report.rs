@@ -1,0 +1,80 @@
+use std::{fmt, time::Duration};
+
+/// A Markdown table.
+#[derive(Default)]
+pub struct Report(Vec<[String; 6]>);
+
+fn time(duration: Duration) -> String {
+    match duration.as_secs_f64() * 1e3 {
+        ..1.0 => format!("{} µs", duration.as_micros()),
+        milliseconds @ ..20.0 => format!("{milliseconds:.2} ms"),
+        milliseconds => format!("{milliseconds:.0} ms"),
+    }
+}
+
+fn verdict(budget: String, is_met: bool) -> String {
+    format!("≤ {budget}: {}", if is_met { "met" } else { "MISSED" })
+}
+
+impl Report {
+    /// `others` are direct access and nginx, and `base` is the index of the one to divide by.
+    pub fn times(
+        &mut self,
+        work: &str,
+        others: [Option<Duration>; 2],
+        flagship: Duration,
+        base: usize,
+        budget: Option<f64>,
+    ) {
+        let ratio = flagship.div_duration_f64(others[base].unwrap());
+        let [direct, nginx] = others.map(|other| other.map(time).unwrap_or_default());
+        let budget = budget.map(|budget| verdict(format!("{budget}×"), ratio <= budget)).unwrap_or_default();
+        self.0.push([
+            work.into(),
+            direct,
+            nginx,
+            time(flagship),
+            format!("{ratio:.2}× {}", ["direct", "nginx"][base]),
+            budget,
+        ]);
+    }
+
+    pub fn memory(&mut self, work: &str, nginx: f64, flagship: f64, budget: f64) {
+        let size = |mebibytes: f64| if mebibytes.is_nan() { String::new() } else { format!("{mebibytes:.0} MiB") };
+        self.0.push([
+            work.into(),
+            String::new(),
+            size(nginx),
+            size(flagship),
+            String::new(),
+            verdict(size(budget), flagship <= budget),
+        ]);
+    }
+
+    pub fn added_delay(&mut self, work: &str, [direct, nginx, flagship]: [Duration; 3], budget: Duration) {
+        let added = flagship.saturating_sub(direct);
+        let budget = verdict(format!("+{}", time(budget)), added <= budget);
+        self.0.push([
+            work.into(),
+            time(direct),
+            time(nginx),
+            time(flagship),
+            format!("direct + {}", time(added)),
+            budget,
+        ]);
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let header = ["Work", "Direct", "nginx", "flagship", "Compared", "Budget"].map(String::from);
+        let width =
+            |column: usize| self.0.iter().chain([&header]).map(|row| row[column].chars().count()).max().unwrap();
+        let rule = std::array::from_fn(|column| "-".repeat(width(column)));
+        for row in [&header, &rule].into_iter().chain(&self.0) {
+            row.iter().enumerate().try_for_each(|(column, cell)| write!(out, "| {cell:0$} ", width(column)))?;
+            writeln!(out, "|")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,99 @@
+//! A hub, two members and flagship on this machine. Run it with `make demo`.
+
+use serde_json::json;
+use testbed::{Cluster, Daemon, Etcd, Kubectl, eventually, expect, tool, workloads};
+
+const NAMESPACE: &str = "flagship-system";
+
+#[tokio::main]
+async fn main() {
+    let once = std::env::args().any(|argument| argument == "--once");
+    tokio::select! {
+        () = demo(once) => {}
+        _ = tokio::signal::ctrl_c() => {}
+    }
+    testbed::clean_up();
+    println!("\nStopped everything and removed its files.");
+}
+
+async fn demo(once: bool) {
+    let flagship = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("flagship");
+    let etcd = Etcd::start();
+    println!("Starting three Kubernetes API servers: a hub, and the members east and west...");
+    let start = |name| Cluster::start(name, &etcd, &[]);
+    let (hub, east, west) = tokio::join!(start("hub"), start("east"), start("west"));
+
+    println!("Adding sample workloads (there are no nodes, so nothing really runs) and starting flagship...");
+    let daemon_token = hub.prepare_as_hub(&flagship).await;
+    add_member(&hub, "east", "prod", &east, &[("shop", "cart"), ("shop", "web"), ("payments", "ledger")]).await;
+    add_member(&hub, "west", "staging", &west, &[("shop", "search"), ("shop", "web")]).await;
+    hub.apply(
+        "{apiVersion: flagship.dev/v1alpha1, kind: ClusterView, metadata: {name: fleet}, spec: {names: Qualified}}",
+    )
+    .await;
+    let daemon = Daemon::spawn(&flagship, &hub.with_token(&daemon_token), NAMESPACE, &[]);
+    daemon.ready().await;
+
+    let kubectl = contexts(&hub, &daemon).await;
+    eventually("both members to be ready", async || {
+        let members = kubectl.run("--context hub get memberclusters").await;
+        expect(members.out.matches("True").count() == 2, members)
+    })
+    .await;
+    for command in ["--context hub get memberclusters", "get pods -A"] {
+        print!("\n$ kubectl {command}\n{}", kubectl.run(command).await.stdout());
+    }
+    println!(
+        "\nThings to try in another terminal{}:\n\n  \
+         export KUBECONFIG={} PATH={}:$PATH\n  \
+         kubectl get pods -A --watch                      # both members, merged\n  \
+         kubectl -n shop describe pod cart                # found on east\n  \
+         kubectl -n shop get pod web                      # on both: refused, with the names to use\n  \
+         kubectl -n shop label pod web@west canary=true   # just that one\n  \
+         kubectl --context fleet get pods -A              # a view that qualifies every name\n  \
+         kubectl --context east get namespaces            # one member, unchanged\n  \
+         curl http://127.0.0.1:{}/metrics",
+        if once { " (run `make demo` without ONCE to keep it all running)" } else { "" },
+        kubectl.kubeconfig.display(),
+        tool("kubectl").parent().unwrap().display(),
+        daemon.admin_port,
+    );
+    if !once {
+        println!("\nPress Ctrl-C to stop.");
+        std::future::pending::<()>().await;
+    }
+}
+
+async fn add_member(hub: &Cluster, name: &str, env: &str, member: &Cluster, apps: &[(&str, &str)]) {
+    let token = member.prepare_as_member().await;
+    hub.register(NAMESPACE, json!({"name": name, "labels": {"env": env}}), member, &token).await;
+    for namespace in ["shop", "payments"] {
+        member.create_namespace(namespace).await;
+    }
+    for (namespace, app) in apps {
+        member.create(&format!("/apis/apps/v1/namespaces/{namespace}/deployments"), &workloads::deployment(app)).await;
+        workloads::running_pod(member, namespace, app, app).await;
+    }
+}
+
+async fn contexts(hub: &Cluster, daemon: &Daemon) -> Kubectl {
+    let proxy = daemon.client(hub).await;
+    let servers = [
+        ("all", proxy.under("/clusters/*")),
+        ("fleet", proxy.under("/views/fleet")),
+        ("east", proxy.under("/clusters/east")),
+        ("west", proxy.under("/clusters/west")),
+        ("hub", hub.under("")),
+    ];
+    let mut kubeconfig = hub.kubeconfig();
+    kubeconfig["current-context"] = "all".into();
+    kubeconfig["clusters"] = servers
+        .iter()
+        .map(|(name, it)| json!({"name": name, "cluster": it.kubeconfig()["clusters"][0]["cluster"]}))
+        .collect();
+    kubeconfig["contexts"] = servers
+        .iter()
+        .map(|(name, _)| json!({"name": name, "context": {"cluster": name, "user": "default"}}))
+        .collect();
+    Kubectl::new(&kubeconfig)
+}

@@ -1,0 +1,57 @@
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use clap::Args;
+
+use super::{Sources, block_on};
+use crate::{
+    daemon::local::{self, Options},
+    members::LocalMember,
+};
+
+#[derive(Args)]
+#[command(after_help = "Examples:
+  flagship local -- kubectl get pods -A
+  flagship local --context 'prod-*' -- k9s --context all-qualified
+  flagship local --write-kubeconfig fleet.yaml")]
+pub struct Arguments {
+    /// The kubeconfig to read [default: as kubectl]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// Serve only the contexts that match, with * and ?; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    context: Vec<String>,
+    /// Where to write the kubeconfig for the proxy [default: a temporary file]
+    #[arg(long, value_name = "OUT")]
+    write_kubeconfig: Option<PathBuf>,
+    #[command(flatten)]
+    sources: Sources,
+    /// Run this with KUBECONFIG set, and exit with its status
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+pub fn run(
+    Arguments { kubeconfig, context, write_kubeconfig, sources, command }: Arguments,
+) -> anyhow::Result<ExitCode> {
+    let (config, layers) = sources.load()?;
+    // The terminal belongs to the command, and problems with members reach it as warnings.
+    if layers.sets("log.level") {
+        config.log.install();
+    }
+    let options = Options { kubeconfig, contexts: context, write_kubeconfig, command };
+    block_on(local::run(&config, options, announce)).map(ExitCode::from)
+}
+
+fn announce(kubeconfig: &Path, members: &[LocalMember]) {
+    let width = members.iter().map(|member| member.name.len()).fold("MEMBER".len(), usize::max);
+    eprintln!("{:width$}   CONTEXT", "MEMBER");
+    members.iter().for_each(|member| eprintln!("{:width$}   {}", member.name, member.context));
+    eprintln!("\nServing until Ctrl-C. The contexts `all` and `all-qualified` merge these. In another terminal:\n");
+    let quoted = kubeconfig.display().to_string().replace('\'', r"'\''");
+    // Nobody is reading, if this fails.
+    let _ = super::print(&format!("export KUBECONFIG='{quoted}'\n"));
+}

@@ -1,0 +1,158 @@
+//! `flagship local`: the proxy over the contexts of the user's own kubeconfig, with no hub.
+
+use std::{
+    ffi::OsString,
+    io::Write,
+    os::unix::process::ExitStatusExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, bail, ensure};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use futures::FutureExt;
+use kube::config::Kubeconfig;
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+use tempfile::NamedTempFile;
+use tokio::signal::unix::SignalKind;
+use wildmatch::WildMatch;
+
+use super::{Config, Signals};
+use crate::{
+    hub::kubeconfig_problem,
+    members::{KubeconfigSource, LocalMember, Registry},
+    proxy::{self, LocalAccess, QUALIFIED_VIEW},
+    supervisor::{ShutdownConfig, Supervisor},
+};
+
+const ALL: &str = "all";
+/// Also marks a kubeconfig as one that may be overwritten.
+const USER: &str = "flagship-local";
+
+pub struct Options {
+    pub kubeconfig: Option<PathBuf>,
+    pub contexts: Vec<String>,
+    pub write_kubeconfig: Option<PathBuf>,
+    pub command: Vec<OsString>,
+}
+
+/// Returns the exit status. Without a command, `announce` is told where to point kubectl.
+pub async fn run(
+    config: &Config,
+    options: Options,
+    announce: impl FnOnce(&Path, &[LocalMember]),
+) -> anyhow::Result<u8> {
+    let mut signals = Signals::listen()?;
+    let kubeconfig = options.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from);
+    let kubeconfig = kubeconfig.map_err(kubeconfig_problem).context("cannot read the kubeconfig")?;
+    let patterns: Vec<WildMatch> = options.contexts.iter().map(|glob| WildMatch::new(glob)).collect();
+    for pattern in &patterns {
+        let matches = kubeconfig.contexts.iter().any(|context| pattern.matches(&context.name));
+        ensure!(matches, "no context matches {:?}; `kubectl config get-contexts` lists them", pattern.pattern());
+    }
+    ensure!(!kubeconfig.contexts.is_empty(), "the kubeconfig has no contexts; choose another with --kubeconfig");
+
+    let (mut supervisor, registry) = (Supervisor::default(), Registry::default());
+    let wanted = |context: &str| patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(context));
+    let source = KubeconfigSource::publish(&kubeconfig, wanted, &[ALL, QUALIFIED_VIEW], &config.members, &registry);
+    let access = proxy::spawn_local(&config.proxy, &registry, &mut supervisor).await?;
+    let written = PrivateFile::write(options.write_kubeconfig, &render(&access, &source.members)?)?;
+    if options.command.is_empty() {
+        announce(written.path(), &source.members);
+    }
+    supervisor.spawn("members", move || source.monitor());
+
+    let status = match options.command.split_first() {
+        Some((program, arguments)) => run_command(program, arguments, written.path(), &mut signals).await,
+        None => Ok(signals.next().map(|_| 0).await),
+    };
+    let promptly = ShutdownConfig { delay: Duration::ZERO, deadline: Duration::from_millis(500) };
+    supervisor.shut_down(&promptly, std::future::pending()).await;
+    status
+}
+
+async fn run_command(
+    program: &OsString,
+    arguments: &[OsString],
+    kubeconfig: &Path,
+    signals: &mut Signals,
+) -> anyhow::Result<u8> {
+    let mut child = match tokio::process::Command::new(program).args(arguments).env("KUBECONFIG", kubeconfig).spawn() {
+        Ok(child) => child,
+        // The statuses that a shell would give.
+        Err(error) => {
+            eprintln!("error: cannot run {}: {error}", program.display());
+            return Ok(if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 });
+        }
+    };
+    loop {
+        let pid = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
+        tokio::select! {
+            status = child.wait() => {
+                let status = status?;
+                return Ok(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or_default()) as u8);
+            }
+            // The terminal sends Ctrl-C to the command too, which decides what it means.
+            signal = signals.next() => if let Some(pid) = pid.filter(|_| signal == SignalKind::terminate()) {
+                kill_process(pid, Signal::TERM)?;
+            },
+        }
+    }
+}
+
+fn render(access: &LocalAccess, members: &[LocalMember]) -> anyhow::Result<String> {
+    let views = [(ALL, "/clusters/*".to_owned(), None), (QUALIFIED_VIEW, format!("/views/{QUALIFIED_VIEW}"), None)];
+    let members =
+        members.iter().map(|it| (it.name.as_str(), format!("/clusters/{}", it.name), it.namespace.as_deref()));
+    let entries = views.into_iter().chain(members).map(|(name, path, namespace)| {
+        let server = format!("https://{}{path}", access.address);
+        let cluster = json!({"server": server, "certificate-authority-data": BASE64_STANDARD.encode(&access.ca_pem)});
+        let mut context = json!({"cluster": name, "user": USER});
+        namespace.into_iter().for_each(|namespace| context["namespace"] = namespace.into());
+        (json!({"name": name, "cluster": cluster}), json!({"name": name, "context": context}))
+    });
+    let (clusters, contexts): (Vec<Value>, Vec<Value>) = entries.unzip();
+    let kubeconfig = json!({
+        "apiVersion": "v1", "kind": "Config", "current-context": ALL, "clusters": clusters, "contexts": contexts,
+        "users": [{"name": USER, "user": {"token": access.token}}],
+    });
+    // Folded, a long token or certificate would gain line breaks.
+    Ok(serde_saphyr::to_string_with_options(&kubeconfig, serde_saphyr::ser_options! { prefer_block_scalars: false })?)
+}
+
+/// A file that only its owner could ever read.
+enum PrivateFile {
+    Kept(PathBuf),
+    RemovedOnDrop(NamedTempFile),
+}
+
+impl PrivateFile {
+    fn write(path: Option<PathBuf>, text: &str) -> anyhow::Result<Self> {
+        let path = path.map(std::path::absolute).transpose()?;
+        let directory = path.as_deref().and_then(Path::parent).map_or_else(std::env::temp_dir, Path::to_owned);
+        let mut file = NamedTempFile::with_prefix_in("flagship-kubeconfig-", &directory)
+            .with_context(|| format!("cannot write a kubeconfig in {}", directory.display()))?;
+        file.write_all(text.as_bytes())?;
+        let Some(path) = path else { return Ok(Self::RemovedOnDrop(file)) };
+        let is_foreign = |old: Kubeconfig| match old.auth_infos.as_slice() {
+            [] => !old.clusters.is_empty() || !old.contexts.is_empty(),
+            users => users.iter().any(|user| user.name != USER),
+        };
+        if Kubeconfig::read_from(&path).is_ok_and(is_foreign) {
+            bail!(
+                "{} is a kubeconfig of yours, which would be lost; give --write-kubeconfig a new path",
+                path.display()
+            );
+        }
+        file.persist(&path).with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(Self::Kept(path))
+    }
+
+    fn path(&self) -> &Path {
+        match self {
+            Self::Kept(path) => path,
+            Self::RemovedOnDrop(file) => file.path(),
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! A TCP hop in front of a real server, so that one test can lose a server that the others go on using.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional},
+    net::{TcpListener, TcpStream},
+    sync::watch,
+    task::JoinSet,
+};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Open,
+    Stalled,
+    Cut,
+}
+
+#[derive(Clone, Copy)]
+struct State {
+    mode: Mode,
+    /// `None` makes this an HTTP CONNECT proxy for loopback ports.
+    target: Option<u16>,
+    /// Connections from an earlier epoch are closed.
+    epoch: usize,
+}
+
+pub struct Relay {
+    pub port: u16,
+    state: watch::Sender<State>,
+    connections: Arc<AtomicUsize>,
+    _task: JoinSet<()>,
+}
+
+impl Relay {
+    pub async fn to(port: u16) -> Self {
+        Self::start(Some(port)).await
+    }
+
+    /// Takes any host name to mean loopback, and wants the credentials `user:secret`.
+    pub async fn connect_proxy() -> Self {
+        Self::start(None).await
+    }
+
+    async fn start(target: Option<u16>) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (state, connections) =
+            (watch::Sender::new(State { mode: Mode::Open, target, epoch: 0 }), Arc::<AtomicUsize>::default());
+        let (port, watched, count, mut task) =
+            (listener.local_addr().unwrap().port(), state.subscribe(), connections.clone(), JoinSet::new());
+        task.spawn(async move {
+            let mut open = JoinSet::new();
+            while let Ok((socket, _)) = listener.accept().await {
+                count.fetch_add(1, Relaxed);
+                open.spawn(carry(socket, watched.clone()));
+            }
+        });
+        Self { port, state, connections, _task: task }
+    }
+
+    /// How many connections have ever been made.
+    pub fn connections(&self) -> usize {
+        self.connections.load(Relaxed)
+    }
+
+    /// Holds all bytes, like a frozen server or a route that drops packets.
+    pub fn stall(&self) {
+        self.state.send_modify(|state| state.mode = Mode::Stalled);
+    }
+
+    /// Closes all connections, and new ones as they come.
+    pub fn cut(&self) {
+        self.state.send_modify(|state| (state.mode, state.epoch) = (Mode::Cut, state.epoch + 1));
+    }
+
+    /// Closes the open connections only.
+    pub fn reset(&self) {
+        self.state.send_modify(|state| state.epoch += 1);
+    }
+
+    pub fn restore(&self) {
+        self.state.send_modify(|state| state.mode = Mode::Open);
+    }
+}
+
+async fn carry(mut near: TcpStream, mut state: watch::Receiver<State>) -> std::io::Result<()> {
+    let State { target, epoch, .. } = *state.borrow();
+    let mut copy = std::pin::pin!(async {
+        let port = match target {
+            Some(port) => port,
+            None => accept_connect(&mut near).await?,
+        };
+        let mut far = TcpStream::connect(("127.0.0.1", port)).await?;
+        near.set_nodelay(true).and_then(|()| far.set_nodelay(true))?;
+        copy_bidirectional(&mut near, &mut far).await.map(drop)
+    });
+    loop {
+        let now = *state.borrow_and_update();
+        if now.mode == Mode::Cut || now.epoch != epoch {
+            return Ok(());
+        }
+        tokio::select! {
+            biased;
+            changed = state.changed() => changed.map_err(std::io::Error::other)?,
+            ended = &mut copy, if now.mode == Mode::Open => return ended,
+        }
+    }
+}
+
+async fn accept_connect(socket: &mut TcpStream) -> std::io::Result<u16> {
+    let mut head = String::new();
+    while !head.ends_with("\r\n\r\n") {
+        head.push(socket.read_u8().await?.into());
+    }
+    let port = head.strip_prefix("CONNECT ").and_then(|rest| rest.split(' ').next()?.rsplit(':').next()?.parse().ok());
+    let port = port.filter(|_| head.contains(&format!(": Basic {}\r\n", crate::base64("user:secret"))));
+    socket.write_all(if port.is_some() { b"HTTP/1.1 200 OK\r\n\r\n" } else { b"HTTP/1.1 407 No\r\n\r\n" }).await?;
+    port.ok_or(std::io::ErrorKind::PermissionDenied.into())
+}
