@@ -140,7 +140,7 @@ async fn start_nginx(members: &[Cluster], tokens: &[String]) -> (Process, Vec<Cl
          http {{
              access_log access.log; {temporary} keepalive_requests 1000000;
              ssl_certificate serving.crt; ssl_certificate_key serving.key; ssl_protocols TLSv1.3;
-             proxy_ssl_protocols TLSv1.3; proxy_http_version 1.1; proxy_buffering off; proxy_buffer_size 64k;
+             proxy_ssl_protocols TLSv1.3; proxy_http_version 1.1; proxy_buffering off; proxy_buffer_size 64k; proxy_buffers 8 64k;
              http2_chunk_size 16k;
              {}
          }}",

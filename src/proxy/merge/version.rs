@@ -213,7 +213,7 @@ mod tests {
             is_qualified: true,
             positions: Positions::Inline(vec![east, west]),
         };
-        assert_eq!(encode(&version), "GOLDEN");
+        assert_eq!(encode(&version), "f1-A2vbJisCSkmspRNr2yYrAkpJrKUTdqeWIIuvrsIMb3BhcXVl5uabug");
     }
 
     fn position() -> impl Strategy<Value = Position> {
