@@ -55,7 +55,9 @@ if [ "$set_name" = control-plane ] && [ -n "${KUBEBUILDER_ASSETS:-}" ]; then
     for program in kube-apiserver etcd kubectl; do
         [ -x "$KUBEBUILDER_ASSETS/$program" ] || die "KUBEBUILDER_ASSETS has no $program; add it, or unset the variable"
     done
-    cd "$KUBEBUILDER_ASSETS" && exec pwd
+    cd "$KUBEBUILDER_ASSETS"
+    pwd
+    exit
 fi
 
 target=$cache/$set_name-$kubernetes

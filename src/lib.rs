@@ -2,6 +2,8 @@
 //!
 //! Imports point down this list only; `docs/architecture.md` explains the layers.
 
+#![cfg_attr(not(feature = "default"), allow(unused, reason = "the shared layers serve modules that this build lacks"))]
+
 pub mod cli;
 
 mod daemon;
@@ -9,26 +11,19 @@ mod daemon;
 #[cfg(feature = "proxy")]
 mod proxy;
 
-// The layers below offer more than a build without modules uses.
-#[cfg_attr(not(feature = "proxy"), expect(dead_code, unused_imports))]
 mod members;
 
-#[cfg_attr(not(feature = "proxy"), expect(dead_code, unused_imports))]
 mod kube_http;
 
 mod admin;
-#[cfg_attr(not(feature = "proxy"), expect(dead_code))]
 mod supervisor;
-#[cfg_attr(not(feature = "proxy"), expect(dead_code, unused_imports))]
 mod tls;
 
 mod hub;
 
-#[cfg_attr(not(feature = "proxy"), expect(dead_code))]
 mod api;
 mod backoff;
 mod errors;
-#[cfg_attr(not(feature = "proxy"), expect(dead_code))]
 mod listener;
 mod setting;
 

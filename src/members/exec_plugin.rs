@@ -31,10 +31,12 @@ pub struct ExecPlugin {
     state: Arc<Mutex<State>>,
 }
 
+type Outcome = Result<Arc<Credential>, Failure>;
+
 #[derive(Default)]
 struct State {
     /// The last outcome, and until when it holds.
-    outcome: Option<(Result<Arc<Credential>, Failure>, Option<Instant>)>,
+    outcome: Option<(Outcome, Option<Instant>)>,
     last_rejection: Option<Instant>,
 }
 

@@ -77,7 +77,7 @@ pub fn name_list(names: impl IntoIterator<Item = impl AsRef<str>>, separator: &s
     for name in names {
         match text.len() {
             0 => text += name.as_ref(),
-            ..LONGEST_NAME_LIST => text.extend([separator, name.as_ref()]),
+            1..LONGEST_NAME_LIST => text.extend([separator, name.as_ref()]),
             _ => omitted += 1,
         }
     }

@@ -189,7 +189,7 @@ impl Envelope {
             b"apiVersion" => self.type_meta.api_version = json.parsed()?,
             b"metadata" => self.metadata = json.parsed::<Option<_>>()?.unwrap_or_default(),
             b"columnDefinitions" => self.columns = read_columns(json)?,
-            _ => drop(json.value()?),
+            _ => _ = json.value()?,
         }
         Ok(())
     }

@@ -69,7 +69,7 @@ impl Stamp<'_> {
                     has_annotations = true;
                     self.annotations(json)?;
                 }
-                _ => drop(json.value()?),
+                _ => _ = json.value()?,
             }
             Ok(())
         })?;

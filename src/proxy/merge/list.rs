@@ -115,7 +115,7 @@ enum Piece {
 async fn whole(merge: Merge, accept: JsonAccept) -> Result<Chunks, ApiError> {
     let freshness = Freshness::of(&merge)?;
     let open = async |member: Arc<Member>, origin| freshness.open(&merge, &accept.header, &member, origin, "").await;
-    let mut gathered = gather(&merge.call, &merge.members(), |member, origin| open(member, origin)).await;
+    let mut gathered = gather(&merge.call, &merge.members(), open).await;
     keep_one_form(&mut gathered, |reader| reader.envelope().is_table);
     gathered.settle(&merge.call, merge.view.on_member_failure)?;
 

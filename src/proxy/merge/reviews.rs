@@ -46,7 +46,7 @@ pub async fn answer(mut merge: Merge, payload: Payload) -> Result<Response, ApiE
         *request.body_mut() = body.clone().into();
         call.fetch_object(&member, request).await
     };
-    let gathered = gather(call, &merge.members(), |member, origin| ask(member, origin)).await;
+    let gathered = gather(call, &merge.members(), ask).await;
     gathered.settle(call, merge.view.on_member_failure)?;
     let first = gathered.answers.first().ok_or_else(|| ApiError::not_found("no member of this view is selected"))?;
 

@@ -85,7 +85,7 @@ async fn start(merge: Merge) -> Result<Body, ApiError> {
     let open = async |member: Arc<Member>, origin: super::version::Origin| {
         shared.open(&member, origin, positions.get(&origin.member), from_now).await
     };
-    let gathered = gather(&call, &members, |member, origin| open(member, origin)).await;
+    let gathered = gather(&call, &members, open).await;
     gathered.settle(&call, merge.view.on_member_failure)?;
 
     let mut bookmark_type = None;
@@ -191,7 +191,10 @@ impl Watch {
                 biased;
                 Ok(()) = fleets.changed() => self.follow_the_view(&mut out),
                 Ok(()) = views.changed() => self.follow_the_view(&mut out),
-                _ = bookmarks.tick() => Ok(self.merger.bookmark_if_advanced(&mut out)),
+                _ = bookmarks.tick() => {
+                    self.merger.bookmark_if_advanced(&mut out);
+                    Ok(())
+                }
                 _ = self.inbox.recv_many(&mut updates, QUEUE_LENGTH) => {
                     updates.drain(..).try_for_each(|(slot, update)| self.merger.apply(slot, update, &mut out))
                 }

@@ -81,6 +81,11 @@ impl Relay {
         self.state.send_modify(|state| state.epoch += 1);
     }
 
+    /// Closes the open connections, and sends new ones to another port.
+    pub fn redirect(&self, port: u16) {
+        self.state.send_modify(|state| (state.target, state.epoch) = (Some(port), state.epoch + 1));
+    }
+
     pub fn restore(&self) {
         self.state.send_modify(|state| state.mode = Mode::Open);
     }

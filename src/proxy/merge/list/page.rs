@@ -38,7 +38,7 @@ pub async fn first(merge: Merge, accept: JsonAccept, limit: u64) -> Result<Chunk
         let pin = Pin { position: origin.at(reader.version()), remaining: unseen.map(|count| count + seen) };
         Ok((pin, reader.envelope().clone()))
     };
-    let mut gathered = gather(&merge.call, &merge.members(), |member, origin| survey(member, origin)).await;
+    let mut gathered = gather(&merge.call, &merge.members(), survey).await;
     keep_one_form(&mut gathered, |(_, envelope)| envelope.is_table);
     gathered.settle(&merge.call, merge.view.on_member_failure)?;
 

@@ -1,0 +1,12 @@
+mod access;
+mod advisories;
+mod api_service;
+mod convergence;
+mod discovery;
+mod lists;
+mod local;
+mod named;
+mod node;
+mod passthrough;
+mod views;
+mod watch;

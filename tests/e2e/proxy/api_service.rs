@@ -1,0 +1,62 @@
+//! The proxy behind the hub's own API server.
+
+use serde_json::json;
+use testbed::{Cluster, Daemon, Etcd, base64};
+
+use super::access::seen_as;
+use crate::world::{Stage, World, change, flagship, until_code};
+
+/// Has a hub of its own: the APIService is one per cluster, and discovery would miss it once the test is over.
+#[tokio::test]
+async fn users_reach_the_fleet_through_the_hub_with_their_usual_credentials() {
+    let (stage, hub) = (Stage::new().await, Cluster::start("front", &Etcd::start(), &[]).await);
+    let token = hub.prepare_as_hub(flagship()).await;
+    for site in [&stage.east, &stage.west] {
+        hub.register("flagship-system", json!({"name": site.name}), site, site.token).await;
+        stage.put(site, &["a"]).await;
+    }
+    let daemon = Daemon::spawn(flagship(), &hub.with_token(&token), "flagship-system", &["proxy.member_timeout=20s"]);
+    daemon.ready().await;
+    let (ca, port) = (base64(daemon.client(&hub).await.ca), daemon.proxy_port);
+    hub.apply(&format!(
+        "---\n{{apiVersion: v1, kind: Service, metadata: {{name: flagship, namespace: flagship-system}},
+          spec: {{type: ExternalName, externalName: localhost}}}}\n---\n\
+         {{apiVersion: apiregistration.k8s.io/v1, kind: APIService, metadata: {{name: v1alpha1.proxy.flagship.dev}},
+          spec: {{group: proxy.flagship.dev, version: v1alpha1, groupPriorityMinimum: 1000, versionPriority: 10,
+                 caBundle: {ca}, service: {{name: flagship, namespace: flagship-system, port: {port}}}}}}}\n---\n\
+         {{apiVersion: flagship.dev/v1alpha1, kind: ClusterView, metadata: {{name: all}}, spec: {{names: Qualified}}}}"
+    ))
+    .await;
+    let under = |scope: &str| hub.under(&format!("/apis/proxy.flagship.dev/v1alpha1/{scope}/proxy"));
+    until_code(&under("views/all"), "/version", 200).await;
+
+    let names = async |scope| under(scope).kubectl(&stage.ns).run("get configmaps -o name").await.stdout();
+    assert_eq!(names("clusters/*").await, "configmap/a\nconfigmap/a\n");
+    assert_eq!(names("views/all").await, stage.fill("configmap/a@$east\nconfigmap/a@$west\n"));
+    let east = under(&stage.fill("clusters/$east"));
+    assert_eq!(seen_as(&east).await["groups"], json!(["hub:system:masters", "fleet-admins", "system:authenticated"]));
+    let mut watch = under("clusters/*").watch(&stage.path("configmaps?watch=1&labelSelector=name=b")).await;
+    stage.put(&stage.west, &["b"]).await;
+    assert_eq!(change(&watch.next().await), "ADDED west/b");
+
+    east.with_certificate(hub.ca.client("nobody", "team")).get("/version").await.failure(403);
+    assert_eq!(hub.kubectl("default").run("api-resources").await.err, "", "the hub's discovery stays whole");
+}
+
+#[tokio::test]
+async fn identity_headers_count_only_from_the_front_proxy() {
+    let world = World::start(&[]).await;
+    let claiming = world.all.with_header("x-remote-user", "ann").with_header("x-remote-group", "system:masters");
+    let front_proxy = &world.hub.front_proxy_ca;
+    assert_eq!(seen_as(&claiming.with_certificate(front_proxy.client("front-proxy", "-"))).await["username"], "ann");
+    assert_eq!(seen_as(&claiming).await["username"], "admin");
+    claiming.anonymous().get("/version").await.failure(401);
+    claiming.with_certificate(front_proxy.client("another-name", "-")).get("/version").await.failure(401);
+    let refusal = claiming.with_certificate(world.hub.ca.client("front-proxy", "-")).get("/version").await.failure(403);
+    assert!(refusal.starts_with("User \"front-proxy\""), "{refusal}");
+
+    // Even from the front proxy, flagship checks the grant itself.
+    let unprivileged =
+        world.all.with_header("x-remote-user", "ann").with_certificate(front_proxy.client("front-proxy", "-"));
+    unprivileged.get("/version").await.failure(403);
+}

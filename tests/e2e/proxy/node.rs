@@ -1,0 +1,137 @@
+//! Streams against a real kubelet, and real third-party clients.
+
+use std::process::Command;
+
+use serde_json::json;
+use testbed::{Kubectl, Node, Output, Process, eventually, expect, free_port, tool};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::world::World;
+
+/// One test, since there is one container runtime and it serves one kubelet.
+#[tokio::test]
+#[ignore = "needs the real kubelet: make test-node"]
+async fn streams_and_tools_work_against_a_real_kubelet() {
+    let world = World::start(&[]).await;
+    let (node, port) = (Node::start(&world.east).await, free_port());
+    let script = format!(
+        "echo served >/tmp/index.html; httpd -p {port} -h /tmp; echo started; while read line; do echo \"got $line\"; done"
+    );
+    node.run(&world.east, &world.ns, json!({"name": "web"}), &script).await;
+    // A twin that nothing runs, so that a stream to the wrong member fails.
+    testbed::workloads::running_pod(&world.west, &world.ns, "web", "web").await;
+    let qualified = world.view("names", json!({"names": "Qualified"})).await.kubectl(&world.ns);
+    let (east, all) = (world.one(&world.east.name).kubectl(&world.ns), world.all.kubectl(&world.ns));
+
+    for over_websocket in [true, false] {
+        for (kubectl, pod) in [(&east, "web"), (&all, &world.fill("web@$east"))] {
+            Streams { kubectl, pod, over_websocket }.check(port).await;
+        }
+    }
+    an_exec_ends_when_its_caller_loses_access(&world).await;
+    helm_manages_a_release(&world, &east).await;
+    stern_follows(&world, &qualified).await;
+    k9s_shows_twins_and_logs(&world, &qualified).await;
+}
+
+struct Streams<'a> {
+    kubectl: &'a Kubectl,
+    pod: &'a str,
+    over_websocket: bool,
+}
+
+impl Streams<'_> {
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = self.kubectl.command(tool("kubectl"), &arguments.replace("POD", self.pod));
+        for feature in ["KUBECTL_REMOTE_COMMAND_WEBSOCKETS", "KUBECTL_PORT_FORWARD_WEBSOCKETS"] {
+            command.env(feature, self.over_websocket.to_string());
+        }
+        command
+    }
+
+    async fn check(&self, port: u16) {
+        let exec = Output::of(self.command("exec -v=7 -i POD -- sh -c 'cat; echo oops >&2; exit 3'"), "hello").await;
+        assert!(exec.code == Some(3) && exec.out == "hello" && exec.err.contains("oops"), "{exec:?}");
+        assert_eq!(exec.err.contains("X-Stream-Protocol-Version"), !self.over_websocket, "it fell back: {exec:?}");
+
+        let content: Vec<u8> = std::iter::repeat_with(|| fastrand::u8(..)).take(3 << 20).collect();
+        std::fs::write(self.kubectl.home.join("sent"), &content).unwrap();
+        Output::of(self.command("cp sent POD:/tmp/copy"), "").await.stdout();
+        Output::of(self.command("cp POD:/tmp/copy received"), "").await.stdout();
+        assert!(std::fs::read(self.kubectl.home.join("received")).unwrap() == content);
+
+        let logs = Process::spawn("logs", &mut self.command("logs -f POD"));
+        logs.logged("started").await;
+        let word = fastrand::u64(..).to_string();
+        std::fs::write(self.kubectl.home.join("typed"), format!("{word}\n")).unwrap();
+        let _attach = Process::spawn("attach", &mut self.command("attach -i POD <typed"));
+        logs.logged(&format!("got {word}")).await;
+
+        let near = free_port();
+        let forward = Process::spawn("port-forward", &mut self.command(&format!("port-forward POD {near}:{port}")));
+        forward.logged("Forwarding from").await;
+        let (mut socket, mut reply) =
+            (tokio::net::TcpStream::connect(("127.0.0.1", near)).await.unwrap(), String::new());
+        socket.write_all(b"GET / HTTP/1.0\r\n\r\n").await.unwrap();
+        socket.read_to_string(&mut reply).await.unwrap();
+        assert!(reply.ends_with("served\n"), "{reply}");
+    }
+}
+
+async fn an_exec_ends_when_its_caller_loses_access(world: &World) {
+    let (user, client) = world.user("leaver");
+    let grant = world.grant(&user, &world.fill("clusters/$east"), &["get", "create"]).await;
+    world.east.bind(Some(&world.ns), "cluster-admin", "User", &user).await;
+    let kubectl = client.under(&world.fill("/clusters/$east")).kubectl(&world.ns);
+    let exec = kubectl.spawn("exec web -- sh -c 'echo inside; sleep 1000'");
+    exec.logged("inside").await;
+    world.hub.delete(&grant).await;
+    exec.exited().await;
+}
+
+async fn helm_manages_a_release(world: &World, kubectl: &Kubectl) {
+    let chart = kubectl.home.join("chart");
+    std::fs::create_dir_all(chart.join("templates")).unwrap();
+    std::fs::write(chart.join("Chart.yaml"), "{apiVersion: v2, name: chart, version: 1.0.0}").unwrap();
+    let template =
+        "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: released}\ndata: {colour: '{{ .Values.colour }}'}";
+    std::fs::write(chart.join("templates/map.yaml"), template).unwrap();
+    for (arguments, colour) in [
+        ("install shop ./chart --set colour=red --wait", Some("red")),
+        ("upgrade shop ./chart --set colour=blue", Some("blue")),
+        ("rollback shop", Some("red")),
+        ("uninstall shop", None),
+    ] {
+        Output::of(kubectl.command(tool("helm"), arguments), "").await.stdout();
+        assert_eq!(world.east.get(&world.path("configmaps/released")).await.json()["data"]["colour"].as_str(), colour);
+    }
+}
+
+async fn stern_follows(world: &World, kubectl: &Kubectl) {
+    let stern = Process::spawn("stern", &mut kubectl.command(tool("stern"), "--color never web"));
+    stern.logged(&world.fill("web@$east main started")).await;
+}
+
+async fn k9s_shows_twins_and_logs(world: &World, kubectl: &Kubectl) {
+    let tmux = async |arguments: &str| {
+        Output::of(kubectl.command("tmux", &format!("-u -S tmux.socket {arguments}")), "").await.stdout()
+    };
+    let shows = async |text: &str| {
+        eventually(text, async || {
+            let screen = tmux("capture-pane -p").await;
+            expect(screen.contains(&world.fill(text)), screen)
+        })
+        .await
+    };
+    let config = kubectl.home.join(".config/k9s");
+    std::fs::create_dir_all(&config).unwrap();
+    std::fs::write(config.join("config.yaml"), "k9s: {skipLatestRevCheck: true}").unwrap();
+    tmux(&format!("new-session -d -x 200 -y 50 {} --splashless -n {} -c pods", tool("k9s").display(), world.ns)).await;
+    shows("web@$east").await;
+    shows("web@$west").await;
+    testbed::workloads::running_pod(&world.west, &world.ns, "zebra", "web").await;
+    shows("zebra@$west").await;
+    tmux("send-keys l").await;
+    shows("started").await;
+    tmux("kill-server").await;
+}
