@@ -30,3 +30,13 @@ proxy:
     # How long the hub's answers about callers are reused, and how much longer while the hub is down.
     cache_ttl: 10s
     grace_period: 0s
+
+# Agents dial this, to sync Argo CD. See docs/argocd.md.
+principal:
+  enabled: false
+  listen: "0.0.0.0:8443"
+  argocd_namespace: argocd
+  auth:
+    method: mtls # or userpass, with userpass_file; or header
+  tls:
+    # client_ca_file: /etc/flagship/agents-ca.crt

@@ -1,7 +1,7 @@
 //! A hub, two members and flagship on this machine. Run it with `make demo`.
 
 use serde_json::json;
-use testbed::{Cluster, Daemon, Etcd, Kubectl, eventually, expect, tool, workloads};
+use testbed::{Cluster, Daemon, Etcd, Kubectl, argocd, eventually, expect, tool, workloads};
 
 const NAMESPACE: &str = "flagship-system";
 
@@ -31,8 +31,18 @@ async fn demo(once: bool) {
         "{apiVersion: flagship.dev/v1alpha1, kind: ClusterView, metadata: {name: fleet}, spec: {names: Qualified}}",
     )
     .await;
-    let daemon = Daemon::spawn(&flagship, &hub.with_token(&daemon_token), NAMESPACE, &[]);
+    let (link, (), agent_token) =
+        (argocd::Link::default(), argocd::prepare_hub(&hub).await, argocd::prepare_member(&west).await);
+    let daemon = Daemon::spawn(&flagship, &hub.with_token(&daemon_token), NAMESPACE, &link.principal_settings());
     daemon.ready().await;
+
+    println!("Starting an agent on west, and giving it an Argo CD Application...");
+    hub.patch("/apis/flagship.dev/v1alpha1/memberclusters/west", &json!({"spec": {"agent": {"mode": "managed"}}}))
+        .await;
+    hub.create_namespace("west").await;
+    hub.create(&argocd::applications("west"), &argocd::application("shop")).await;
+    let _agent = Daemon::agent(&flagship, &west.with_token(&agent_token), &link.agent_settings("west", link.port));
+    west.until(&format!("{}/shop", argocd::applications("argocd")), |_| true).await;
 
     let kubectl = contexts(&hub, &daemon).await;
     eventually("both members to be ready", async || {
@@ -40,7 +50,7 @@ async fn demo(once: bool) {
         expect(members.out.matches("True").count() == 2, members)
     })
     .await;
-    for command in ["--context hub get memberclusters", "get pods -A"] {
+    for command in ["--context hub get memberclusters", "get pods -A", "get applications -A"] {
         print!("\n$ kubectl {command}\n{}", kubectl.run(command).await.stdout());
     }
     println!(
@@ -52,6 +62,7 @@ async fn demo(once: bool) {
          kubectl -n shop label pod web@west canary=true   # just that one\n  \
          kubectl --context fleet get pods -A              # a view that qualifies every name\n  \
          kubectl --context east get namespaces            # one member, unchanged\n  \
+         kubectl --context hub -n west edit application   # and see it change on west\n  \
          curl http://127.0.0.1:{}/metrics",
         if once { " (run `make demo` without ONCE to keep it all running)" } else { "" },
         kubectl.kubeconfig.display(),

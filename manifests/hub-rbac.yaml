@@ -28,7 +28,8 @@ kind: ClusterRole
 metadata: {name: flagship-own-namespace}
 rules:
   - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create]}
-  - {apiGroups: [""], resources: [secrets], resourceNames: [flagship-proxy-ca], verbs: [update]}
+  - {apiGroups: [""], resources: [secrets], verbs: [update],
+     resourceNames: [flagship-proxy-ca, flagship-principal-ca, flagship-principal-jwt]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

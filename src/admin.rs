@@ -1,5 +1,7 @@
 //! Metrics, health and logs.
 
+mod series;
+
 use std::{convert::Infallible, io::IsTerminal, net::SocketAddr, sync::Arc, time::Duration};
 
 use axum::{Router, extract::State, routing::get};
@@ -10,6 +12,7 @@ use hyper_util::{
 };
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use serde::{Deserialize, Serialize};
+pub use series::Series;
 use tokio::task::JoinSet;
 use tracing_subscriber::EnvFilter;
 
@@ -33,6 +36,13 @@ pub struct Config {
 impl Default for Config {
     fn default() -> Self {
         Self { listen: ([0, 0, 0, 0], 8080).into(), token: None }
+    }
+}
+
+impl Config {
+    pub fn validate(&self) -> Result<(), Invalid> {
+        let is_usable = self.token.as_ref().is_none_or(|token| !token.expose().is_empty());
+        require(is_usable, "admin.token", "is empty, which would let everybody in; give it a value or remove it")
     }
 }
 
@@ -82,7 +92,7 @@ impl LogConfig {
     }
 }
 
-/// Renders series at scrape time, for things that come and go and must leave no series behind.
+/// Renders series at scrape time.
 pub type Collector = Box<dyn Fn() -> String + Send + Sync>;
 
 pub struct Admin {
@@ -128,7 +138,7 @@ async fn metrics(State(admin): State<Arc<Admin>>, headers: HeaderMap) -> Result<
         aws_lc_rs::constant_time::verify_slices_are_equal(presented.unwrap_or_default(), token.expose().as_bytes())
             .map_err(|_| (StatusCode::UNAUTHORIZED, "send the value of admin.token as a bearer token\n"))?;
     }
-    Ok(admin.collectors.iter().fold(admin.recorder.render(), |text, collect| text + &collect()))
+    Ok(admin.collectors.iter().fold(admin.recorder.render() + &series::render(), |text, collect| text + &collect()))
 }
 
 /// Stays 200 while a module is failing: restarting the process would take the healthy ones down too.

@@ -8,18 +8,32 @@ pub use cluster_view::{ClusterView, ClusterViewSpec, ClusterViewStatus, Names, O
 pub use condition::ready_condition;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
-pub use member_cluster::{IdentityMapping, MemberCluster, MemberClusterSpec, MemberClusterStatus};
+pub use member_cluster::{
+    AgentMode, AgentStatus, IdentityMapping, MemberCluster, MemberClusterSpec, MemberClusterStatus,
+};
 
 /// The annotation that names a merged object's member. As a label in a selector, it picks members.
 pub const CLUSTER_KEY: &str = "flagship.dev/cluster";
+
+/// The label, with the value `flagship`, on objects that flagship made and may change or delete.
+pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 
 pub fn crds() -> Vec<CustomResourceDefinition> {
     vec![MemberCluster::crd(), ClusterView::crd()]
 }
 
+/// Whether `name` is an RFC 1123 subdomain, as the names of most objects are.
+pub fn is_dns_name(name: &str) -> bool {
+    name.len() <= 253 && name.split('.').all(is_name_part)
+}
+
 /// Whether `name` is an RFC 1123 label. Such names need no escaping in URLs, JSON or metrics.
 pub fn is_dns_label(name: &str) -> bool {
-    (1..=63).contains(&name.len())
+    name.len() <= 63 && is_name_part(name)
+}
+
+fn is_name_part(name: &str) -> bool {
+    !name.is_empty()
         && name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-')
         && !name.starts_with('-')
         && !name.ends_with('-')

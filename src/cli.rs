@@ -9,7 +9,7 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::daemon::{
     self, Config,
-    config::{ConfigError, Layers},
+    config::{ConfigError, Layers, Setting},
 };
 
 /// The status for wrong arguments or config, as opposed to a failure while running.
@@ -27,13 +27,17 @@ enum Command {
     /// Run the daemon
     #[command(after_help = "Example:\n  flagship serve --config hub.yaml --set log.format=json")]
     Serve(Sources),
+    /// Run the agent, in a member cluster
+    #[cfg(feature = "agent")]
+    #[command(after_help = "Example:\n  flagship agent --config agent.yaml")]
+    Agent(Sources),
     /// Serve the contexts of your own kubeconfig as one cluster, with no hub
     #[cfg(feature = "proxy")]
     Local(local::Arguments),
     /// Print the CustomResourceDefinitions that flagship owns
     #[command(after_help = "Example:\n  flagship crds | kubectl apply -f -")]
     Crds,
-    /// Inspect a config without starting anything
+    /// Inspect a config without starting anything; one that sets principal.url is an agent's
     #[command(subcommand)]
     Config(ConfigCommand),
 }
@@ -58,11 +62,19 @@ struct Sources {
 }
 
 impl Sources {
-    fn load(&self) -> Result<(Config, Layers), ConfigError> {
+    fn layers(&self) -> Result<Layers, ConfigError> {
         let environment =
             std::env::vars_os().map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()));
-        let layers = Layers::read(&self.config, environment, &self.set)?;
-        Ok((Config::load(&layers)?, layers))
+        Layers::read(&self.config, environment, &self.set)
+    }
+
+    fn settings(&self) -> Result<Vec<Setting>, ConfigError> {
+        let layers = self.layers()?;
+        #[cfg(feature = "agent")]
+        if layers.sets("principal.url") {
+            return Ok(layers.settings(&daemon::agent::load(&layers)?));
+        }
+        Ok(layers.settings(&Config::load(&layers)?))
     }
 }
 
@@ -76,9 +88,15 @@ pub fn main() -> ExitCode {
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Serve(sources) => {
-            let (config, _) = sources.load()?;
+            let config = Config::load(&sources.layers()?)?;
             config.log.install();
             block_on(daemon::serve(config))?;
+        }
+        #[cfg(feature = "agent")]
+        Command::Agent(sources) => {
+            let config = daemon::agent::load(&sources.layers()?)?;
+            config.log.install();
+            block_on(daemon::agent::run(config))?;
         }
         #[cfg(feature = "proxy")]
         Command::Local(arguments) => return local::run(arguments),
@@ -87,14 +105,12 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             print(&documents.join("---\n"))?;
         }
         Command::Config(ConfigCommand::Check(sources)) => {
-            sources.load()?;
+            sources.settings()?;
             print("the config is valid\n")?;
         }
         Command::Config(ConfigCommand::Show(sources)) => {
-            let (config, layers) = sources.load()?;
-            let line =
-                |it: daemon::config::Setting| format!("{:<48} # {}\n", format!("{}: {}", it.key, it.value), it.source);
-            print(&layers.settings(&config).into_iter().map(line).collect::<String>())?;
+            let line = |it: Setting| format!("{:<48} # {}\n", format!("{}: {}", it.key, it.value), it.source);
+            print(&sources.settings()?.into_iter().map(line).collect::<String>())?;
         }
     }
     Ok(ExitCode::SUCCESS)

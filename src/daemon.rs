@@ -1,9 +1,13 @@
 //! The one place that knows every module, and wires them together.
 
+#[cfg(feature = "agent")]
+pub mod agent;
 pub mod config;
 #[cfg(feature = "proxy")]
 pub mod local;
 mod signals;
+
+use std::sync::Arc;
 
 pub use config::Config;
 use futures::FutureExt;
@@ -14,12 +18,12 @@ use crate::{
     hub::Hub,
     listener::Listener,
     members::{HubSource, Registry},
-    supervisor::{Election, Leadership, Supervisor},
+    supervisor::{Election, Leadership, ShutdownConfig, Supervisor},
 };
 
 /// Runs the daemon until it is told to stop. An error means that it could not start.
 pub async fn serve(config: Config) -> anyhow::Result<()> {
-    let mut signals = Signals::listen()?;
+    let signals = Signals::listen()?;
     let hub = Hub::connect(&config.hub).await?;
     let (mut supervisor, registry, leadership) = (Supervisor::default(), Registry::default(), Leadership::default());
 
@@ -32,16 +36,30 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     if config.proxy.enabled {
         crate::proxy::spawn(&config.proxy, &hub, &registry, &mut supervisor, &leadership).await?;
     }
+    #[cfg(feature = "principal")]
+    if config.principal.enabled {
+        crate::principal::spawn(&config.principal, &hub, &mut supervisor, &leadership).await?;
+    }
     HubSource::new(&hub, &config.members, &registry).spawn(&mut supervisor, &leadership);
     let election = Election::new(&hub, &config.leader_election, leadership);
     supervisor.spawn_server("leader-election", move |draining| election.clone().run(draining));
-    // Last, so that /readyz never answers before every gate exists.
-    supervisor.spawn("admin", move || admin.clone().serve(admin_listener.clone()));
+    run_until_stopped(supervisor, admin, admin_listener, signals, &config.shutdown).await;
+    Ok(())
+}
 
-    tracing::info!(version = env!("CARGO_PKG_VERSION"), namespace = hub.namespace, "started");
+async fn run_until_stopped(
+    mut supervisor: Supervisor,
+    admin: Arc<Admin>,
+    listener: Listener,
+    mut signals: Signals,
+    shutdown: &ShutdownConfig,
+) {
+    // Last, so that /readyz never answers before every gate exists.
+    supervisor.spawn("admin", move || admin.clone().serve(listener.clone()));
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), "started");
+
     signals.next().await;
     tracing::info!("draining");
-    supervisor.shut_down(&config.shutdown, signals.next().map(drop)).await;
+    supervisor.shut_down(shutdown, signals.next().map(drop)).await;
     tracing::info!("stopped");
-    Ok(())
 }

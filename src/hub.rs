@@ -2,7 +2,11 @@
 
 mod mirror;
 
-use std::{fmt::Debug, path::PathBuf, time::Duration};
+use std::{
+    fmt::Debug,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::Context;
 use kube::{
@@ -17,7 +21,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::{
     api::is_dns_label,
     errors::describe,
-    setting::{Invalid, require},
+    setting::{Invalid, Labels, require},
+    store::{Store, resource},
 };
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -29,17 +34,18 @@ pub struct Config {
     pub kubeconfig: Option<PathBuf>,
     pub namespace: String,
     /// Limits this installation to the MemberClusters and ClusterViews with matching labels.
-    pub selector: String,
+    pub selector: Labels,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { kubeconfig: None, namespace: "flagship-system".to_owned(), selector: String::new() }
+        Self { kubeconfig: None, namespace: "flagship-system".to_owned(), selector: Labels::default() }
     }
 }
 
 impl Config {
     pub fn validate(&self) -> Result<(), Invalid> {
+        require(self.kubeconfig.as_ref().is_none_or(|path| path.exists()), "hub.kubeconfig", "there is no such file")?;
         require(is_dns_label(&self.namespace), "hub.namespace", "must be a namespace name, such as flagship-system")
     }
 }
@@ -54,22 +60,13 @@ pub struct Hub {
 impl Hub {
     /// Reads the credentials. The API server need not be up.
     pub async fn connect(config: &Config) -> anyhow::Result<Self> {
-        let mut client_config = match &config.kubeconfig {
-            Some(path) => from_kubeconfig(Kubeconfig::read_from(path))
-                .await
-                .with_context(|| format!("cannot use hub.kubeconfig {}", path.display()))?,
-            None => match kube::Config::incluster() {
-                Ok(in_cluster) => in_cluster,
-                Err(_) => from_kubeconfig(Kubeconfig::read())
-                    .await
-                    .context("not in a cluster, and the usual kubeconfig is unusable; set hub.kubeconfig")?,
-            },
-        };
-        // Callers have their own deadlines and retries; hidden ones would eat into those.
-        client_config.default_retry = false;
-        client_config.connect_timeout = Some(CALL_TIMEOUT);
-        let client = Client::try_from(client_config).context("cannot build a client for the hub")?;
-        Ok(Self { client, namespace: config.namespace.clone(), selector: config.selector.clone() })
+        let client = client(config.kubeconfig.as_deref(), "hub.kubeconfig").await?;
+        Ok(Self { client, namespace: config.namespace.clone(), selector: config.selector.to_string() })
+    }
+
+    /// A store of this installation's MemberClusters.
+    pub fn member_clusters(&self) -> Store {
+        Store::new(&self.client, resource("flagship.dev/v1alpha1", "MemberCluster"), "", self.ours())
     }
 
     /// Watches the cluster-scoped objects that belong to this installation.
@@ -105,13 +102,32 @@ impl Hub {
     }
 }
 
+/// A client for the cluster that this process belongs to. `key` is the setting that chose `kubeconfig`.
+pub async fn client(kubeconfig: Option<&Path>, key: &str) -> anyhow::Result<Client> {
+    let mut config = match kubeconfig {
+        Some(path) => from_kubeconfig(Kubeconfig::read_from(path))
+            .await
+            .with_context(|| format!("cannot use {key} {}", path.display()))?,
+        None => match kube::Config::incluster() {
+            Ok(in_cluster) => in_cluster,
+            Err(_) => from_kubeconfig(Kubeconfig::read())
+                .await
+                .with_context(|| format!("not in a cluster, and the usual kubeconfig is unusable; set {key}"))?,
+        },
+    };
+    // Callers have their own deadlines and retries; hidden ones would eat into those.
+    config.default_retry = false;
+    config.connect_timeout = Some(CALL_TIMEOUT);
+    Client::try_from(config).with_context(|| format!("cannot build a client from {key}"))
+}
+
 async fn from_kubeconfig(read: Result<Kubeconfig, KubeconfigError>) -> anyhow::Result<kube::Config> {
     let kubeconfig = read.map_err(kubeconfig_problem)?;
     kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await.map_err(kubeconfig_problem)
 }
 
 /// Describes a kubeconfig error without the parser's excerpt of the file, which could hold a credential.
-pub fn kubeconfig_problem(error: KubeconfigError) -> anyhow::Error {
+fn kubeconfig_problem(error: KubeconfigError) -> anyhow::Error {
     match error {
         KubeconfigError::Parse(_) => anyhow::anyhow!("it is not a valid kubeconfig; `kubectl config view` shows why"),
         other => anyhow::anyhow!("{other}"),
@@ -121,12 +137,28 @@ pub fn kubeconfig_problem(error: KubeconfigError) -> anyhow::Error {
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct CallError {
-    /// The HTTP status, if the hub answered.
+    /// The HTTP status, if the server answered.
     pub code: Option<u16>,
     message: String,
 }
 
-/// Makes one request to the hub, under a deadline.
+impl CallError {
+    /// Something that flagship itself will not do, and that trying again will not change.
+    pub fn refused(message: impl Into<String>) -> Self {
+        Self { code: Some(400), message: message.into() }
+    }
+
+    pub fn unanswered(message: impl Into<String>) -> Self {
+        Self { code: None, message: message.into() }
+    }
+
+    /// Whether the same request may well succeed in a moment.
+    pub fn is_transient(&self) -> bool {
+        matches!(self.code, None | Some(409 | 429 | 500..))
+    }
+}
+
+/// Makes one request to an API server, under a deadline.
 pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
     match tokio::time::timeout(CALL_TIMEOUT, request).await {
         Ok(Ok(reply)) => Ok(reply),
@@ -134,6 +166,6 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
             let code = if let kube::Error::Api(status) = &error { Some(status.code) } else { None };
             Err(CallError { code, message: describe(&error) })
         }
-        Err(_) => Err(CallError { code: None, message: format!("no answer from the hub within {CALL_TIMEOUT:?}") }),
+        Err(_) => Err(CallError::unanswered(format!("no answer from the API server within {CALL_TIMEOUT:?}"))),
     }
 }

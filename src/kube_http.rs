@@ -5,7 +5,6 @@ pub mod headers;
 pub mod protobuf;
 mod query;
 mod request;
-pub mod selector;
 mod status;
 
 pub use axum::body::Body;

@@ -8,8 +8,15 @@ pub mod cli;
 
 mod daemon;
 
+#[cfg(feature = "agent")]
+mod agent;
+#[cfg(feature = "principal")]
+mod principal;
 #[cfg(feature = "proxy")]
 mod proxy;
+
+#[cfg(feature = "argocd")]
+mod argocd;
 
 mod members;
 
@@ -20,12 +27,15 @@ mod supervisor;
 mod tls;
 
 mod hub;
+mod store;
 
 mod api;
 mod backoff;
 mod errors;
 mod listener;
+mod selector;
 mod setting;
+mod work;
 
 /// Property tests are quick and repeat exactly.
 #[cfg(test)]

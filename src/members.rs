@@ -12,6 +12,7 @@ mod from_hub;
 mod from_kubeconfig;
 mod health;
 mod http2;
+mod kubeconfig_files;
 mod link;
 mod pool;
 mod status;
@@ -23,6 +24,7 @@ pub use from_hub::HubSource;
 pub use from_kubeconfig::{KubeconfigSource, LocalMember};
 pub use health::{Failure, Health};
 use ipnet::IpNet;
+pub use kubeconfig_files::read_kubeconfig;
 pub use link::Link;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -70,7 +72,7 @@ pub struct Member {
     pub name: String,
     pub labels: BTreeMap<String, String>,
     pub identity: IdentityMapping,
-    /// False for a member that only runs an agent: it is registered, but requests cannot reach it.
+    /// False for a member that only runs an agent, or is another one under a second name. It is in no view.
     pub is_routable: bool,
     pub link: Arc<Link>,
 }

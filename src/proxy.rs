@@ -87,12 +87,7 @@ pub async fn spawn(
     leadership: &Leadership,
 ) -> anyhow::Result<()> {
     let listener = Listener::bind("proxy.listen", config.listen).await?;
-    let certificate = ServingCertificate::new("proxy");
-    let acceptor = certificate.acceptor()?;
-    let (tls, tls_hub, gate) =
-        (config.tls.clone(), hub.clone(), supervisor.health().gate("proxy-tls", "proxy certificate"));
-    supervisor.spawn("proxy-tls", move || certificate.clone().maintain(tls.clone(), tls_hub.clone(), gate.clone()));
-
+    let acceptor = ServingCertificate::spawn("proxy", "proxy-tls", config.tls.clone(), hub, supervisor)?;
     let gatekeeper = Gatekeeper::Hub(Box::new(HubGate::spawn(hub, &config.auth, supervisor)));
     let views = Views::spawn(hub, registry, supervisor, leadership);
     Proxy::new(config, gatekeeper, registry, views).serve(listener, acceptor, supervisor);

@@ -1,7 +1,12 @@
 //! Value types that every section of the config shares.
 
+mod matchers;
+mod reloaded;
+
 use std::time::Duration;
 
+pub use matchers::{Labels, Pattern, Patterns};
+pub use reloaded::Reloaded;
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize, Serializer};
 

@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock};
 
 pub use authority::Authority;
 pub use client::{Trust, client_config};
-pub use peer::ClientCa;
+pub use peer::{ClientCa, PeerCertificate};
 use rustls::{
     crypto::CryptoProvider,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},

@@ -15,17 +15,17 @@ pub struct Fleet {
     pub direct: Vec<Client>,
     pub through_nginx: Vec<Client>,
     pub nginx: Process,
-    hub: Cluster,
+    pub hub: Cluster,
+    pub members: Vec<Cluster>,
     daemon_token: String,
-    _members: Vec<Cluster>,
 }
 
-fn flagship() -> &'static Path {
+pub fn flagship() -> &'static Path {
     Path::new(env!("CARGO_BIN_EXE_flagship"))
 }
 
 impl Fleet {
-    pub async fn start() -> Self {
+    pub async fn start(with_pods: bool) -> Self {
         assert!(
             Command::new("nginx").arg("-v").output().is_ok(),
             "the benchmark compares with nginx; install it and put it on PATH"
@@ -35,8 +35,10 @@ impl Fleet {
         let mut members = join_all(MEMBERS.iter().chain(&["hub"]).map(|name| Cluster::start(name, &etcd, &[]))).await;
         let hub = members.pop().unwrap();
         let tokens = join_all(members.iter().map(Cluster::prepare_as_member)).await;
-        eprintln!("Creating {PODS} pods...");
-        join_all(members.iter().enumerate().map(|(index, member)| create_pods(member, index))).await;
+        if with_pods {
+            eprintln!("Creating {PODS} pods...");
+            join_all(members.iter().enumerate().map(|(index, member)| create_pods(member, index))).await;
+        }
 
         let as_admin = |client: Client| {
             client.with_header("impersonate-user", "admin").with_header("impersonate-group", "fleet-admins")
@@ -44,14 +46,8 @@ impl Fleet {
         let direct: Vec<Client> =
             members.iter().zip(&tokens).map(|(member, token)| as_admin(member.with_token(token))).collect();
         let (nginx, through_nginx) = start_nginx(&members, &tokens).await;
-        let fleet = Self {
-            direct,
-            through_nginx,
-            nginx,
-            daemon_token: hub.prepare_as_hub(flagship()).await,
-            hub,
-            _members: members,
-        };
+        let fleet =
+            Self { direct, through_nginx, nginx, daemon_token: hub.prepare_as_hub(flagship()).await, hub, members };
         for ((name, member), token) in MEMBERS.iter().zip(&fleet.direct).zip(&tokens) {
             fleet.register(name, "real", member, token).await;
         }
@@ -62,16 +58,16 @@ impl Fleet {
         self.hub.register(NAMESPACE, json!({"name": name, "labels": {"kind": kind}}), server, token).await;
     }
 
-    /// A fresh daemon with the default config, audit log included, for the members of one kind.
-    pub async fn daemon(&self, kind: &str) -> (Daemon, Client) {
-        let daemon = Daemon::spawn(
-            flagship(),
-            &self.hub.with_token(&self.daemon_token),
-            NAMESPACE,
-            &[&format!("hub.selector=kind={kind}")],
-        );
+    pub async fn daemon_with(&self, settings: &[String]) -> Daemon {
+        let daemon = Daemon::spawn(flagship(), &self.hub.with_token(&self.daemon_token), NAMESPACE, settings);
         daemon.ready().await;
         eprintln!("  flagship is process {}", daemon.id());
+        daemon
+    }
+
+    /// A fresh daemon with the default config, audit log included, for the members of one kind.
+    pub async fn daemon(&self, kind: &str) -> (Daemon, Client) {
+        let daemon = self.daemon_with(&[format!("hub.selector=kind={kind}")]).await;
         let client = daemon.client(&self.hub).await;
         (daemon, client)
     }

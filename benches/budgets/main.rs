@@ -1,6 +1,7 @@
 //! The budgets, measured side by side with direct access and nginx in one run. Run it with `make bench`, or one part
-//! with `make bench ONLY=list` (or `memory`, `get`, `watch`). `docs/performance.md` explains the method.
+//! with `make bench ONLY=list` (or `memory`, `get`, `watch`, `argocd`). `docs/performance.md` explains the method.
 
+mod argocd;
 mod fleet;
 mod measure;
 mod report;
@@ -22,7 +23,8 @@ const LIST: &str = "/api/v1/pods";
 async fn main() {
     let only: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with("--")).collect();
     let wanted = |part: &str| only.is_empty() || only.iter().any(|name| name == part);
-    let (fleet, mut report) = (Fleet::start().await, Report::default());
+    let (fleet, mut report) =
+        (Fleet::start(["list", "memory", "get", "watch"].into_iter().any(wanted)).await, Report::default());
     if wanted("list") {
         lists(&fleet, &mut report, false).await;
         lists(&fleet, &mut report, true).await;
@@ -35,6 +37,9 @@ async fn main() {
     }
     if wanted("watch") {
         watches(&fleet, &mut report).await;
+    }
+    if wanted("argocd") {
+        argocd::run(&fleet, &mut report).await;
     }
     println!("\n{report}");
     drop(fleet);
@@ -223,7 +228,8 @@ async fn watches(fleet: &Fleet, report: &mut Report) {
     }
     report.added_delay(
         "Merged watch, from write to event",
-        [delays[0], delays[1], delays[2]],
+        [Some(delays[0]), Some(delays[1])],
+        delays[2],
         Duration::from_millis(1),
     );
     report.times(

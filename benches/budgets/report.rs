@@ -51,17 +51,20 @@ impl Report {
         ]);
     }
 
-    pub fn added_delay(&mut self, work: &str, [direct, nginx, flagship]: [Duration; 3], budget: Duration) {
-        let added = flagship.saturating_sub(direct);
+    /// `others` are direct access and nginx.
+    pub fn added_delay(&mut self, work: &str, others: [Option<Duration>; 2], flagship: Duration, budget: Duration) {
+        let added = flagship.saturating_sub(others[0].unwrap());
+        let [direct, nginx] = others.map(|other| other.map(time).unwrap_or_default());
         let budget = verdict(format!("+{}", time(budget)), added <= budget);
-        self.0.push([
-            work.into(),
-            time(direct),
-            time(nginx),
-            time(flagship),
-            format!("direct + {}", time(added)),
-            budget,
-        ]);
+        self.0.push([work.into(), direct, nginx, time(flagship), format!("direct + {}", time(added)), budget]);
+    }
+
+    /// Both durations are for `count` things, and flagship's rate must be at least `budget` times the direct one.
+    pub fn rate(&mut self, work: &str, count: usize, direct: Duration, flagship: Duration, budget: f64) {
+        let (ratio, rate) =
+            (direct.div_duration_f64(flagship), |took: Duration| format!("{:.0}/s", count as f64 / took.as_secs_f64()));
+        let budget = verdict(format!("{budget}×"), ratio >= budget).replace('≤', "≥");
+        self.0.push([work.into(), rate(direct), String::new(), rate(flagship), format!("{ratio:.2}× direct"), budget]);
     }
 }
 

@@ -8,7 +8,10 @@ use clap::Args;
 
 use super::{Sources, block_on};
 use crate::{
-    daemon::local::{self, Options},
+    daemon::{
+        Config,
+        local::{self, Options},
+    },
     members::LocalMember,
 };
 
@@ -37,7 +40,8 @@ pub struct Arguments {
 pub fn run(
     Arguments { kubeconfig, context, write_kubeconfig, sources, command }: Arguments,
 ) -> anyhow::Result<ExitCode> {
-    let (config, layers) = sources.load()?;
+    let layers = sources.layers()?;
+    let config = Config::load(&layers)?;
     // The terminal belongs to the command, and problems with members reach it as warnings.
     if layers.sets("log.level") {
         config.log.install();

@@ -20,6 +20,10 @@ pub struct Config {
     pub leader_election: ElectionConfig,
     pub shutdown: ShutdownConfig,
     pub members: members::Config,
+    #[cfg(feature = "principal")]
+    pub principal: crate::principal::Config,
+    #[cfg(not(feature = "principal"))]
+    pub principal: compiled_out::CompiledOut,
     #[cfg(feature = "proxy")]
     pub proxy: crate::proxy::Config,
     #[cfg(not(feature = "proxy"))]
@@ -33,14 +37,16 @@ impl Config {
 
     fn validate(&self) -> Result<(), Invalid> {
         self.hub.validate()?;
+        self.admin.validate()?;
         self.log.validate()?;
         self.leader_election.validate()?;
         self.members.validate()?;
+        self.principal.validate("principal")?;
         self.proxy.validate("proxy")
     }
 }
 
-#[cfg(any(test, not(feature = "proxy")))]
+#[cfg(any(test, not(feature = "default")))]
 mod compiled_out {
     use super::{Deserialize, Invalid, Serialize};
 

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures::FutureExt;
 use kube::config::Kubeconfig;
@@ -20,8 +20,7 @@ use wildmatch::WildMatch;
 
 use super::{Config, Signals};
 use crate::{
-    hub::kubeconfig_problem,
-    members::{KubeconfigSource, LocalMember, Registry},
+    members::{KubeconfigSource, LocalMember, Registry, read_kubeconfig},
     proxy::{self, LocalAccess, QUALIFIED_VIEW},
     supervisor::{ShutdownConfig, Supervisor},
 };
@@ -43,9 +42,8 @@ pub async fn run(
     options: Options,
     announce: impl FnOnce(&Path, &[LocalMember]),
 ) -> anyhow::Result<u8> {
-    let mut signals = Signals::listen()?;
-    let kubeconfig = options.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from);
-    let kubeconfig = kubeconfig.map_err(kubeconfig_problem).context("cannot read the kubeconfig")?;
+    let mut signals = Signals::listen()?.and_hangup()?;
+    let kubeconfig = read_kubeconfig(options.kubeconfig.as_deref())?;
     let patterns: Vec<WildMatch> = options.contexts.iter().map(|glob| WildMatch::new(glob)).collect();
     for pattern in &patterns {
         let matches = kubeconfig.contexts.iter().any(|context| pattern.matches(&context.name));
@@ -78,14 +76,19 @@ async fn run_command(
     kubeconfig: &Path,
     signals: &mut Signals,
 ) -> anyhow::Result<u8> {
-    let mut child = match tokio::process::Command::new(program).args(arguments).env("KUBECONFIG", kubeconfig).spawn() {
-        Ok(child) => child,
-        // The statuses that a shell would give.
-        Err(error) => {
-            eprintln!("error: cannot run {}: {error}", program.display());
-            return Ok(if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 });
-        }
-    };
+    // kubectl caches discovery by port, and ours is new each time.
+    let cache = tempfile::TempDir::with_prefix("flagship-cache-")?;
+    let cache_directory = std::env::var_os("KUBECACHEDIR").unwrap_or_else(|| cache.path().into());
+    let mut command = tokio::process::Command::new(program);
+    let mut child =
+        match command.args(arguments).env("KUBECONFIG", kubeconfig).env("KUBECACHEDIR", cache_directory).spawn() {
+            Ok(child) => child,
+            // The statuses that a shell would give.
+            Err(error) => {
+                eprintln!("error: cannot run {}: {error}", program.display());
+                return Ok(if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 });
+            }
+        };
     loop {
         let pid = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
         tokio::select! {
@@ -94,7 +97,7 @@ async fn run_command(
                 return Ok(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or_default()) as u8);
             }
             // The terminal sends Ctrl-C to the command too, which decides what it means.
-            signal = signals.next() => if let Some(pid) = pid.filter(|_| signal == SignalKind::terminate()) {
+            signal = signals.next() => if let Some(pid) = pid.filter(|_| signal != SignalKind::interrupt()) {
                 kill_process(pid, Signal::TERM)?;
             },
         }
@@ -135,16 +138,13 @@ impl PrivateFile {
             .with_context(|| format!("cannot write a kubeconfig in {}", directory.display()))?;
         file.write_all(text.as_bytes())?;
         let Some(path) = path else { return Ok(Self::RemovedOnDrop(file)) };
-        let is_foreign = |old: Kubeconfig| match old.auth_infos.as_slice() {
-            [] => !old.clusters.is_empty() || !old.contexts.is_empty(),
-            users => users.iter().any(|user| user.name != USER),
-        };
-        if Kubeconfig::read_from(&path).is_ok_and(is_foreign) {
-            bail!(
-                "{} is a kubeconfig of yours, which would be lost; give --write-kubeconfig a new path",
-                path.display()
-            );
-        }
+        let is_ours = |old: Kubeconfig| matches!(old.auth_infos.as_slice(), [only] if only.name == USER);
+        let is_free = path.metadata().map_or(true, |old| old.is_file() && old.len() == 0);
+        ensure!(
+            is_free || Kubeconfig::read_from(&path).is_ok_and(is_ours),
+            "{} was not written by flagship, and would be lost; give --write-kubeconfig a new path",
+            path.display()
+        );
         file.persist(&path).with_context(|| format!("cannot write {}", path.display()))?;
         Ok(Self::Kept(path))
     }

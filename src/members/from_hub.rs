@@ -190,7 +190,7 @@ impl HubSource {
     }
 }
 
-fn is_agent_only(spec: &MemberClusterSpec) -> bool {
+pub fn is_agent_only(spec: &MemberClusterSpec) -> bool {
     spec.agent.is_some() && spec.secret_ref.is_none() && spec.server.is_none()
 }
 

@@ -1,6 +1,10 @@
 //! Members from the contexts of the user's own kubeconfig, reached with the user's own credentials.
 
-use std::{collections::HashMap, convert::Infallible, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    convert::Infallible,
+    sync::Arc,
+};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures::future::join_all;
@@ -47,6 +51,7 @@ impl KubeconfigSource {
 
         let (config, mut plugins, mut fleet, mut members) =
             (Arc::new(config.clone()), HashMap::new(), Fleet::new(), Vec::new());
+        let mut ways_in = HashSet::new();
         for (name, context) in names.into_iter().zip(contexts).filter(|(_, context)| wanted(&context.name)) {
             let link = match read_context(kubeconfig, &context.name, &mut plugins) {
                 Ok((endpoint, login)) => {
@@ -58,7 +63,8 @@ impl KubeconfigSource {
                 name: name.clone(),
                 labels: Default::default(),
                 identity: Default::default(),
-                is_routable: true,
+                // Contexts that differ only in their namespace would make every object its own twin.
+                is_routable: ways_in.insert(context.context.as_ref().map(|it| (&it.cluster, &it.user))),
                 link,
             };
             fleet.insert(name.clone(), Arc::new(member));

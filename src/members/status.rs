@@ -44,7 +44,16 @@ fn status_of(cluster: &MemberCluster, health: &Health) -> Option<MemberClusterSt
         Health::Ready { version, .. } => {
             (ready(true, "Connected", "the API server answers"), Some(version.to_string()))
         }
+        Health::Down(_) if super::from_hub::is_agent_only(&cluster.spec) => match &previous.agent {
+            Some(agent) if agent.connected => (ready(true, "AgentConnected", "its agent is connected"), None),
+            _ => (ready(false, "AgentDisconnected", "its agent is not connected; see the agent's log"), None),
+        },
         Health::Down(failure) => (ready(false, failure.reason, &failure.message), previous.kubernetes_version.clone()),
     };
-    Some(MemberClusterStatus { conditions: vec![condition], observed_generation: generation, kubernetes_version })
+    Some(MemberClusterStatus {
+        conditions: vec![condition],
+        observed_generation: generation,
+        kubernetes_version,
+        ..previous
+    })
 }

@@ -14,7 +14,7 @@ use super::{
     json::LARGEST_OBJECT,
 };
 use crate::{
-    kube_http::{ApiError, ApiRequest, Body, Request, Response, headers, read_body},
+    kube_http::{ApiError, ApiRequest, Body, Request, Resource, Response, headers, read_body},
     members::{Failure, Fleet, Member},
 };
 
@@ -105,7 +105,42 @@ impl Call {
     pub async fn fetch(&self, member: &Member, request: Request) -> Result<Response, ApiError> {
         let response = exchange(member, request).await?;
         self.notes.relay_warnings(response.headers());
-        if response.status().is_success() { Ok(response) } else { Err(ApiError::from_response(response).await) }
+        if response.status().is_success() {
+            return Ok(response);
+        }
+        let error = ApiError::from_response(response).await;
+        let lacks_type =
+            error.code == StatusCode::NOT_FOUND && error.details.as_ref().is_none_or(|it| it.get("name").is_none());
+        if let Some(resource) = self.api.resource.as_ref().filter(|it| lacks_type && !it.group.is_empty())
+            && let Some(version) = Box::pin(self.other_version(member, resource)).await
+        {
+            let message =
+                format!("it serves {} as {version}, but not as {}", resource.qualified_plural(), resource.version);
+            return Err(ApiError { reason: OTHER_VERSION.to_owned(), ..ApiError::unavailable(message) });
+        }
+        Err(error)
+    }
+
+    /// A member in the middle of an upgrade may have the objects at another version, and so is missed, not just empty.
+    async fn other_version(&self, member: &Member, resource: &Resource) -> Option<String> {
+        let read = async |version: &str| {
+            let path = Resource { version: version.to_owned(), ..resource.clone() }.group_version_path();
+            let request = self.composed(member, Method::GET, path.trim_end_matches('/').to_owned(), &JSON).ok()?;
+            let body = read_reply(exchange(member, request).await.ok()?.into_body(), LARGEST_OBJECT).await.ok()?;
+            serde_json::from_slice::<Value>(&body).ok()
+        };
+        let group = read("").await?;
+        let versions: Vec<&str> =
+            group["versions"].as_array()?.iter().filter_map(|it| it["version"].as_str()).take(8).collect();
+        for version in versions {
+            let has_it = |served: Value| {
+                served["resources"].as_array().is_some_and(|all| all.iter().any(|it| it["name"] == *resource.plural))
+            };
+            if version != resource.version && read(version).await.is_some_and(has_it) {
+                return Some(version.to_owned());
+            }
+        }
+        None
     }
 
     /// Like [`fetch`](Self::fetch), for documents that are small enough to parse whole.
@@ -116,6 +151,8 @@ impl Call {
     }
 }
 
+/// The reason of an error about a member that has a resource, but not at the version that was asked for.
+pub const OTHER_VERSION: &str = "OtherVersion";
 pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
 pub async fn read_reply(body: Body, limit: usize) -> Result<Bytes, ApiError> {

@@ -15,8 +15,9 @@ use super::{
     route::Scope,
 };
 use crate::{
-    kube_http::{ApiError, Body, Resource, selector::selected_name},
+    kube_http::{ApiError, Body, Resource},
     members::Member,
+    selector::selected_name,
 };
 
 /// Members are asked less often than the hub, since a merged watch asks every one of them.

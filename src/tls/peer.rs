@@ -17,7 +17,8 @@ use rustls::{
     },
 };
 use x509_parser::{
-    prelude::{FromDer, X509Certificate},
+    objects::{oid_registry, oid2abbrev},
+    prelude::{FromDer, GeneralName, X509Certificate, X509Name},
     x509::{AttributeTypeAndValue, X509Version},
 };
 
@@ -27,6 +28,9 @@ use super::PROVIDER;
 #[derive(Clone, Debug)]
 pub struct PeerCertificate {
     pub common_name: String,
+    /// In the form of RFC 2253.
+    pub subject: String,
+    pub uris: Vec<String>,
     pub organizations: Vec<String>,
     pub expires: jiff::Timestamp,
 }
@@ -57,11 +61,34 @@ impl ClientCa {
         let text = |attribute: &AttributeTypeAndValue<'_>| attribute.as_str().ok().map(str::to_owned);
         is_trusted.then_some(PeerCertificate {
             // Go reads the last of several common names, and the hub's reading is the one that counts.
-            common_name: text(leaf.subject().iter_common_name().last()?)?,
+            common_name: leaf.subject().iter_common_name().last().map_or(Some(String::new()), text)?,
+            subject: rfc2253(leaf.subject()),
+            uris: uris(&leaf),
             organizations: leaf.subject().iter_organization().map(text).collect::<Option<_>>()?,
             expires: jiff::Timestamp::from_second(leaf.validity().not_after.timestamp()).ok()?,
         })
     }
+}
+
+/// The last part comes first, and a value cannot pass for further parts.
+fn rfc2253(name: &X509Name<'_>) -> String {
+    let part = |attribute: &AttributeTypeAndValue<'_>| {
+        let oid = attribute.attr_type();
+        let mut part = oid2abbrev(oid, oid_registry()).map_or_else(|_| oid.to_id_string(), str::to_owned) + "=";
+        for letter in attribute.as_str().unwrap_or_default().chars() {
+            part.extend(r#",+"\<>;="#.contains(letter).then_some('\\').into_iter().chain([letter]));
+        }
+        part
+    };
+    let mut parts: Vec<String> = name.iter_attributes().map(part).collect();
+    parts.reverse();
+    parts.join(",")
+}
+
+fn uris(certificate: &X509Certificate<'_>) -> Vec<String> {
+    let names = certificate.subject_alternative_name().ok().flatten().map(|it| &it.value.general_names);
+    let uri = |name: &GeneralName<'_>| if let GeneralName::URI(uri) = name { Some((*uri).to_owned()) } else { None };
+    names.into_iter().flatten().filter_map(uri).collect()
 }
 
 fn signed(root: &CertificateDer<'_>, leaf: &X509Certificate<'_>) -> bool {

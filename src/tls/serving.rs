@@ -25,7 +25,7 @@ use crate::{
     backoff::Backoff,
     hub::Hub,
     setting::{Invalid, duration, require},
-    supervisor::Gate,
+    supervisor::{Gate, Supervisor},
 };
 
 /// Files are polled, which also follows the symlink swaps of a mounted Secret.
@@ -84,6 +84,20 @@ impl ServingCertificate {
         Arc::new(Self { listener, current: ArcSwapOption::empty() })
     }
 
+    /// Has the supervisor keep a certificate current, and readiness wait for the first.
+    pub fn spawn(
+        listener: &'static str,
+        task: &'static str,
+        config: Config,
+        hub: &Hub,
+        supervisor: &mut Supervisor,
+    ) -> anyhow::Result<TlsAcceptor> {
+        let (certificate, hub, gate) = (Self::new(listener), hub.clone(), supervisor.health().gate(task, task));
+        let acceptor = certificate.acceptor()?;
+        supervisor.spawn(task, move || certificate.clone().maintain(config.clone(), hub.clone(), gate.clone()));
+        Ok(acceptor)
+    }
+
     /// Offers HTTP/2 and HTTP/1.1, and asks for a client certificate without judging it; see [`super::ClientCa`].
     pub fn acceptor(self: &Arc<Self>) -> anyhow::Result<TlsAcceptor> {
         let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
@@ -108,7 +122,7 @@ impl ServingCertificate {
     }
 
     /// Follows the configured files, or else issues and renews from the CA in the Secret `flagship-LISTENER-ca`.
-    pub async fn maintain(self: Arc<Self>, config: Config, hub: Hub, gate: Gate) -> anyhow::Result<Infallible> {
+    async fn maintain(self: Arc<Self>, config: Config, hub: Hub, gate: Gate) -> anyhow::Result<Infallible> {
         match config.files() {
             Some((cert_file, key_file)) => self.follow_files(cert_file, key_file, &gate).await,
             None => self.issue_and_renew(&config, &hub, &gate).await,

@@ -45,6 +45,9 @@ async fn a_mistake_names_the_key_its_source_and_the_remedy() {
         ("proxy: {member_timeout: 5}", "bad value for proxy.member_timeout (from c.yaml): 5 is not a duration"),
         ("proxy: {enabled: maybe}", "bad value for proxy.enabled (from c.yaml): expected true or false"),
         ("log: {format: xml}", "must be one of text, json"),
+        ("admin: {token: ''}", "admin.token (from c.yaml): is empty"),
+        ("hub: {selector: env in prod}", "is not a label selector"),
+        ("hub: {kubeconfig: missing}", "there is no such file"),
         ("log: {level: verbose}", "bad value for log.level"),
         ("proxy: {tls: {cert_file: a}}", "needs key_file beside it"),
         ("admin: {token: [hunter2]}", "bad value for admin.token"),
@@ -72,9 +75,11 @@ async fn the_version_is_printed() {
 }
 
 #[tokio::test]
-async fn the_sample_config_is_valid_and_the_reference_has_every_key() {
-    let sample = [("hub.yaml", include_str!("../../config/hub.yaml"))];
-    let output = run("config show --config hub.yaml", &sample, &[]).await.stdout();
+async fn the_sample_configs_are_valid_and_the_reference_has_every_key() {
+    let mut output = String::new();
+    for sample in [include_str!("../../config/hub.yaml"), include_str!("../../config/agent.yaml")] {
+        output += &run("config show --config c.yaml", &[("c.yaml", sample)], &[]).await.stdout();
+    }
     let reference = include_str!("../../docs/configuration.md");
     let keys = output.lines().map(|line| line.split_once(':').unwrap().0);
     let undocumented: Vec<&str> = keys.filter(|key| !reference.contains(&format!("`{key}`"))).collect();

@@ -2,6 +2,7 @@
 //!
 //! Tests that need the real kubelet are marked `ignore` and run by `make test-node`.
 
+mod argocd;
 mod cli;
 mod daemon;
 mod members;

@@ -13,7 +13,7 @@ use tokio::sync::OnceCell;
 pub const MEMBERS: &str = "/apis/flagship.dev/v1alpha1/memberclusters";
 pub const VIEWS: &str = "/apis/flagship.dev/v1alpha1/clusterviews";
 pub const TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io,application/json";
-const DAEMON_ACCOUNT: &str = "system:serviceaccount:flagship-system:flagship";
+pub const DAEMON_ACCOUNT: &str = "system:serviceaccount:flagship-system:flagship";
 
 pub fn flagship() -> &'static Path {
     Path::new(env!("CARGO_BIN_EXE_flagship"))

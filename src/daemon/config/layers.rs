@@ -85,7 +85,6 @@ impl Layers {
         leaves(&json!(config), "").into_iter().map(setting).collect()
     }
 
-    #[cfg(feature = "proxy")]
     pub fn sets(&self, key: &str) -> bool {
         self.source_of(key) != DEFAULT_SOURCE
     }
@@ -140,7 +139,7 @@ fn advice(wrong: &str, defaults: &Value) -> String {
 
 fn leaves<'a>(value: &'a Value, prefix: &str) -> Vec<(String, &'a Value)> {
     match value {
-        Value::Object(section) => {
+        Value::Object(section) if !section.is_empty() => {
             section.iter().flat_map(|(key, value)| leaves(value, &format!("{prefix}{key}."))).collect()
         }
         leaf => vec![(prefix.trim_end_matches('.').to_owned(), leaf)],

@@ -6,12 +6,10 @@ use kube::core::{Selector, SelectorExt};
 
 use crate::{
     api::CLUSTER_KEY,
-    kube_http::{
-        ApiError, Query, Resource, Verb, decode_segment,
-        selector::{Comparison, escape_field_value, field_terms, label_expression, label_key, label_terms},
-    },
+    kube_http::{ApiError, Query, Resource, Verb, decode_segment},
     members::{Fleet, Member},
     proxy::views::View,
+    selector::{Comparison, escape_field_value, field_terms, label_expression, label_key, label_terms},
 };
 
 /// Splits at the last `@`, if a registered member follows it.

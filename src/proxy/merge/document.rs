@@ -98,6 +98,35 @@ impl Document {
         Ok(())
     }
 
+    /// Takes `suffix` off a field wherever it occurs. A `*` in its pointer stands for every element of a list.
+    pub fn strip_suffix(&mut self, Field(pointer, numbers): &Field, suffix: &str) -> Result<(), ApiError> {
+        let mut is_changed = false;
+        let mut strip =
+            |text: &str| text.strip_suffix(suffix).inspect(|_| is_changed = true).unwrap_or(text).to_owned();
+        match &mut self.content {
+            Content::Empty => {}
+            Content::Json(value) => {
+                let (outer, inner) = pointer.split_once("/*").unwrap_or((pointer, ""));
+                let holders = match value.pointer_mut(outer) {
+                    Some(Value::Array(elements)) => elements.iter_mut().collect(),
+                    other => Vec::from_iter(other),
+                };
+                for field in holders.into_iter().filter_map(|holder| holder.pointer_mut(inner)) {
+                    if let Value::String(text) = field {
+                        *text = strip(text);
+                    }
+                }
+            }
+            Content::Protobuf(envelope) => {
+                let mut edit =
+                    |text: &[u8]| Some(str::from_utf8(text).map_or(text.to_vec(), |text| strip(text).into()));
+                *envelope = protobuf::rewrite(envelope, &[&[OBJECT], *numbers].concat(), &mut edit)?;
+            }
+        }
+        self.is_changed |= is_changed;
+        Ok(())
+    }
+
     /// Removes an annotation, and returns its value if that was text.
     pub fn take_annotation(&mut self, key: &str) -> Result<Option<String>, ApiError> {
         let mut taken = None;

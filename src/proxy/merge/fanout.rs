@@ -13,7 +13,7 @@ use crate::{
     members::{Health, Member},
     proxy::{
         audit::name_list,
-        call::{Call, from_member},
+        call::{Call, OTHER_VERSION, from_member},
         forward::no_answer,
     },
 };
@@ -102,6 +102,9 @@ impl<T> Gathered<T> {
             let first = &left_out.first().copied().unwrap_or(&self.failures[0]).1;
             return Err(match left_out.iter().all(|(_, error)| error.code == first.code) {
                 _ if left_out.is_empty() => first.clone(),
+                _ if left_out.iter().all(|(_, error)| error.reason == OTHER_VERSION) => {
+                    ApiError::not_found(explain(&left_out))
+                }
                 true if policy == OnMemberFailure::Warn || first.code.is_client_error() => {
                     ApiError { message: explain(&left_out), ..first.clone() }
                 }

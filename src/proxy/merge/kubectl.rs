@@ -1,12 +1,13 @@
-//! kubectl commands that pick a pod from a list and then act on it, which in a view could be another member's.
+//! kubectl commands that take several steps, and assume that all of them reach the same cluster.
 
 use std::sync::Arc;
 
 use super::Merge;
 use crate::{
-    kube_http::{ApiError, Verb, selector::selected_name},
+    kube_http::{ApiError, Verb},
     members::Member,
     proxy::audit::name_list,
+    selector::selected_name,
 };
 
 /// What follows `kubectl` in the header with which kubectl names its command.
@@ -29,6 +30,16 @@ pub fn refuse_if_unsafe(merge: &Merge) -> Result<(), ApiError> {
             "kubectl drain could evict another member's pods through a view; \
              run it against that member's own URL, /clusters/NAME",
         )),
+        "apply" if merge.call.api.verb == Verb::List && !is_narrowed() => Err(ApiError::bad_request(
+            "kubectl apply --prune would delete other members' objects through a view; \
+             run it against one member's own URL, /clusters/NAME",
+        )),
+        "apply" | "replace" if merge.call.api.verb == Verb::Delete && merge.address.member.is_none() => {
+            Err(ApiError::bad_request(
+                "--force would delete the object, and a view could not tell where to create it again; \
+                 name it as NAME@MEMBER, or use the member's own URL, /clusters/NAME",
+            ))
+        }
         command @ ("exec" | "attach" | "cp" | "debug" | "port-forward") if lists_pods(merge) && !is_narrowed() => {
             Err(ApiError::bad_request(format!(
                 "kubectl {command} would pick a pod from any member of this view; name the pod as POD@MEMBER, \
@@ -42,8 +53,10 @@ pub fn refuse_if_unsafe(merge: &Merge) -> Result<(), ApiError> {
 
 /// `occupied` are the members that have items in the list.
 pub fn warn_if_logs_are_ambiguous(merge: &Merge, occupied: &[Arc<Member>]) {
-    if command(merge) == "logs" && lists_pods(merge) && occupied.len() > 1 {
+    // Even one is in doubt: the list for `logs deploy/web@west` does not say that west was meant.
+    if command(merge) == "logs" && lists_pods(merge) && !occupied.is_empty() && merge.members().len() > 1 {
         let members = name_list(occupied.iter().map(|member| &member.name), ", ");
-        merge.call.notes.warn(&format!("matching pods run on several members ({members}); name one as POD@MEMBER"));
+        let advice = "to choose, name a pod as POD@MEMBER or add `-n NAMESPACE@MEMBER`";
+        merge.call.notes.warn(&format!("the matching pods are on {members}; {advice}"));
     }
 }

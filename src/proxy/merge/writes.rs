@@ -16,6 +16,8 @@ const NAMESPACE: Field = Field("/metadata/namespace", &[1, 3]);
 const VERSION: Field = Field("/metadata/resourceVersion", &[1, 6]);
 const DELETE_PRECONDITION: Field = Field("/preconditions/resourceVersion", &[2, 2]);
 const EVICTION_PRECONDITION: Field = Field("/deleteOptions/preconditions/resourceVersion", &[2, 2, 2]);
+const OWNERS: Field = Field("/metadata/ownerReferences/*/name", &[1, 13, 3]);
+const SCALE_TARGET: Field = Field("/spec/scaleTargetRef/name", &[2, 1, 2]);
 const ANNOTATIONS: &str = "/metadata/annotations";
 
 /// The member that a write goes to.
@@ -48,6 +50,12 @@ impl Destination<'_> {
             if let Some(native) = native.filter(|_| in_url.as_ref() != Some(&name)) {
                 document.set(field, native)?;
             }
+        }
+        // The references that kubectl fills in from an object that it has read.
+        let suffix = format!("@{}", self.member);
+        document.strip_suffix(&OWNERS, &suffix)?;
+        if self.resource.group == "autoscaling" {
+            document.strip_suffix(&SCALE_TARGET, &suffix)?;
         }
         // Two members' versions can be equal by chance, so the member could not tell this conflict itself.
         if let Some(source) = document.take_annotation(CLUSTER_KEY)?

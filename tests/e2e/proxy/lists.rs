@@ -196,3 +196,21 @@ async fn a_member_that_dies_in_mid_body_never_gives_a_short_list() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_member_that_has_the_type_at_another_version_is_not_passed_over_quietly() {
+    let world = World::start(&[]).await;
+    let (path, _) = tokio::join!(world.add_crd(&world.east, &["size"]), world.add_crd(&world.west, &["size"]));
+    world.east.create(&path, &world.widget("a", json!({}))).await;
+    let crd = world.fill("/apis/apiextensions.k8s.io/v1/customresourcedefinitions/widgets.$ns.example");
+    let old = world.west.get(&crd).await.ok()["spec"]["versions"][0].clone();
+    let (mut retired, mut new) = (old.clone(), old);
+    (retired["served"], new["name"], new["storage"]) = (false.into(), "v2".into(), false.into());
+    world.west.patch(&crd, &json!({"spec": {"versions": [retired, new]}})).await;
+    crate::world::until_code(&world.west, &path, 404).await;
+    crate::world::until_code(&world.west, &world.fill("/apis/$ns.example/v2"), 200).await;
+
+    world.assert_has(&world.all.get(&path).await.warnings(), "$west is left out: it serves widgets.$ns.example as v2");
+    world.all.send("DELETE", &format!("{path}/a"), &Value::Null).await.failure(503);
+    world.all.get(&path.replace("/v1/", "/v9/")).await.failure(404);
+}

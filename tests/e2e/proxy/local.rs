@@ -64,7 +64,12 @@ async fn a_command_sees_every_context_as_the_user_and_a_dead_one_costs_a_warning
 async fn the_written_kubeconfig_is_private_and_its_token_is_needed() {
     let stage = Stage::new().await;
     let user = kubeconfig(&[("east", &stage.east, json!({"token": stage.east.admin_token}))]);
-    assert!(local(&user, "--write-kubeconfig kubeconfig -- true").await.complaint().contains("would be lost"));
+    std::fs::write(user.home.join("notes"), "clusters: [").unwrap();
+    for precious in ["kubeconfig", "notes"] {
+        assert!(
+            local(&user, &format!("--write-kubeconfig {precious} -- true")).await.complaint().contains("would be lost")
+        );
+    }
 
     let serving = Process::spawn("local", &mut user.command(flagship(), "local --write-kubeconfig fleet.yaml"));
     serving.logged("export KUBECONFIG=").await;
@@ -119,4 +124,24 @@ async fn plugins_run_a_few_at_a_time_and_interactive_ones_alone() {
         });
         assert_eq!((running.max(), log.lines().count()), (Some(most), 14));
     }
+}
+
+#[tokio::test]
+async fn whatever_kubectl_can_use_is_used() {
+    let stage = Stage::new().await;
+    let user = kubeconfig(&[("east", &stage.east, json!({"tokenFile": "token"}))]);
+    std::fs::write(user.home.join("token"), &stage.east.admin_token).unwrap();
+    let more = "contexts: [{name: hollow, context: {}}, {name: shop, context: {cluster: east, user: east, namespace: shop}}]\n\
+                users: [{name: unused, user: {auth-provider: {name: gcp, config: null}, as-groups: 1}}]";
+    std::fs::write(user.home.join("more"), more).unwrap();
+    let mut command =
+        user.command(flagship(), &format!("local -- {} get namespace default -o name", tool("kubectl").display()));
+    command.current_dir("/").env(
+        "KUBECONFIG",
+        ["missing", "kubeconfig", "more"].map(|it| user.home.join(it).display().to_string()).join(":"),
+    );
+    let output = Output::of(command, "").await;
+    assert!(output.err.contains("member hollow is left out"), "{output:?}");
+    assert_eq!(output.stdout(), "namespace/default\n", "two contexts for one cluster make no twins");
+    assert!(!user.home.join(".kube").exists(), "no cache is left behind");
 }

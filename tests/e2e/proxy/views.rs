@@ -175,5 +175,34 @@ async fn commands_that_would_pick_any_members_pod_are_refused() {
     }
     assert!(kubectl.run(&world.fill("drain $ns")).await.complaint().contains("/clusters/NAME"));
     assert_eq!(world.east.get(&world.fill("/api/v1/nodes/$ns")).await.ok()["spec"]["unschedulable"], Value::Null);
-    world.assert_has(&kubectl.run("logs -l app=web").await.err, "matching pods run on several members ($east, $west)");
+    world.assert_has(&kubectl.run("logs -l app=web").await.err, "the matching pods are on $east, $west;");
+}
+
+#[tokio::test]
+async fn commands_that_would_delete_what_they_cannot_restore_are_refused() {
+    let world = World::start(&[]).await;
+    let manifest = |name| {
+        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "labels": {"app": "a"}}}).to_string()
+    };
+    for (site, name) in [(&world.east, "e"), (&world.west, "w")] {
+        site.kubectl(&world.ns).run_with_input("apply -f -", &manifest(name)).await.stdout();
+    }
+    for command in ["apply --prune -l app=a --prune-allowlist core/v1/ConfigMap", "replace --force"] {
+        let refusal =
+            world.all.kubectl(&world.ns).run_with_input(&format!("{command} -f -"), &manifest("e")).await.complaint();
+        assert!(refusal.contains("/clusters/NAME"), "{refusal}");
+    }
+    assert_eq!(keys(&world.all.get(&world.path("configmaps")).await.ok()), ["east/e", "west/w"]);
+}
+
+#[tokio::test]
+async fn references_that_kubectl_fills_in_are_stored_unqualified() {
+    let world = World::start(&[]).await;
+    let (direct, kubectl) = (world.east.kubectl(&world.ns), world.all.kubectl(&world.ns));
+    direct.run("create deployment web --image a").await.stdout();
+    direct.run("create cronjob nightly --image a --schedule @daily").await.stdout();
+    kubectl.run(&world.fill("autoscale deployment web@$east --max 3")).await.stdout();
+    kubectl.run(&world.fill("create job now@$east --from cronjob/nightly@$east")).await.stdout();
+    assert_eq!(direct.run("get hpa web -o jsonpath={.spec.scaleTargetRef.name}").await.stdout(), "web");
+    assert_eq!(direct.run("get job now -o jsonpath={.metadata.ownerReferences[0].name}").await.stdout(), "nightly");
 }

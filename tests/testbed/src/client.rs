@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use crate::{KeyPair, Kubectl, PATIENCE, base64, pki::provider};
+use crate::{KeyPair, Kubectl, PATIENCE, base64, eventually, expect, pki::provider};
 
 /// A server on loopback, a path prefix, and the headers and credentials to send.
 #[derive(Clone)]
@@ -26,7 +26,7 @@ pub struct Client {
     pub port: u16,
     pub ca: String,
     prefix: String,
-    headers: Vec<(String, String)>,
+    pub(crate) headers: Vec<(String, String)>,
     certificate: Option<KeyPair>,
 }
 
@@ -171,6 +171,23 @@ impl Client {
 
     pub async fn delete(&self, path: &str) {
         self.send("DELETE", path, &Value::Null).await.ok();
+    }
+
+    /// Waits until an object exists and `holds` for it, and returns it.
+    pub async fn until(&self, path: &str, holds: impl Fn(&Value) -> bool) -> Value {
+        eventually(path, async || {
+            let reply = self.get(path).await;
+            expect(reply.code == 200 && holds(&reply.json()), &reply).map(|()| reply.json())
+        })
+        .await
+    }
+
+    pub async fn until_gone(&self, path: &str) {
+        eventually(&format!("{path} to go"), async || {
+            let reply = self.get(path).await;
+            expect(reply.code == 404, reply)
+        })
+        .await;
     }
 
     /// A reply of JSON lines, which must be a 200.

@@ -100,11 +100,34 @@ impl Cluster {
     /// Applies YAML, and waits until any CRDs in it are served.
     pub async fn apply(&self, yaml: &str) {
         let kubectl = self.kubectl("default");
-        let applied = kubectl.run_with_input("apply -o name -f -", yaml).await.stdout();
+        let applied = kubectl.run_with_input("apply --server-side -o name -f -", yaml).await.stdout();
         for crd in applied.lines().filter(|name| name.starts_with("customresourcedefinition")) {
             let wait = format!("wait --for=condition=Established {crd}");
             eventually(crd, async || kubectl.run(&wait).await.succeeded()).await;
         }
+    }
+
+    /// Installs another project's CRD: the published one in `FLAGSHIP_TEST_CRDS/FILE.yaml` if that is set, and otherwise
+    /// one with no schema. `kind` is such as `argoproj.io/v1alpha1/Application`.
+    pub async fn install_crd(&self, file: &str, kind: &str, scope: &str, has_status: bool) {
+        if let Some(directory) = std::env::var_os("FLAGSHIP_TEST_CRDS") {
+            return self
+                .apply(&std::fs::read_to_string(Path::new(&directory).join(format!("{file}.yaml"))).unwrap())
+                .await;
+        }
+        let [group, version, kind] = kind.split('/').collect::<Vec<_>>()[..] else { panic!("{kind} is not a kind") };
+        let plural = format!("{}s", kind.to_lowercase());
+        let version = json!({
+            "name": version, "served": true, "storage": true,
+            "subresources": if has_status { json!({"status": {}}) } else { json!({}) },
+            "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}},
+        });
+        let crd = json!({
+            "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
+            "metadata": {"name": format!("{plural}.{group}")},
+            "spec": {"group": group, "scope": scope, "names": {"plural": plural, "kind": kind}, "versions": [version]},
+        });
+        self.apply(&crd.to_string()).await;
     }
 
     /// Installs what a member needs, lets `fleet-admins` do anything, and returns the token for the hub to hold.

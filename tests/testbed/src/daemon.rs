@@ -20,7 +20,7 @@ pub struct Daemon {
 
 impl Daemon {
     /// `hub` is how the daemon reaches the hub, and `settings` are `KEY=VALUE` pairs. Does not wait for readiness.
-    pub fn spawn(binary: &Path, hub: &Client, namespace: &str, settings: &[&str]) -> Self {
+    pub fn spawn(binary: &Path, hub: &Client, namespace: &str, settings: &[impl AsRef<str>]) -> Self {
         let (proxy_port, admin_port) = (free_port(), free_port());
         let Kubectl { home, kubeconfig } = hub.kubectl(namespace);
         let config = format!(
@@ -28,14 +28,36 @@ impl Daemon {
              admin: {{listen: '127.0.0.1:{admin_port}'}}\n\
              proxy: {{listen: '127.0.0.1:{proxy_port}'}}\n"
         );
-        std::fs::write(home.join("flagship.yaml"), config).unwrap();
-        let mut command = Command::new(binary);
-        command.env_clear().args(["serve", "--config"]).arg(home.join("flagship.yaml"));
-        command.args(settings.iter().flat_map(|setting| ["--set", setting]));
         Self {
             proxy_port,
-            admin_port,
             namespace: namespace.to_owned(),
+            ..Self::run(binary, "serve", &home, &config, admin_port, settings)
+        }
+    }
+
+    /// `flagship agent`, in the cluster that `member` reaches.
+    pub fn agent(binary: &Path, member: &Client, settings: &[impl AsRef<str>]) -> Self {
+        let (Kubectl { home, kubeconfig }, admin_port) = (member.kubectl("default"), free_port());
+        let config = format!("{{kubeconfig: {kubeconfig:?}, admin: {{listen: '127.0.0.1:{admin_port}'}}}}");
+        Self::run(binary, "agent", &home, &config, admin_port, settings)
+    }
+
+    fn run(
+        binary: &Path,
+        verb: &str,
+        home: &Path,
+        config: &str,
+        admin_port: u16,
+        settings: &[impl AsRef<str>],
+    ) -> Self {
+        std::fs::write(home.join("flagship.yaml"), config).unwrap();
+        let mut command = Command::new(binary);
+        command.env_clear().args([verb, "--config"]).arg(home.join("flagship.yaml"));
+        command.args(settings.iter().flat_map(|setting| ["--set", setting.as_ref()]));
+        Self {
+            proxy_port: 0,
+            admin_port,
+            namespace: String::new(),
             process: Process::spawn("flagship", &mut command),
             command,
         }
@@ -76,6 +98,15 @@ impl Daemon {
     pub async fn metric(&self, series: &str) -> Option<f64> {
         let (_, text) = self.admin("/metrics", "").await.unwrap();
         text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+    }
+
+    /// Waits until a series has this value, or with `None` is gone.
+    pub async fn until_metric(&self, series: &str, wanted: Option<f64>) {
+        eventually(series, async || {
+            let value = self.metric(series).await;
+            expect(value == wanted, value)
+        })
+        .await;
     }
 
     /// A client for the proxy that trusts the daemon's own CA and is the hub's admin.

@@ -2,14 +2,17 @@
 //!
 //! Nothing here shares code with flagship, so a mistake there cannot cancel itself out here. Failures panic.
 
+pub mod argocd;
 mod client;
 mod cluster;
 mod daemon;
 mod fake;
+pub mod grpc;
 mod node;
 mod pki;
 mod process;
 mod relay;
+pub mod stock_agent;
 pub mod workloads;
 
 use std::time::{Duration, Instant};

@@ -10,6 +10,12 @@ pub struct KeyPair {
 }
 
 impl KeyPair {
+    /// SHA-256 of the certificate, in upper-case hex.
+    pub fn fingerprint(&self) -> String {
+        let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &self.der().0[0]);
+        digest.as_ref().iter().map(|byte| format!("{byte:02X}")).collect()
+    }
+
     /// Writes `NAME.crt` and `NAME.key`.
     pub fn write(&self, directory: &Path, name: &str) -> (PathBuf, PathBuf) {
         let paths = (directory.join(format!("{name}.crt")), directory.join(format!("{name}.key")));
@@ -40,6 +46,13 @@ impl Ca {
 
     pub fn client(&self, user: &str, group: &str) -> KeyPair {
         self.issue(subject(user, group), ExtendedKeyUsagePurpose::ClientAuth)
+    }
+
+    pub fn client_with_uri(&self, uri: &str) -> KeyPair {
+        let mut params = CertificateParams::default();
+        params.distinguished_name = rcgen::DistinguishedName::new();
+        params.subject_alt_names = vec![rcgen::SanType::URI(uri.try_into().unwrap())];
+        self.issue(params, ExtendedKeyUsagePurpose::ClientAuth)
     }
 
     pub fn expired_client(&self, user: &str, group: &str) -> KeyPair {

@@ -1,0 +1,29 @@
+# What the principal needs on the hub, besides hub-rbac.yaml. Argo CD's namespace must exist.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: flagship-principal}
+rules:
+  - {apiGroups: [argoproj.io], resources: [applications], verbs: [get, list, watch, create, update, delete]}
+  # Only for principal.create_namespaces.
+  - {apiGroups: [""], resources: [namespaces], verbs: [get, create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: flagship-principal}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: flagship-principal}
+subjects: [{kind: ServiceAccount, name: flagship, namespace: flagship-system}]
+---
+# Bound in principal.argocd_namespace only.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: flagship-principal-argocd}
+rules:
+  - {apiGroups: [argoproj.io], resources: [appprojects], verbs: [get, list, watch, create, update, delete]}
+  - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, update, delete]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: flagship-principal, namespace: argocd}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: flagship-principal-argocd}
+subjects: [{kind: ServiceAccount, name: flagship, namespace: flagship-system}]

@@ -1,0 +1,94 @@
+//! What a member's object should become, given a wish. No I/O happens here.
+
+use kube::ResourceExt;
+use serde_json::Value;
+
+use super::{
+    config::{Adoption, ArgoConfig},
+    wishes::Wish,
+};
+use crate::{
+    argocd::{self, Item, Kind, NOTIFIED, REFRESH, REMAPPED, SOURCE_UID, operation},
+    store::{Object, ObjectExt, set},
+};
+
+const ADOPTION_POLICY: &str = "argocd.argoproj.io/adoption-policy";
+/// Written on the member, and kept whatever the hub's object has.
+const LOCAL_ANNOTATIONS: [&str; 4] = [REFRESH, NOTIFIED, operation::STARTED, "argocd.argoproj.io/hydrate"];
+/// The one that users set. Argo CD adds and removes its others itself, and would fight over them.
+const PRUNING_FINALIZER: &str = "resources-finalizer.argocd.argoproj.io";
+
+/// The hub's object as it belongs in this cluster.
+pub fn localized(Item(kind, key): &Item, original: &Object) -> Object {
+    let mut copy = argocd::portable(original);
+    copy.set_annotation(SOURCE_UID, Some(argocd::source_uid(original)));
+    LOCAL_ANNOTATIONS.into_iter().for_each(|name| copy.set_annotation(name, None));
+    ["status", "operation"].into_iter().for_each(|field| set(&mut copy.data, &[field], Value::Null));
+    if *kind == Kind::Application {
+        let has_moved = original.metadata.namespace.as_ref() != Some(&key.namespace);
+        copy.set_annotation(REMAPPED, has_moved.then_some("true"));
+        set(&mut copy.data, &["spec", "destination", "name"], "in-cluster");
+        set(&mut copy.data, &["spec", "destination", "server"], Value::Null);
+    }
+    copy
+}
+
+/// Whether an object came from the hub, and is still the hub's to change.
+pub fn is_copy(object: &Object, config: &ArgoConfig) -> bool {
+    object.annotation(SOURCE_UID).is_some() && argocd::is_selected(object, &config.selector)
+}
+
+/// Why the hub may not write over `local`, if it may not.
+pub fn obstacle(kind: Kind, local: Option<&Object>, wish: &Wish, config: &ArgoConfig) -> Option<&'static str> {
+    if wish.copy.as_ref().is_some_and(|copy| !config.selector.matches(copy.labels())) {
+        return Some("it does not match the agent's argocd.selector");
+    }
+    let local = local.filter(|local| !is_copy(local, config))?;
+    let policy =
+        local.annotation(ADOPTION_POLICY).map_or(config.adoption == Adoption::Always, |policy| policy != "never");
+    match kind {
+        _ if !argocd::is_selected(local, &config.selector) => {
+            Some("the member has one of that name with the ignore-sync label, or outside the agent's argocd.selector")
+        }
+        Kind::Application if !(policy && wish.may_adopt) => {
+            Some("the member has its own Application of that name, and the adoption policy is never")
+        }
+        Kind::Repository => Some("the member has its own Secret of that name"),
+        // Argo CD is installed with an empty one.
+        Kind::GpgKey if local.data["data"].as_object().is_some_and(|keys| !keys.is_empty()) => {
+            Some("the member has GPG keys of its own")
+        }
+        _ => None,
+    }
+}
+
+/// Updates in place whatever the UIDs say, since deleting to recreate could prune workloads.
+pub fn conform(local: &mut Object, copy: &Object, is_fresh: bool) {
+    // Between events, what the member's controllers add is left alone, so that nobody fights.
+    if is_fresh {
+        local.labels_mut().clear();
+        local.annotations_mut().retain(|name, _| LOCAL_ANNOTATIONS.contains(&name.as_str()));
+    }
+    local.labels_mut().extend(copy.labels().clone());
+    local.annotations_mut().extend(copy.annotations().clone());
+    set_pruning(local, copy.finalizers());
+    let kept = ["status", "operation"].map(|field| (field, local.data[field].clone()));
+    local.data = copy.data.clone();
+    kept.into_iter().for_each(|(field, value)| set(&mut local.data, &[field], value));
+}
+
+pub fn set_pruning(local: &mut Object, wanted: &[String]) {
+    local.finalizers_mut().retain(|name| !name.starts_with(PRUNING_FINALIZER) || wanted.contains(name));
+    wanted.iter().filter(|name| name.starts_with(PRUNING_FINALIZER)).for_each(|name| local.set_finalizer(name, true));
+}
+
+/// Returns whether the wish's operation is still waiting for its turn.
+pub fn carry_out_requests(app: &mut Object, wish: &Wish) -> bool {
+    if let Some(kind) = &wish.refresh {
+        app.set_annotation(REFRESH, Some(kind));
+    }
+    if wish.termination.as_ref().is_some_and(|started_at| operation::is_running(app, started_at)) {
+        operation::terminate(app);
+    }
+    wish.operation.as_ref().is_some_and(|requested| !operation::start(app, requested))
+}

@@ -1,0 +1,27 @@
+//! `flagship agent`: the same supervisor and admin port, around one module.
+
+use super::{
+    Signals,
+    config::{ConfigError, Layers},
+};
+use crate::{
+    admin::Admin,
+    agent::{self, Config},
+    listener::Listener,
+    supervisor::Supervisor,
+};
+
+pub fn load(layers: &Layers) -> Result<Config, ConfigError> {
+    layers.extract(Config::validate)
+}
+
+/// Runs the agent until it is told to stop. An error means that it could not start.
+pub async fn run(config: Config) -> anyhow::Result<()> {
+    let (signals, mut supervisor) = (Signals::listen()?, Supervisor::default());
+    let client = crate::hub::client(config.kubeconfig.as_deref(), "kubeconfig").await?;
+    let admin = Admin::install(&config.admin, supervisor.health().clone(), Vec::new())?;
+    let listener = Listener::bind("admin.listen", config.admin.listen).await?;
+    agent::spawn(&config, &client, &mut supervisor);
+    super::run_until_stopped(supervisor, admin, listener, signals, &Default::default()).await;
+    Ok(())
+}

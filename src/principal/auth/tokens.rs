@@ -1,0 +1,162 @@
+//! Access and refresh tokens. Stock agents read them without verifying, so their claims are upstream's.
+
+use std::{convert::Infallible, time::Duration};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
+use kube::runtime::watcher;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tonic::Status;
+
+use super::Login;
+use crate::{
+    api::AgentMode,
+    argocd::unique_id,
+    hub::{CallError, Hub},
+    principal::directory::Agent,
+    store::{Key, Object, ObjectExt, Store, resource},
+    work::Queue,
+};
+
+const ISSUER: &str = "argocd-agent-server";
+const SECRET: &str = "flagship-principal-jwt";
+/// Signs and verifies. To rotate, move it to [`PREVIOUS`], which only verifies; a new one appears.
+const CURRENT: &str = "current";
+const PREVIOUS: &str = "previous";
+const SHORTEST_KEY: usize = 32;
+
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    Access,
+    Refresh,
+}
+
+impl Purpose {
+    fn audience_and_lifetime(self) -> (String, Duration) {
+        match self {
+            Self::Access => (format!("{ISSUER}-access"), Duration::from_mins(5)),
+            Self::Refresh => (format!("{ISSUER}-refresh"), Duration::from_hours(24)),
+        }
+    }
+}
+
+#[derive(Deserialize, Serialize)]
+struct Claims {
+    iss: String,
+    aud: [String; 1],
+    /// A [`Subject`], as JSON in a string.
+    sub: String,
+    jti: String,
+    iat: i64,
+    nbf: i64,
+    exp: i64,
+    uid: String,
+    version: String,
+    namespace: String,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Subject {
+    #[serde(rename = "clientID")]
+    name: String,
+    mode: AgentMode,
+}
+
+pub struct Tokens {
+    secret: Store,
+    key: Key,
+    problem: watch::Sender<Option<String>>,
+}
+
+impl Tokens {
+    pub fn new(hub: &Hub) -> Self {
+        let by_name = watcher::Config::default().fields(&format!("metadata.name={SECRET}"));
+        Self {
+            secret: Store::new(&hub.client, resource("v1", "Secret"), &hub.namespace, by_name),
+            key: Key::new(&hub.namespace, SECRET),
+            problem: watch::Sender::new(Some(format!("the signing key in Secret {SECRET}"))),
+        }
+    }
+
+    pub async fn has_key(&self, report: impl Fn(&str)) {
+        drop(self.problem.subscribe().wait_for(|problem| problem.as_deref().inspect(|it| report(it)).is_none()).await);
+    }
+
+    /// Follows the Secret, and gives it a key whenever it has none.
+    pub async fn maintain_key(&self) -> Infallible {
+        let queue = Queue::default();
+        queue.mark(SECRET);
+        let ensure = |_| async {
+            self.secret.synced(|_| ()).await;
+            let outcome = self.secret.write(&self.key, |secret| self.with_key(secret)).await;
+            self.problem.send_replace(outcome.as_ref().err().map(|error| format!("Secret {}: {error}", self.key)));
+            outcome.map(|_| None)
+        };
+        tokio::select! {
+            never = self.secret.run(|_, _| queue.mark(SECRET)) => never,
+            never = queue.run(1, ensure) => never,
+        }
+    }
+
+    fn with_key(&self, secret: Option<&Object>) -> Result<Option<Object>, CallError> {
+        let mut secret = secret.cloned().unwrap_or_else(|| self.key.blank());
+        match secret.secret(CURRENT).map(|key| key.len()) {
+            Some(SHORTEST_KEY..) => return Ok(None),
+            Some(1..) => {
+                return Err(CallError::refused(format!("{CURRENT} is shorter than {SHORTEST_KEY} bytes; remove it")));
+            }
+            _ => {}
+        }
+        let mut random = [0; 48];
+        aws_lc_rs::rand::fill(&mut random).map_err(|_| CallError::refused("the system has no source of randomness"))?;
+        secret.set_secret(CURRENT, BASE64_STANDARD.encode(random));
+        Ok(Some(secret))
+    }
+
+    fn stored(&self, name: &str) -> Option<Vec<u8>> {
+        self.secret.get(&self.key)?.secret(name).filter(|key| key.len() >= SHORTEST_KEY)
+    }
+
+    fn current(&self) -> Result<Vec<u8>, Status> {
+        self.stored(CURRENT).ok_or_else(|| Status::unavailable("the principal has no signing key yet"))
+    }
+
+    pub fn issue(&self, login: &Login, purpose: Purpose) -> Result<String, Status> {
+        let ((audience, lifetime), now) = (purpose.audience_and_lifetime(), jiff::Timestamp::now().as_second());
+        let Login { agent: Agent { name, mode, uid }, version, namespace } = login.clone();
+        let (sub, exp) = (serde_json::json!(Subject { name, mode }).to_string(), now + lifetime.as_secs() as i64);
+        let claims = Claims {
+            iss: ISSUER.to_owned(),
+            aud: [audience],
+            sub,
+            jti: unique_id(),
+            iat: now,
+            nbf: now,
+            exp,
+            uid,
+            version,
+            namespace,
+        };
+        EncodingKey::from_secret(&self.current()?)
+            .and_then(|key| jsonwebtoken::encode(&Header::new(Algorithm::HS256), &claims, &key))
+            .map_err(|_| Status::unavailable("the token cannot be signed"))
+    }
+
+    /// Also returns when the token expires.
+    pub fn verify(&self, token: &str, purpose: Purpose) -> Result<(Login, i64), Status> {
+        let mut validation = Validation::new(Algorithm::HS256);
+        validation.set_issuer(&[ISSUER]);
+        validation.set_audience(&[purpose.audience_and_lifetime().0]);
+        validation.leeway = 0;
+        let read = |key: Vec<u8>| {
+            let claims = jsonwebtoken::decode(token, &DecodingKey::from_secret(&key).ok()?, &validation).ok()?.claims;
+            let Claims { sub, exp, uid, version, namespace, .. } = claims;
+            let Subject { name, mode } = serde_json::from_str(&sub).ok()?;
+            Some((Login { agent: Agent { name, mode, uid }, version, namespace }, exp))
+        };
+        let verified = read(self.current()?).or_else(|| read(self.stored(PREVIOUS)?));
+        verified
+            .ok_or_else(|| Status::unauthenticated("the token is missing, expired or of the wrong kind; log in again"))
+    }
+}

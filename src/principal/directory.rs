@@ -1,0 +1,60 @@
+//! Which agents exist.
+
+use kube::ResourceExt;
+use serde::Deserialize;
+
+use super::Principal;
+use crate::{
+    api::{AgentMode, MANAGED_BY, is_dns_label},
+    argocd::SECRET_TYPE,
+    store::{Key, Object, ObjectExt},
+};
+
+/// What ties an Argo CD cluster Secret to an agent.
+pub const AGENT_LABEL: &str = "argocd-agent.argoproj-labs.io/agent-name";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Agent {
+    pub name: String,
+    pub mode: AgentMode,
+    /// Of the object that admits it. Tokens carry it, so they do not outlive that object even if its name does.
+    pub uid: String,
+}
+
+/// The agent that a MemberCluster declares.
+pub fn declared(member: &Object) -> Option<Agent> {
+    let mode = AgentMode::deserialize(&member.data["spec"].get("agent")?["mode"]).unwrap_or_default();
+    Some(Agent { name: member.name_any(), mode, uid: member.uid()? }).filter(|_| !member.is_terminating())
+}
+
+pub fn is_ours(secret: &Object) -> bool {
+    secret.label(MANAGED_BY) == Some("flagship")
+}
+
+impl Principal {
+    pub fn agent(&self, name: &str) -> Option<Agent> {
+        // That namespace holds everybody's projects and Secrets.
+        if !is_dns_label(name) || name == self.config.argocd_namespace {
+            return None;
+        }
+        self.members.get(&Key::new("", name)).and_then(|member| declared(&member)).or_else(|| {
+            let uid = self.foreign_cluster_secret(name)?.uid()?;
+            Some(Agent { name: name.to_owned(), mode: self.config.cluster_secret_mode, uid })
+        })
+    }
+
+    /// Our own Secrets follow from a MemberCluster, and must not admit its agent once that is gone.
+    pub fn foreign_cluster_secret(&self, agent: &str) -> Option<std::sync::Arc<Object>> {
+        let is_theirs = |secret: &Object| {
+            secret.label(AGENT_LABEL) == Some(agent) && secret.label(SECRET_TYPE) == Some("cluster") && !is_ours(secret)
+        };
+        self.stores.secrets.matching(is_theirs).into_iter().min_by_key(|secret| secret.name_any())
+    }
+
+    /// What Argo CD calls the agent's cluster.
+    pub fn cluster_name(&self, agent: &str) -> String {
+        let named =
+            self.foreign_cluster_secret(agent).and_then(|secret| String::from_utf8(secret.secret("name")?).ok());
+        named.unwrap_or_else(|| agent.to_owned())
+    }
+}

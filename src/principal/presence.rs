@@ -1,0 +1,68 @@
+//! Showing agents' connections in their MemberClusters. The replica that holds a stream writes, and only on a change.
+
+use std::convert::Infallible;
+
+use serde::Deserialize;
+use serde_json::json;
+
+use super::Principal;
+use crate::{
+    api::AgentStatus,
+    argocd::unique_id,
+    hub::CallError,
+    store::{Key, Object},
+    work::{Queue, Revisit},
+};
+
+pub struct Presence {
+    /// Unique to this process.
+    pub replica: String,
+    queue: Queue<String>,
+}
+
+impl Default for Presence {
+    fn default() -> Self {
+        let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "flagship".to_owned());
+        Self { replica: format!("{host}_{}", unique_id()), queue: Queue::default() }
+    }
+}
+
+pub fn stored(member: &Object) -> AgentStatus {
+    AgentStatus::deserialize(&member.data["status"]["agent"]).unwrap_or_default()
+}
+
+impl Presence {
+    pub fn mark(&self, agent: String) {
+        self.queue.mark(agent);
+    }
+
+    pub async fn run(&self, principal: &Principal) -> Infallible {
+        self.queue.run(4, |agent| async move { self.write(principal, &agent).await }).await
+    }
+
+    pub async fn write(&self, principal: &Principal, agent: &str) -> Result<Revisit, CallError> {
+        let Some(member) = principal.members.get(&Key::new("", agent)) else { return Ok(None) };
+        let stored = stored(&member);
+        let wanted = match principal.sessions.get(agent).map(|session| (session.status(&self.replica), session)) {
+            // The agent has moved on, and this replica has not noticed that its stream is dead.
+            Some((ours, session))
+                if stored.connected && stored.replica != self.replica && stored.connected_at > ours.connected_at =>
+            {
+                session.close("the agent has a newer stream to another replica");
+                return Ok(None);
+            }
+            Some((ours, _)) => ours,
+            None if stored.replica == self.replica => AgentStatus { connected: false, ..stored.clone() },
+            None => return Ok(None),
+        };
+        if wanted != stored { publish(principal, &member, &wanted).await.map(|()| None) } else { Ok(None) }
+    }
+}
+
+pub async fn publish(principal: &Principal, member: &Object, status: &AgentStatus) -> Result<(), CallError> {
+    match principal.members.patch_status(member, json!({"agent": status})).await {
+        // The watch is about to deliver the newer state, which gets its own turn.
+        Err(error) if !matches!(error.code, Some(404 | 409)) => Err(error),
+        _ => Ok(()),
+    }
+}

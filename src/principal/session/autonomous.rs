@@ -1,0 +1,214 @@
+//! Autonomous mode: the agent's objects are mirrored on the hub, and only requests go down.
+//!
+//! Never a delete, which a stock agent would obey.
+
+use std::{collections::HashMap, sync::Arc};
+
+use parking_lot::Mutex;
+use serde_json::Value;
+use tonic::Streaming;
+
+use super::{Delivered, LONGEST_SILENCE, MOST_OBJECTS, Session, requests::Requests};
+use crate::{
+    argocd::{
+        self, Action, Event, IN_FLIGHT, Item, Kind, Receipt, Receipts, Reference, Refusal, operation,
+        wire::eventstreamapi,
+    },
+    hub::CallError,
+    principal::{Principal, mirror},
+    store::{Key, Object, ObjectExt, set},
+    work::Revisit,
+};
+
+pub struct Autonomous<'a> {
+    principal: &'a Principal,
+    session: &'a Session,
+    requests: Requests<'a>,
+    /// What the hub's Argo CD calls the agent's cluster.
+    cluster: String,
+    /// By the mirror's name.
+    sources: Mutex<HashMap<Item, (Source, Receipts)>>,
+}
+
+/// What this session knows about one of the agent's objects.
+#[derive(Clone)]
+enum Source {
+    /// The agent has to be asked.
+    Unknown,
+    Asked,
+    /// Kept, so that changes to the mirror can be undone.
+    Is(Arc<Object>),
+    Deleted,
+}
+
+impl<'a> Autonomous<'a> {
+    pub fn new(principal: &'a Principal, session: &'a Session, delivered: Delivered) -> Self {
+        let (requests, cluster) = (Requests::new(session, delivered), principal.cluster_name(session.agent()));
+        Self { principal, session, requests, cluster, sources: Mutex::default() }
+    }
+
+    /// Returns why it ended.
+    pub async fn run(&self, incoming: Streaming<eventstreamapi::Event>) -> String {
+        let Session { link, down, up, .. } = self.session;
+        self.ask_about_mirrors();
+        tokio::select! {
+            why = link.receive(incoming, LONGEST_SILENCE, |event, receipt| self.note(event, receipt)) => why,
+            never = down.run(IN_FLIGHT, |item| self.push(item)) => match never {},
+            never = up.run(IN_FLIGHT, |item| self.reflect(item)) => match never {},
+            never = link.insist(Event::RequestList) => match never {},
+        }
+    }
+
+    fn is_mine(&self, kind: Kind, object: &Object) -> bool {
+        mirror::belongs_to(kind, object, self.session.agent()) && self.principal.routing.allows(self.session.agent())
+    }
+
+    fn mirror(&self, item: &Item) -> Option<Arc<Object>> {
+        self.principal.stores.get(item).filter(|object| self.is_mine(item.0, object))
+    }
+
+    fn ask_about_mirrors(&self) {
+        for item in
+            Kind::MIRRORED.into_iter().flat_map(|kind| self.principal.stores.items(kind, |it| self.is_mine(kind, it)))
+        {
+            // A stock agent passes its answer about a project through the filter for managed ones, and so may say that
+            // a project which it has is deleted.
+            if item.0 == Kind::Application || self.session.is_our_agent() {
+                self.sources.lock().entry(item.clone()).or_insert((Source::Unknown, Receipts::default()));
+            }
+            self.session.down.mark(item);
+        }
+    }
+
+    fn locate(&self, kind: Kind, name: &str) -> Result<Item, Refusal> {
+        let agent = self.session.agent();
+        let item = match kind {
+            _ if !self.principal.routing.allows(agent) => return Err(Refusal::Forbidden),
+            Kind::Application => Item(kind, Key::new(agent, name)),
+            Kind::AppProject => {
+                Item(kind, Key::new(&self.principal.config.argocd_namespace, &format!("{agent}-{name}")))
+            }
+            _ => return Err(Refusal::Forbidden),
+        };
+        let sources = self.sources.lock();
+        match self.principal.stores.get(&item) {
+            Some(taken) if !self.is_mine(kind, &taken) => Err(Refusal::Forbidden),
+            _ if sources.len() >= MOST_OBJECTS && !sources.contains_key(&item) => Err(Refusal::TooMany),
+            _ => Ok(item),
+        }
+    }
+
+    fn note(&self, event: Event, receipt: &mut Option<Receipt>) -> Result<(), Refusal> {
+        let name = event.key().map(|key| key.name).unwrap_or_default();
+        let (item, source) = match event {
+            Event::Object(kind, Action::Create | Action::SpecUpdate | Action::StatusUpdate, mut object) => {
+                let item = self.locate(kind, &name)?;
+                self.requests.observe(&item.1, &object);
+                if self.mirror(&item).is_none() {
+                    set(&mut object.data, &["operation"], Value::Null);
+                }
+                (item, Source::Is(object.into()))
+            }
+            Event::Object(kind, Action::Delete, object) => {
+                let (item, uid) = (self.locate(kind, &name)?, object.metadata.uid.filter(|uid| !uid.is_empty()));
+                // Stock agents keep no order between an object and a later one of its name.
+                if matches!(self.sources.lock().get(&item), Some((Source::Is(newer), _)) if uid.is_some() && newer.metadata.uid != uid)
+                {
+                    return Ok(());
+                }
+                (item, Source::Deleted)
+            }
+            Event::Synced(Reference { kind, .. }) => {
+                let item = self.locate(kind, &name)?;
+                if self.mirror(&item).is_none() {
+                    self.sources.lock().entry(item.clone()).or_insert((Source::Unknown, Receipts::default()));
+                    self.session.down.mark(item);
+                }
+                return Ok(());
+            }
+            // Every session starts by asking about all mirrors.
+            Event::RequestResync | Event::Ping | Event::CacheInfo => return Ok(()),
+            _ => return Err(Refusal::Forbidden),
+        };
+        let mut sources = self.sources.lock();
+        let mut receipts = sources.remove(&item).map(|(_, receipts)| receipts).unwrap_or_default();
+        receipts.defer(receipt);
+        sources.insert(item.clone(), (source, receipts));
+        self.session.up.mark(item);
+        Ok(())
+    }
+
+    async fn push(&self, item: Item) -> Result<Revisit, CallError> {
+        let is_unknown = |entry: Option<&(Source, Receipts)>| matches!(entry, Some((Source::Unknown, _)));
+        if is_unknown(self.sources.lock().get(&item)) {
+            let uid = self.mirror(&item).map(|mirror| argocd::source_uid(&mirror).to_owned()).unwrap_or_default();
+            self.session.link.deliver(Event::RequestUpdate(Reference::new(item.0, &item.1, &uid))).await?;
+            if let Some((source @ Source::Unknown, _)) = self.sources.lock().get_mut(&item) {
+                *source = Source::Asked;
+            }
+        }
+        if item.0 == Kind::Application {
+            let stamp = |app: &mut Object| {
+                if self.is_mine(item.0, app) {
+                    operation::stamp(app);
+                }
+            };
+            match self.principal.stores.applications.edit(&item.1, stamp).await? {
+                Some(app) if self.is_mine(item.0, &app) => self.requests.send(&app).await?,
+                _ => self.requests.forget(&item.1),
+            }
+        }
+        Ok(None)
+    }
+
+    async fn reflect(&self, item: Item) -> Result<Revisit, CallError> {
+        let known =
+            self.sources.lock().get_mut(&item).map(|(source, receipts)| (source.clone(), std::mem::take(receipts)));
+        let Some((source, receipts)) = known else { return Ok(None) };
+        let outcome = match &source {
+            Source::Unknown | Source::Asked => Ok(()),
+            Source::Is(object) => self.write_mirror(&item, object).await,
+            Source::Deleted => self.delete_mirror(&item).await,
+        };
+        receipts.settle(&outcome);
+        outcome?;
+        let mut sources = self.sources.lock();
+        if matches!((source, sources.get(&item)), (Source::Deleted, Some((Source::Deleted, receipts))) if receipts.is_empty())
+        {
+            sources.remove(&item);
+        }
+        Ok(None)
+    }
+
+    async fn write_mirror(&self, Item(kind, key): &Item, source: &Object) -> Result<(), CallError> {
+        let decide = |current: Option<&Object>| {
+            let mut mirror = current.cloned().unwrap_or_else(|| key.blank());
+            if current.is_some_and(|taken| !self.is_mine(*kind, taken)) {
+                return Err(CallError::refused("the hub has an object of that name which is not this agent's mirror"));
+            } else if mirror.is_terminating() {
+                // Deleted on the hub. Its going marks it again, and it is made anew.
+                mirror.metadata.finalizers = None;
+            } else {
+                mirror::reflect(*kind, &mut mirror, source, self.session.agent(), &self.cluster);
+                self.requests.clear_refresh(&mut mirror);
+            }
+            Ok(Some(mirror))
+        };
+        let written = self.principal.stores.of(*kind).write(key, decide).await?;
+        written.into_iter().filter(|_| *kind == Kind::Application).for_each(|app| self.requests.written(&app));
+        Ok(())
+    }
+
+    async fn delete_mirror(&self, Item(kind, key): &Item) -> Result<(), CallError> {
+        let store = self.principal.stores.of(*kind);
+        let free = |mirror: &mut Object| {
+            if self.is_mine(*kind, mirror) {
+                mirror.metadata.finalizers = None;
+            }
+        };
+        match store.edit(key, free).await?.filter(|mirror| self.is_mine(*kind, mirror)) {
+            Some(mirror) => store.delete(&mirror).await,
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! Crashes, outages and restores.
+
+use futures::future::join_all;
+use serde_json::{Value, json};
+use testbed::{
+    argocd::{PRUNING, applications},
+    eventually, expect,
+};
+
+use super::*;
+
+for_both_agents!(an_offline_sync_runs_once, a_restored_hub_deletes_nothing, orphans_are_pruned_only_if_config_says_so);
+
+#[tokio::test]
+async fn killing_either_end_during_a_burst_loses_nothing() {
+    let mut fleet = Fleet::start("managed", &[]).await;
+    let (mut agent, Fleet { daemon, stage, .. }) = (fleet.our_agent(&[]).await, &mut fleet);
+    let (on_hub, on_member) = (applications(&stage.east.name), applications(&stage.ns));
+    for round in 0..4 {
+        let write = async |number: usize| {
+            let (name, mut app) = (format!("app-{round}-{number}"), testbed::argocd::application(""));
+            app["metadata"]["name"] = name.clone().into();
+            stage.hub.create(&on_hub, &app).await;
+            stage.hub.patch(&format!("{on_hub}/{name}"), &revision(&name)).await;
+            let earlier = format!("app-{}-{number}", round - 1);
+            stage.east.send("PATCH", &format!("{on_member}/{earlier}"), &health("Healthy")).await;
+            if number.is_multiple_of(4) {
+                stage.hub.send("DELETE", &format!("{on_hub}/{earlier}"), &Value::Null).await;
+            }
+        };
+        let kill = async {
+            stage.east.until(&format!("{on_member}/app-{round}-1"), |_| true).await;
+            if round % 2 == 0 { daemon.restart().await } else { agent.restart().await }
+        };
+        tokio::join!(join_all((0..24).map(write)), kill);
+    }
+
+    let summary = async |cluster: &testbed::Client, path: &str| -> Vec<Value> {
+        let list = cluster.get(path).await.ok();
+        list["items"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|it| json!([it["metadata"]["name"], it["spec"]["source"], it["status"]]))
+            .collect()
+    };
+    eventually("both sides to agree", async || {
+        let (originals, copies) = (summary(&stage.hub, &on_hub).await, summary(&stage.east, &on_member).await);
+        expect(originals.len() == 4 * 24 - 3 * 6 && originals == copies, (originals.len(), copies.len()))
+    })
+    .await;
+}
+
+async fn an_offline_sync_runs_once(make: Make) {
+    let mut fleet = Fleet::start("managed", &[]).await;
+    let agent = fleet.agent(make).await;
+    let (original, copy) = fleet.synced("web", json!({})).await;
+    fleet.go_offline().await;
+    // Reported after the request was made, but older than it.
+    fleet.east.patch(&copy, &health("Missing")).await;
+    fleet.hub.patch(&original, &sync_request("wanted")).await;
+    fleet.hub.patch(&original, &revision("v2")).await;
+    fleet.hub.patch(&original, &revision("v3")).await;
+    fleet.daemon.restart().await;
+    fleet.network.restore();
+
+    assert_eq!(fleet.hub.until(&original, has_health("Missing")).await["operation"]["sync"]["revision"], "wanted");
+    assert!(
+        has_revision("v3")(&fleet.east.until(&copy, |app| app["operation"].is_object()).await),
+        "the spec goes first"
+    );
+    // It runs and ends unseen, so the hub still has the request when the link is back.
+    linger().await;
+    fleet.go_offline().await;
+    fleet.begin_operation(&copy, "2026-01-01T00:00:00Z").await;
+    fleet.end_operation(&copy).await;
+    if make == Make::Ours {
+        fleet.daemon.restart().await;
+    }
+    fleet.network.restore();
+    fleet.hub.until(&original, |app| app["operation"].is_null()).await;
+    linger().await;
+    assert_eq!(fleet.east.get(&copy).await.ok()["operation"], Value::Null);
+    agent.finish();
+}
+
+#[tokio::test]
+async fn our_agent_never_starts_an_id_twice_and_waits_for_a_running_operation() {
+    let fleet = Fleet::start("managed", &[]).await;
+    let mut agent = fleet.our_agent(&[]).await;
+    let (original, copy) = fleet.synced("web", json!({})).await;
+    let mut backup = Value::Null;
+    for name in ["first", "second"] {
+        fleet.hub.patch(&original, &sync_request(name)).await;
+        let operation = fleet.begin_operation(&copy, "2026-01-01T00:00:00Z").await;
+        backup = if backup.is_null() { json!({"operation": operation, "status": null}) } else { backup };
+        fleet.end_operation(&copy).await;
+        fleet.hub.until(&original, |app| app["operation"].is_null()).await;
+    }
+    fleet.go_offline().await;
+    fleet.hub.patch(&original, &backup).await;
+    fleet.network.restore();
+    agent.restart().await;
+    fleet.hub.until(&original, |app| app["operation"].is_null()).await;
+    assert_eq!(fleet.east.get(&copy).await.ok()["operation"], Value::Null);
+
+    fleet.go_offline().await;
+    fleet.east.patch(&copy, &sync_request("automatic")).await;
+    fleet.hub.patch(&original, &sync_request("third")).await;
+    fleet.network.restore();
+    fleet.until_connected(true).await;
+    linger().await;
+    assert_eq!(fleet.begin_operation(&copy, "2026-01-01T00:05:00Z").await["sync"]["revision"], "automatic");
+    fleet.end_operation(&copy).await;
+    fleet.east.until(&copy, |app| app["operation"]["sync"]["revision"] == "third").await;
+}
+
+#[tokio::test]
+async fn an_older_status_erases_no_request() {
+    let fleet = Fleet::start("managed", &[]).await;
+    let mut call = fleet.subscribe(&fleet.east.name, "managed").await;
+    let ((original, _), mut stale) = (fleet.paths("web"), fleet.create_on_hub("web", json!({})).await);
+    let mut request = sync_request("v1");
+    request["metadata"] = json!({"annotations": {REFRESH: "normal"}});
+    fleet.hub.patch(&original, &request).await;
+    let sent = call.until(|event| event.name() == "application/set-operation").await;
+    call.send(sent.acknowledgement());
+    assert!(
+        sent.payload()["metadata"]["resourceVersion"].is_null()
+            && sent.payload()["metadata"]["finalizers"] == json!([])
+    );
+
+    stale["status"] = health("Missing")["status"].take();
+    call.tell("application/status-update", &stale).await;
+    let kept = fleet.hub.get(&original).await.ok();
+    assert!(has_health("Missing")(&kept));
+    assert_eq!(
+        (&kept["operation"], &kept["metadata"]["annotations"][REFRESH]),
+        (&sent.payload()["operation"], &json!("normal"))
+    );
+}
+
+/// Removes an object as a lost etcd would, with no finalizer getting a say.
+async fn wipe(fleet: &Fleet, path: &str) {
+    fleet.hub.patch(path, &json!({"metadata": {"finalizers": null}})).await;
+    fleet.hub.delete(path).await;
+}
+
+async fn a_restored_hub_deletes_nothing(make: Make) {
+    let mut fleet = Fleet::start("managed", &[]).await;
+    let (agent, pruned) = (fleet.agent(make).await, json!({"finalizers": [PRUNING]}));
+    let (restored, missing) =
+        (fleet.synced("restored", pruned.clone()).await, fleet.synced("missing", pruned.clone()).await);
+    let uids = async |fleet: &Fleet| {
+        let list = fleet.east.get(&applications(&fleet.ns)).await.ok();
+        list["items"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|it| json!([it["metadata"]["uid"], it["metadata"]["deletionTimestamp"]]))
+            .collect::<Vec<_>>()
+    };
+    let before = uids(&fleet).await;
+
+    fleet.daemon.signal("KILL");
+    fleet.daemon.exited().await;
+    for path in [&restored.0, &missing.0, &fleet.member(), &fleet.in_argo("configmaps/argocd-agent-principal-identity")]
+    {
+        wipe(&fleet, path).await;
+    }
+    // First it cannot read the hub, then the hub is empty, then it has an old backup with new UIDs.
+    fleet.hub.relay.cut();
+    let regain = async |stage: &Stage| {
+        linger().await;
+        stage.hub.relay.restore();
+    };
+    tokio::join!(fleet.daemon.restart(), regain(&fleet.stage));
+    fleet.create_own(MEMBERS, "MemberCluster", &fleet.east.name, json!({"agent": {}})).await;
+    let orphans_are = |names: Value| move |member: &Value| member["status"]["agent"]["orphanedApplications"] == names;
+    fleet
+        .hub
+        .until(&fleet.member(), orphans_are(json!([fleet.fill("$east/missing"), fleet.fill("$east/restored")])))
+        .await;
+    fleet.synced("restored", pruned).await;
+    fleet.hub.until(&fleet.member(), orphans_are(json!([fleet.fill("$east/missing")]))).await;
+    fleet
+        .daemon
+        .until_metric(&fleet.fill("flagship_principal_orphaned_applications{agent=\"$east\"}"), Some(1.0))
+        .await;
+    linger().await;
+    assert_eq!(uids(&fleet).await, before);
+    agent.finish();
+}
+
+async fn orphans_are_pruned_only_if_config_says_so(make: Make) {
+    let fleet = Fleet::start("managed", &["principal.prune_orphans=true"]).await;
+    let agent = fleet.agent(make).await;
+    let own = fleet.east.create(&applications(&fleet.ns), &testbed::argocd::application("own")).await;
+    let (original, copy) = fleet.synced("web", json!({})).await;
+    fleet.go_offline().await;
+    wipe(&fleet, &original).await;
+    fleet.network.restore();
+    fleet.east.until_gone(&copy).await;
+    assert_eq!(fleet.east.get(&applications(&fleet.ns)).await.ok()["items"], json!([own]));
+    agent.finish();
+}
+
+#[tokio::test]
+async fn a_member_whose_api_server_is_down_catches_up() {
+    let fleet = Fleet::start("managed", &[]).await;
+    let agent = fleet.our_agent(&[]).await;
+    fleet.east.relay.cut();
+    fleet.create_on_hub("web", json!({})).await;
+    agent.logged("will try again").await;
+    fleet.east.relay.restore();
+    fleet.east.until(&fleet.paths("web").1, |_| true).await;
+}
