@@ -37,6 +37,7 @@ const MOST_OBJECTS: usize = 50_000;
 const MOST_ORPHANS_IN_STATUS: usize = 20;
 /// Stock agents may say nothing for ever. The connection's pings notice a dead one.
 const LONGEST_SILENCE: Duration = Duration::MAX;
+const LONGEST_WAIT_FOR_THE_HUB: Duration = Duration::from_secs(10);
 /// Agents take a new id to mean a new hub, so upstream's is kept if there is one.
 const IDENTITY: (&str, &str) = ("argocd-agent-principal-identity", "principal-uid");
 
@@ -90,6 +91,8 @@ pub async fn open(
     peer: Arc<Peer>,
     incoming: Streaming<eventstreamapi::Event>,
 ) -> Result<impl Stream<Item = Result<eventstreamapi::Event, Status>>, Status> {
+    let synced = futures::future::join_all(Kind::ALL.map(|kind| principal.stores.of(kind).synced(|_| ())));
+    drop(tokio::time::timeout(LONGEST_WAIT_FOR_THE_HUB, synced).await);
     if let Some(waiting_for) = principal.stores.waiting_for(&Kind::ALL) {
         return Err(Status::unavailable(format!("the principal is waiting for {waiting_for}")));
     }

@@ -251,8 +251,23 @@ impl<'a> Managed<'a> {
             }
             _ => {}
         }
-        self.copies.lock().remove(item);
-        Ok(None)
+        self.forget_copy(item).await.map(|()| None)
+    }
+
+    /// If nobody knows whether what was sent was taken, the agent is asked, and its answer marks the object again.
+    async fn forget_copy(&self, item: &Item) -> Result<(), CallError> {
+        if let Copy { sent: Some(_), exists: None, uid, .. } = self.copy(item) {
+            self.ask_about(item, &uid).await?;
+            self.copies.lock().extract_if(|known, copy| known == item && copy.exists.is_none()).count();
+        } else {
+            self.copies.lock().remove(item);
+        }
+        Ok(())
+    }
+
+    async fn ask_about(&self, Item(kind, key): &Item, uid: &str) -> Result<(), CallError> {
+        let on_member = self.principal.routing.on_member(key, &self.session.login.namespace);
+        self.session.link.deliver(Event::Synced(Reference::new(*kind, &on_member, uid))).await
     }
 
     async fn upsert(&self, item: &Item, payload: Object) -> Result<(), CallError> {
@@ -264,8 +279,9 @@ impl<'a> Managed<'a> {
         let action =
             if before.sent.is_none() && item.0 == Kind::Application { Action::Create } else { Action::SpecUpdate };
         // Noted first, so that news which arrives during the wait is not overwritten.
-        let copy =
-            Copy { sent: Some(digest), exists: Some(true), uid: argocd::source_uid(&payload).to_owned(), deletions: 0 };
+        // A stock agent may have refused it for an object of the member's own, and would still delete that by name.
+        let exists = (self.session.is_our_agent() || before.exists == Some(true)).then_some(true);
+        let copy = Copy { sent: Some(digest), exists, uid: argocd::source_uid(&payload).to_owned(), deletions: 0 };
         self.copies.lock().insert(item.clone(), copy);
         let delivered = self.session.link.deliver(Event::object(item.0, action, payload)).await;
         delivered.inspect_err(|_| self.change_copy(item, |copy| copy.sent = None))

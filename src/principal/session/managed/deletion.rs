@@ -10,7 +10,7 @@ use kube::ResourceExt;
 
 use super::{Copy, Managed};
 use crate::{
-    argocd::{self, Action, Event, Item, Kind, Reference},
+    argocd::{self, Action, Event, Item},
     hub::CallError,
     principal::routing,
     store::{Key, Object, ObjectExt},
@@ -41,7 +41,7 @@ impl Managed<'_> {
         }
 
         if copy.exists != Some(true) {
-            self.copies.lock().remove(item);
+            self.forget_copy(item).await?;
             self.set_orphaned(key, false);
         } else if app.is_none() && self.may_prune(key).await? {
             self.session.link.deliver(Event::stub(item.0, Action::Delete, key, &copy.uid)).await?;
@@ -76,8 +76,7 @@ impl Managed<'_> {
             }
             self.change_copy(item, |copy| (copy.sent, copy.exists, copy.deletions) = (None, None, copy.deletions + 1));
         }
-        let on_member = self.principal.routing.on_member(&item.1, &self.session.login.namespace);
-        link.deliver(Event::Synced(Reference::new(Kind::Application, &on_member, argocd::source_uid(app)))).await?;
+        self.ask_about(item, argocd::source_uid(app)).await?;
         Ok(Some(ASK_AGAIN_AFTER))
     }
 
