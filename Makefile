@@ -12,7 +12,7 @@ test: tools
 
 test-node: tools
 	@scripts/tools.sh node >/dev/null
-	cargo --config "target.'cfg(unix)'.runner = '$(CURDIR)/scripts/sandbox.sh'" test --locked --test e2e -- --ignored
+	cargo --config "target.'cfg(unix)'.runner = '$(CURDIR)/scripts/each-in-sandbox.sh'" test --locked --test e2e
 
 bench: tools
 	cargo bench --locked --bench budgets -- $(ONLY)

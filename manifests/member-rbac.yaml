@@ -23,3 +23,16 @@ kind: ClusterRoleBinding
 metadata: {name: flagship-hub}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: flagship-hub}
 subjects: [{kind: ServiceAccount, name: flagship-hub, namespace: flagship-system}]
+---
+# Lets the credential renew itself.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: flagship-hub, namespace: flagship-system}
+rules:
+  - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [flagship-hub], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: flagship-hub, namespace: flagship-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: flagship-hub}
+subjects: [{kind: ServiceAccount, name: flagship-hub, namespace: flagship-system}]

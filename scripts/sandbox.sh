@@ -7,9 +7,9 @@ namespaces="--net --mount --pid --uts --ipc --fork --kill-child --mount-proc"
 
 case ${FLAGSHIP_SANDBOX:-outside} in
 outside)
-    for program in unshare ip containerd ctr runc busybox tmux; do
+    for program in unshare ip containerd ctr runc busybox tmux docker-registry; do
         command -v $program >/dev/null ||
-            { echo "error: $program is missing; install containerd runc busybox-static iproute2 tmux uidmap" >&2; exit 1; }
+            { echo "error: $program is missing; install containerd runc busybox-static iproute2 tmux uidmap docker-registry" >&2; exit 1; }
     done
     if [ "$(id -u)" != 0 ]; then
         FLAGSHIP_SANDBOX=inside exec unshare --map-root-user --map-auto $namespaces "$0" "$@"

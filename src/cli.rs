@@ -100,10 +100,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         }
         #[cfg(feature = "proxy")]
         Command::Local(arguments) => return local::run(arguments),
-        Command::Crds => {
-            let documents = crate::api::crds().iter().map(serde_saphyr::to_string).collect::<Result<Vec<_>, _>>()?;
-            print(&documents.join("---\n"))?;
-        }
+        Command::Crds => print(&daemon::crds()?)?,
         Command::Config(ConfigCommand::Check(sources)) => {
             sources.settings()?;
             print("the config is valid\n")?;

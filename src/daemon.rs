@@ -21,6 +21,14 @@ use crate::{
     supervisor::{Election, Leadership, ShutdownConfig, Supervisor},
 };
 
+/// Every CRD that this build owns, as YAML documents.
+pub fn crds() -> anyhow::Result<String> {
+    let documents = crate::api::crds().iter().map(serde_saphyr::to_string).collect::<Result<Vec<_>, _>>()?;
+    #[cfg(feature = "acr_pull")]
+    let documents = [documents, vec![crate::acr_pull::CRDS.to_owned()]].concat();
+    Ok(documents.join("---\n"))
+}
+
 /// Runs the daemon until it is told to stop. An error means that it could not start.
 pub async fn serve(config: Config) -> anyhow::Result<()> {
     let signals = Signals::listen()?;
@@ -39,6 +47,22 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     #[cfg(feature = "principal")]
     if config.principal.enabled {
         crate::principal::spawn(&config.principal, &hub, &mut supervisor, &leadership).await?;
+    }
+    #[cfg(feature = "acr_pull")]
+    if config.acr_pull.enabled {
+        crate::acr_pull::spawn(&config.acr_pull, &hub, &registry, &mut supervisor, &leadership)?;
+    }
+    #[cfg(feature = "csr_approver")]
+    if config.csr_approver.enabled {
+        crate::csr_approver::spawn(&config.csr_approver, &hub, &registry, &mut supervisor, &leadership)?;
+    }
+    #[cfg(feature = "gardener")]
+    if config.gardener.enabled {
+        crate::gardener::spawn(&config.gardener, &hub, &mut supervisor, &leadership).await?;
+    }
+    #[cfg(feature = "token_requestor")]
+    if config.token_requestor.enabled {
+        crate::token_requestor::spawn(&config.token_requestor, &hub, &registry, &mut supervisor, &leadership);
     }
     HubSource::new(&hub, &config.members, &registry).spawn(&mut supervisor, &leadership);
     let election = Election::new(&hub, &config.leader_election, leadership);

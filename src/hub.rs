@@ -54,14 +54,18 @@ impl Config {
 pub struct Hub {
     pub client: Client,
     pub namespace: String,
+    /// Whom the daemon trusts for the hub's API server, as PEM.
+    pub ca: String,
     selector: String,
 }
 
 impl Hub {
     /// Reads the credentials. The API server need not be up.
     pub async fn connect(config: &Config) -> anyhow::Result<Self> {
-        let client = client(config.kubeconfig.as_deref(), "hub.kubeconfig").await?;
-        Ok(Self { client, namespace: config.namespace.clone(), selector: config.selector.to_string() })
+        let access = client_config(config.kubeconfig.as_deref(), "hub.kubeconfig").await?;
+        let ca = crate::tls::to_pem(access.root_cert.iter().flatten());
+        let client = Client::try_from(access).context("cannot build a client for the hub")?;
+        Ok(Self { client, ca, namespace: config.namespace.clone(), selector: config.selector.to_string() })
     }
 
     /// A store of this installation's MemberClusters.
@@ -102,8 +106,12 @@ impl Hub {
     }
 }
 
-/// A client for the cluster that this process belongs to. `key` is the setting that chose `kubeconfig`.
+/// A client from a kubeconfig, or else for the cluster that this process belongs to. `key` is the setting that chose `kubeconfig`.
 pub async fn client(kubeconfig: Option<&Path>, key: &str) -> anyhow::Result<Client> {
+    Client::try_from(client_config(kubeconfig, key).await?).with_context(|| format!("cannot build a client from {key}"))
+}
+
+pub async fn client_config(kubeconfig: Option<&Path>, key: &str) -> anyhow::Result<kube::Config> {
     let mut config = match kubeconfig {
         Some(path) => from_kubeconfig(Kubeconfig::read_from(path))
             .await
@@ -118,7 +126,7 @@ pub async fn client(kubeconfig: Option<&Path>, key: &str) -> anyhow::Result<Clie
     // Callers have their own deadlines and retries; hidden ones would eat into those.
     config.default_retry = false;
     config.connect_timeout = Some(CALL_TIMEOUT);
-    Client::try_from(config).with_context(|| format!("cannot build a client from {key}"))
+    Ok(config)
 }
 
 async fn from_kubeconfig(read: Result<Kubeconfig, KubeconfigError>) -> anyhow::Result<kube::Config> {
@@ -150,6 +158,10 @@ impl CallError {
 
     pub fn unanswered(message: impl Into<String>) -> Self {
         Self { code: None, message: message.into() }
+    }
+
+    pub fn about(self, subject: impl std::fmt::Display) -> Self {
+        Self { message: format!("{subject}: {}", self.message), ..self }
     }
 
     /// Whether the same request may well succeed in a moment.

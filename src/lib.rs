@@ -8,12 +8,20 @@ pub mod cli;
 
 mod daemon;
 
+#[cfg(feature = "acr_pull")]
+mod acr_pull;
 #[cfg(feature = "agent")]
 mod agent;
+#[cfg(feature = "csr_approver")]
+mod csr_approver;
+#[cfg(feature = "gardener")]
+mod gardener;
 #[cfg(feature = "principal")]
 mod principal;
 #[cfg(feature = "proxy")]
 mod proxy;
+#[cfg(feature = "token_requestor")]
+mod token_requestor;
 
 #[cfg(feature = "argocd")]
 mod argocd;
@@ -32,6 +40,9 @@ mod store;
 mod api;
 mod backoff;
 mod errors;
+mod flights;
+mod jwt;
+mod kubeconfig;
 mod listener;
 mod selector;
 mod setting;

@@ -15,8 +15,10 @@ mod http2;
 mod kubeconfig_files;
 mod link;
 mod pool;
+pub mod runner;
 mod status;
 mod transport;
+pub mod web;
 
 use std::{collections::BTreeMap, fmt::Write, sync::Arc, time::Duration};
 
@@ -74,6 +76,8 @@ pub struct Member {
     pub identity: IdentityMapping,
     /// False for a member that only runs an agent, or is another one under a second name. It is in no view.
     pub is_routable: bool,
+    /// The Secret in `hub.namespace` that holds flagship's credential for it.
+    pub secret: Option<String>,
     pub link: Arc<Link>,
 }
 
@@ -110,11 +114,19 @@ impl Registry {
 
     pub fn render_metrics(&self) -> String {
         let mut text = "# TYPE flagship_member_up gauge\n".to_owned();
+        let mut expiries = "# TYPE flagship_member_credential_expiry_timestamp_seconds gauge\n".to_owned();
         for member in self.fleet().unwrap_or_default().values().filter(|member| member.is_routable) {
             let is_up = matches!(member.link.health(), Health::Ready { .. });
             let _ = writeln!(text, "flagship_member_up{{member=\"{}\"}} {}", member.name, u8::from(is_up));
+            if let Some(at) = member.link.credential_expires().map(|at| at.as_second()) {
+                let _ = writeln!(
+                    expiries,
+                    "flagship_member_credential_expiry_timestamp_seconds{{member=\"{}\"}} {at}",
+                    member.name
+                );
+            }
         }
-        text
+        text + &expiries
     }
 }
 
@@ -126,6 +138,7 @@ pub fn fleet_of(names: &[&str]) -> Fleet {
         labels: BTreeMap::new(),
         identity: IdentityMapping::default(),
         is_routable: true,
+        secret: None,
         link: Link::new(String::new(), Box::new(Failure::new("Unreachable", "it is made up"))),
     };
     names.iter().map(|&name| (name.to_owned(), Arc::new(member(name)))).collect()

@@ -144,6 +144,9 @@ impl Principal {
                     self.sessions.all().iter().for_each(|session| session.close_unless_admitted(self));
                 }
                 _ if Stores::is_of_kind(kind, object) => {
+                    if kind == Kind::AppProject && object.is_terminating() {
+                        self.janitor.mark(Chore::Project(object.key()));
+                    }
                     // Repositories go where their project goes.
                     let follows = |secret: &Object| routing::project_of(secret).as_ref() == Some(&item.1.name);
                     let mut items = if kind == Kind::AppProject {

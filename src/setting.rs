@@ -22,6 +22,11 @@ pub fn require(holds: bool, key: &str, problem: &str) -> Result<(), Invalid> {
     if holds { Ok(()) } else { Err(Invalid { key: key.to_owned(), problem: problem.to_owned() }) }
 }
 
+/// Files a problem under `key`.
+pub fn invalid(key: String) -> impl FnOnce(String) -> Invalid {
+    |problem| Invalid { key, problem }
+}
+
 /// A config value that is never printed.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(transparent)]

@@ -2,14 +2,18 @@
 //!
 //! Objects are dynamic: fields that flagship does not know survive a write, and no object can fail to decode.
 
+mod events;
 mod object;
 
-use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
 
 use futures::StreamExt;
 use kube::{
     Api, Client,
-    api::{ApiResource, DeleteParams, GroupVersionKind, Patch, PatchParams, PostParams, Preconditions, TypeMeta},
+    api::{
+        ApiResource, DeleteParams, GroupVersionKind, ListParams, Patch, PatchParams, PostParams, Preconditions,
+        TypeMeta,
+    },
     runtime::watcher::{self, Event},
 };
 pub use object::{Key, Object, ObjectExt, set};
@@ -45,11 +49,11 @@ pub struct Store {
 
 #[derive(Default)]
 struct State {
-    watched: HashMap<Key, Arc<Object>>,
+    watched: BTreeMap<Key, Arc<Object>>,
     /// How far the watch has come. `None` while there is none.
     position: Option<u64>,
     /// Our own writes, until the watch has passed them, so that work never acts on what it has just changed.
-    written: HashMap<Key, Arc<Object>>,
+    written: BTreeMap<Key, Arc<Object>>,
 }
 
 impl Store {
@@ -85,6 +89,15 @@ impl Store {
         watched.chain(&state.written).map(|(_, object)| object).filter(|object| wanted(object)).cloned().collect()
     }
 
+    pub fn in_namespace(&self, namespace: &str) -> Vec<Arc<Object>> {
+        let (state, start) = (self.state.read(), Key::new(namespace, ""));
+        let within = |objects| {
+            BTreeMap::<Key, Arc<Object>>::range(objects, &start..).take_while(|(key, _)| key.namespace == namespace)
+        };
+        let watched = within(&state.watched).filter(|(key, _)| !state.written.contains_key(key));
+        watched.chain(within(&state.written)).map(|(_, object)| object.clone()).collect()
+    }
+
     pub fn waiting_for(&self) -> Option<String> {
         self.waiting_for.borrow().clone()
     }
@@ -99,7 +112,7 @@ impl Store {
     pub async fn run(&self, changed: impl Fn(Option<&Object>, Option<&Object>) + Send) -> Infallible {
         let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
         let watch = || watcher::watcher(self.api(&self.namespace), self.filter.clone()).boxed();
-        let (mut events, mut relisted, mut last_problem) = (watch(), HashMap::new(), String::new());
+        let (mut events, mut relisted, mut last_problem) = (watch(), BTreeMap::new(), String::new());
         loop {
             let (object, is_deleted) = match events.next().await {
                 Some(Ok(Event::Apply(object))) => (trimmed(object), false),
@@ -125,9 +138,9 @@ impl Store {
         }
     }
 
-    fn replace_all(&self, listed: HashMap<Key, Arc<Object>>, changed: &impl Fn(Option<&Object>, Option<&Object>)) {
+    fn replace_all(&self, listed: BTreeMap<Key, Arc<Object>>, changed: &impl Fn(Option<&Object>, Option<&Object>)) {
         let position = Some(listed.values().map(|object| revision(object)).max().unwrap_or_default());
-        let fresh = State { watched: listed.clone(), position, written: HashMap::new() };
+        let fresh = State { watched: listed.clone(), position, written: BTreeMap::new() };
         let State { watched: mut before, written, .. } = std::mem::replace(&mut *self.state.write(), fresh);
         before.extend(written);
         self.waiting_for.send_replace(None);
@@ -179,6 +192,17 @@ impl Store {
         }
     }
 
+    /// Lists from the API server, not from the copy.
+    pub async fn search(&self, namespace: &str, labels: &str) -> Result<Vec<Object>, CallError> {
+        Ok(call(self.api_for(&Key::new(namespace, "any"))?.list(&ListParams::default().labels(labels))).await?.items)
+    }
+
+    pub async fn replace_subresource(&self, subresource: &str, object: Object) -> Result<Arc<Object>, CallError> {
+        let key = object.key();
+        let (api, object) = (self.api_for(&key)?, self.addressed(object, &key));
+        Ok(self.remember(call(api.replace_subresource(subresource, &key.name, &PostParams::default(), &object)).await?))
+    }
+
     /// Writes what `decide` makes of the object, unless that is `None` or no change. If the object turns out to be
     /// other than it was shown, `decide` is asked again. Returns the object as it now is.
     pub async fn write(
@@ -220,6 +244,16 @@ impl Store {
             Ok(wanted)
         };
         self.write(key, decide).await
+    }
+
+    /// Like [`edit`](Self::edit), but an object that does not exist is made from a blank one.
+    pub async fn ensure(&self, key: &Key, mut edit: impl FnMut(&mut Object) + Send) -> Result<Arc<Object>, CallError> {
+        let decide = |current: Option<&Object>| {
+            let mut wanted = current.cloned().unwrap_or_else(|| key.blank());
+            edit(&mut wanted);
+            Ok(Some(wanted))
+        };
+        Ok(self.write(key, decide).await?.unwrap_or_else(|| key.blank().into()))
     }
 
     /// Merges `status` into the status subresource, provided that the object is still as it was read.

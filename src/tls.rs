@@ -44,6 +44,16 @@ pub fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, PemError
     }
 }
 
+pub fn to_pem(certificates: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
+    let blocks: Vec<_> = certificates.into_iter().map(|der| pem::Pem::new("CERTIFICATE", der.as_ref())).collect();
+    pem::encode_many_config(&blocks, pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF))
+}
+
+/// When a certificate ends.
+pub fn expiry(certificate: &[u8]) -> Option<jiff::Timestamp> {
+    jiff::Timestamp::from_second(X509Certificate::from_der(certificate).ok()?.1.validity().not_after.timestamp()).ok()
+}
+
 /// A certificate chain and the key that belongs to it.
 pub fn key_pair(chain_pem: &[u8], key_pem: &[u8]) -> Result<Arc<CertifiedKey>, PemError> {
     let chain = certificates(chain_pem)?;

@@ -26,6 +26,11 @@ const LONGEST_SLEEP: Duration = Duration::from_hours(1);
 /// When a key needs work again although nothing has marked it.
 pub type Revisit = Option<Duration>;
 
+/// The time from now until `at`, which is never zero.
+pub fn until(at: jiff::Timestamp) -> Duration {
+    Duration::try_from(at.duration_since(jiff::Timestamp::now())).unwrap_or_default() + Duration::from_millis(50)
+}
+
 pub struct Queue<K> {
     state: Mutex<State<K>>,
     marked: Notify,

@@ -67,7 +67,7 @@ impl Agent {
                 }
                 (None, None) => return Ok(None),
             };
-            wish.copy.iter().for_each(|copy| copies::conform(&mut object, copy, wish.is_fresh));
+            wish.copy.iter().for_each(|copy| copies::conform(*kind, &mut object, copy, wish.is_fresh));
             let original =
                 if self.is_managed() { object.annotation(argocd::SOURCE_UID) } else { object.metadata.uid.as_deref() };
             if *kind == Kind::Application
@@ -93,7 +93,9 @@ impl Agent {
     async fn delete(&self, Item(kind, key): &Item, finalizers: Option<&[String]>) -> Result<(), CallError> {
         let (store, is_copy) = (self.stores.of(*kind), |object: &Object| copies::is_copy(object, self.argocd()));
         let prepare = |object: &mut Object| {
-            if let Some(finalizers) = finalizers.filter(|_| is_copy(object)) {
+            if is_copy(object) && object.annotation(copies::ADOPTED).is_some() {
+                [copies::ADOPTED, argocd::SOURCE_UID].into_iter().for_each(|name| object.set_annotation(name, None));
+            } else if let Some(finalizers) = finalizers.filter(|_| is_copy(object)) {
                 copies::set_pruning(object, finalizers);
             }
         };

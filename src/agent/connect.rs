@@ -2,7 +2,6 @@
 
 use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
 
-use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use futures::Stream;
 use http::Uri;
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -63,11 +62,8 @@ impl Credentials {
         let url = url
             .ok_or_else(|| invalid("principal.url", "must be https://HOST[:PORT], or http:// behind a mesh".into()))?;
 
-        let roots = read("principal.ca_file", principal.ca_file.as_deref())?.map(|pem| tls::certificates(&pem));
-        let trust = roots
-            .transpose()
-            .map_err(|error| invalid("principal.ca_file", error.to_string()))?
-            .map_or(Trust::System, Trust::Roots);
+        let trust =
+            Trust::from_file(principal.ca_file.as_deref()).map_err(|problem| invalid("principal.ca_file", problem))?;
         let pair =
             read("auth.cert_file", auth.cert_file.as_deref())?.zip(read("auth.key_file", auth.key_file.as_deref())?);
         let certificate = pair.map(|(chain, key)| tls::key_pair(&chain, &key)).transpose();
@@ -159,6 +155,6 @@ pub async fn subscribe(
 }
 
 fn name_in(token: &str) -> Option<String> {
-    let claims: Value = serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?).ok()?;
+    let claims = crate::jwt::claims(token);
     Some(serde_json::from_str::<Value>(claims["sub"].as_str()?).ok()?["clientID"].as_str()?.to_owned())
 }

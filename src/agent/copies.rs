@@ -13,8 +13,10 @@ use crate::{
 };
 
 const ADOPTION_POLICY: &str = "argocd.argoproj.io/adoption-policy";
+/// On a project or keys that the member had before. The hub may give those back, but not delete them.
+pub const ADOPTED: &str = "flagship.dev/adopted";
 /// Written on the member, and kept whatever the hub's object has.
-const LOCAL_ANNOTATIONS: [&str; 4] = [REFRESH, NOTIFIED, operation::STARTED, "argocd.argoproj.io/hydrate"];
+const LOCAL_ANNOTATIONS: [&str; 5] = [ADOPTED, REFRESH, NOTIFIED, operation::STARTED, "argocd.argoproj.io/hydrate"];
 /// The one that users set. Argo CD adds and removes its others itself, and would fight over them.
 const PRUNING_FINALIZER: &str = "resources-finalizer.argocd.argoproj.io";
 
@@ -53,6 +55,9 @@ pub fn obstacle(kind: Kind, local: Option<&Object>, wish: &Wish, config: &ArgoCo
         Kind::Application if !(policy && wish.may_adopt) => {
             Some("the member has its own Application of that name, and the adoption policy is never")
         }
+        Kind::AppProject if !policy => {
+            Some("the member has its own project of that name, and the adoption policy is never")
+        }
         Kind::Repository => Some("the member has its own Secret of that name"),
         // Argo CD is installed with an empty one.
         Kind::GpgKey if local.data["data"].as_object().is_some_and(|keys| !keys.is_empty()) => {
@@ -63,7 +68,10 @@ pub fn obstacle(kind: Kind, local: Option<&Object>, wish: &Wish, config: &ArgoCo
 }
 
 /// Updates in place whatever the UIDs say, since deleting to recreate could prune workloads.
-pub fn conform(local: &mut Object, copy: &Object, is_fresh: bool) {
+pub fn conform(kind: Kind, local: &mut Object, copy: &Object, is_fresh: bool) {
+    if kind != Kind::Application && local.uid().is_some() && local.annotation(SOURCE_UID).is_none() {
+        local.set_annotation(ADOPTED, Some("true"));
+    }
     // Between events, what the member's controllers add is left alone, so that nobody fights.
     if is_fresh {
         local.labels_mut().clear();
@@ -72,9 +80,47 @@ pub fn conform(local: &mut Object, copy: &Object, is_fresh: bool) {
     local.labels_mut().extend(copy.labels().clone());
     local.annotations_mut().extend(copy.annotations().clone());
     set_pruning(local, copy.finalizers());
-    let kept = ["status", "operation"].map(|field| (field, local.data[field].clone()));
+    let mut kept = vec![("status", local.data["status"].clone()), ("operation", local.data["operation"].clone())];
+    if kind == Kind::Application && normalized(&local.data["spec"]) == normalized(&copy.data["spec"]) {
+        kept.push(("spec", local.data["spec"].clone()));
+    }
     local.data = copy.data.clone();
     kept.into_iter().for_each(|(field, value)| set(&mut local.data, &[field], value));
+}
+
+/// Argo CD's controller rewrites a spec without the settings that say nothing. Undoing that would never end.
+fn normalized(spec: &Value) -> Value {
+    fn says_something(value: &mut Value) -> bool {
+        match value {
+            Value::Object(fields) => {
+                fields.retain(|_, field| says_something(field));
+                !fields.is_empty()
+            }
+            other => {
+                !other.is_null()
+                    && *other != false
+                    && *other != ""
+                    && other.as_array().is_none_or(|all| !all.is_empty())
+            }
+        }
+    }
+    let mut spec = spec.clone();
+    let sources = (0..spec["sources"].as_array().map_or(0, Vec::len)).map(|index| format!("/sources/{index}"));
+    for source in sources.chain(["/source".to_owned()]) {
+        if let Some(Value::Object(fields)) = spec.pointer_mut(&source) {
+            fields.retain(|name, field| {
+                !matches!(name.as_str(), "directory" | "helm" | "kustomize") || says_something(field)
+            });
+        }
+    }
+    // An empty `automated` does say something: it turns automatic syncs on.
+    if spec["syncPolicy"]["automated"].is_null() && !says_something(&mut spec["syncPolicy"].clone()) {
+        set(&mut spec, &["syncPolicy"], Value::Null);
+    }
+    if spec["project"].as_str().is_none_or(str::is_empty) {
+        set(&mut spec, &["project"], "default");
+    }
+    spec
 }
 
 pub fn set_pruning(local: &mut Object, wanted: &[String]) {

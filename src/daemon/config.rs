@@ -20,6 +20,22 @@ pub struct Config {
     pub leader_election: ElectionConfig,
     pub shutdown: ShutdownConfig,
     pub members: members::Config,
+    #[cfg(feature = "acr_pull")]
+    pub acr_pull: crate::acr_pull::Config,
+    #[cfg(not(feature = "acr_pull"))]
+    pub acr_pull: compiled_out::CompiledOut,
+    #[cfg(feature = "csr_approver")]
+    pub csr_approver: crate::csr_approver::Config,
+    #[cfg(not(feature = "csr_approver"))]
+    pub csr_approver: compiled_out::CompiledOut,
+    #[cfg(feature = "gardener")]
+    pub gardener: crate::gardener::Config,
+    #[cfg(not(feature = "gardener"))]
+    pub gardener: compiled_out::CompiledOut,
+    #[cfg(feature = "token_requestor")]
+    pub token_requestor: crate::token_requestor::Config,
+    #[cfg(not(feature = "token_requestor"))]
+    pub token_requestor: compiled_out::CompiledOut,
     #[cfg(feature = "principal")]
     pub principal: crate::principal::Config,
     #[cfg(not(feature = "principal"))]
@@ -41,6 +57,10 @@ impl Config {
         self.log.validate()?;
         self.leader_election.validate()?;
         self.members.validate()?;
+        self.acr_pull.validate("acr_pull")?;
+        self.csr_approver.validate("csr_approver")?;
+        self.gardener.validate("gardener")?;
+        self.token_requestor.validate("token_requestor")?;
         self.principal.validate("principal")?;
         self.proxy.validate("proxy")
     }

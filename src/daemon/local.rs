@@ -55,7 +55,7 @@ pub async fn run(
     let wanted = |context: &str| patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(context));
     let source = KubeconfigSource::publish(&kubeconfig, wanted, &[ALL, QUALIFIED_VIEW], &config.members, &registry);
     let access = proxy::spawn_local(&config.proxy, &registry, &mut supervisor).await?;
-    let written = PrivateFile::write(options.write_kubeconfig, &render(&access, &source.members)?)?;
+    let written = PrivateFile::write(options.write_kubeconfig, &render(&access, &source.members))?;
     if options.command.is_empty() {
         announce(written.path(), &source.members);
     }
@@ -104,7 +104,7 @@ async fn run_command(
     }
 }
 
-fn render(access: &LocalAccess, members: &[LocalMember]) -> anyhow::Result<String> {
+fn render(access: &LocalAccess, members: &[LocalMember]) -> String {
     let views = [(ALL, "/clusters/*".to_owned(), None), (QUALIFIED_VIEW, format!("/views/{QUALIFIED_VIEW}"), None)];
     let members =
         members.iter().map(|it| (it.name.as_str(), format!("/clusters/{}", it.name), it.namespace.as_deref()));
@@ -120,8 +120,7 @@ fn render(access: &LocalAccess, members: &[LocalMember]) -> anyhow::Result<Strin
         "apiVersion": "v1", "kind": "Config", "current-context": ALL, "clusters": clusters, "contexts": contexts,
         "users": [{"name": USER, "user": {"token": access.token}}],
     });
-    // Folded, a long token or certificate would gain line breaks.
-    Ok(serde_saphyr::to_string_with_options(&kubeconfig, serde_saphyr::ser_options! { prefer_block_scalars: false })?)
+    crate::kubeconfig::yaml(&kubeconfig)
 }
 
 /// A file that only its owner could ever read.

@@ -12,7 +12,10 @@ use super::{
     endpoint::{Credential, Endpoint},
     pool::Pool,
 };
-use crate::kube_http::{Request, Response, headers::IMPERSONATE_USER};
+use crate::{
+    kube_http::{Request, Response, headers::IMPERSONATE_USER},
+    tls::{self, Trust},
+};
 
 /// Where the credential for each request comes from.
 pub trait Login: Send + Sync {
@@ -20,11 +23,22 @@ pub trait Login: Send + Sync {
 
     /// The server answered 401.
     fn rejected(&self) {}
+
+    fn expires(&self) -> Option<jiff::Timestamp> {
+        None
+    }
 }
 
 impl Login for Arc<Credential> {
     async fn credential(&self) -> Result<Arc<Credential>, Failure> {
         Ok(self.clone())
+    }
+
+    fn expires(&self) -> Option<jiff::Timestamp> {
+        match self.headers.get(header::AUTHORIZATION) {
+            Some(bearer) => crate::jwt::expiry(bearer.to_str().ok()?),
+            None => tls::expiry(self.certificate.as_ref()?.cert.first()?),
+        }
     }
 }
 
@@ -90,5 +104,17 @@ impl<L: Login> Transport for Direct<L> {
 
     fn log_in(&self) -> BoxFuture<'_, Result<(), Failure>> {
         Box::pin(async { self.login.credential().await.map(drop) })
+    }
+
+    fn ca(&self) -> String {
+        if let Trust::Roots(roots) = &self.pool.load().dialer.endpoint.trust {
+            tls::to_pem(roots)
+        } else {
+            String::new()
+        }
+    }
+
+    fn expires(&self) -> Option<jiff::Timestamp> {
+        self.login.expires()
     }
 }

@@ -123,6 +123,7 @@ impl HubSource {
                 labels: object.labels().clone(),
                 identity: spec.and_then(|spec| spec.identity.clone()).unwrap_or_default(),
                 is_routable: !spec.is_some_and(is_agent_only),
+                secret: spec.and_then(|spec| Some(spec.secret_ref.as_ref()?.name.clone())),
                 link: link.clone(),
             };
             fleet.insert(name.clone(), Arc::new(member));

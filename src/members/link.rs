@@ -92,6 +92,25 @@ impl Link {
         self.transport.load_full().log_in().await
     }
 
+    pub fn ca(&self) -> String {
+        self.transport.load().ca()
+    }
+
+    pub fn credential_expires(&self) -> Option<jiff::Timestamp> {
+        self.transport.load().expires()
+    }
+
+    /// A client that acts as flagship's own account on the member.
+    pub fn client(self: &Arc<Self>) -> kube::Client {
+        let link = self.clone();
+        let send = move |mut request: http::Request<kube::client::Body>| {
+            request.headers_mut().insert(http::header::USER_AGENT, http::HeaderValue::from_static("flagship"));
+            let link = link.clone();
+            async move { link.send(request.map(Body::new)).await }
+        };
+        kube::Client::new(tower::service_fn(send), "default")
+    }
+
     /// The reply's body fails if the link closes before its end.
     pub async fn send(&self, request: Request) -> Result<Response, Failure> {
         let transport = self.transport.load_full();
@@ -162,6 +181,13 @@ impl Link {
             // A throttled probe must not make the cluster look like another one.
             (Ok(Health::Ready { version, cluster_uid: None }), Health::Ready { cluster_uid, .. }) => {
                 Health::Ready { version, cluster_uid }
+            }
+            (Err(Failure { reason: "Unauthorized", .. }), _)
+                if let Some(at) = transport.expires().filter(|&at| at <= jiff::Timestamp::now()) =>
+            {
+                let problem =
+                    format!("the credential that flagship holds for it expired at {at}; run `flagship join` again");
+                Health::Down(Failure::new("CredentialExpired", problem))
             }
             (outcome, _) => outcome.unwrap_or_else(Health::Down),
         }

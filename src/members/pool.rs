@@ -137,14 +137,14 @@ impl Pool {
     }
 }
 
-async fn handshake_http1(io: Box<dyn Io>) -> Result<http1::SendRequest<Body>, Failure> {
+pub async fn handshake_http1(io: Box<dyn Io>) -> Result<http1::SendRequest<Body>, Failure> {
     let (sender, connection) = http1::handshake(TokioIo::new(io)).await.map_err(lost)?;
     tokio::spawn(connection.with_upgrades());
     Ok(sender)
 }
 
 /// HTTP/1.1 names the server in `Host`, where HTTP/2 has it in the URL.
-fn origin_form(mut request: Request) -> Request {
+pub fn origin_form(mut request: Request) -> Request {
     let url = std::mem::take(request.uri_mut()).into_parts();
     if let Some(host) = url.authority.and_then(|authority| HeaderValue::from_str(authority.as_str()).ok()) {
         request.headers_mut().insert(header::HOST, host);
@@ -153,6 +153,6 @@ fn origin_form(mut request: Request) -> Request {
     request
 }
 
-fn lost(error: impl std::error::Error + 'static) -> Failure {
+pub fn lost(error: impl std::error::Error + 'static) -> Failure {
     Failure::unreachable("the connection failed", &error)
 }

@@ -25,6 +25,16 @@ pub trait Transport: Send + Sync {
 
     /// Obtains the credential if that takes work, so that callers can keep it out of their deadlines.
     fn log_in(&self) -> BoxFuture<'_, Result<(), Failure>>;
+
+    /// The authorities that vouch for the API server, as PEM. Empty if they are the system's.
+    fn ca(&self) -> String {
+        String::new()
+    }
+
+    /// When flagship's credential ends, if it says.
+    fn expires(&self) -> Option<jiff::Timestamp> {
+        None
+    }
 }
 
 /// A member that is set up wrongly fails every request with the reason.

@@ -160,9 +160,8 @@ impl Config {
 
         if self.enabled {
             tls.serving().validate(&format!("{section}.tls"))?;
-            let invalid = |key: &'static str| move |problem| Invalid { key: format!("{section}.{key}"), problem };
-            auth::open_client_ca(self).map_err(invalid("tls.client_ca_file"))?;
-            auth::open_passwords(self).map_err(invalid("auth.userpass_file"))?;
+            auth::open_client_ca(self).map_err(setting::invalid(format!("{section}.tls.client_ca_file")))?;
+            auth::open_passwords(self).map_err(setting::invalid(format!("{section}.auth.userpass_file")))?;
         }
         Ok(())
     }

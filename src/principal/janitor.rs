@@ -21,18 +21,22 @@ use crate::{
 /// How long the agents of a replica that died get to reconnect, before their status stops saying that they are connected.
 const TIME_TO_RECONNECT: Duration = Duration::from_secs(15);
 
+const PROJECT_RECHECK: Duration = Duration::from_secs(10);
+
 #[derive(Clone, Eq, Hash, PartialEq)]
 pub enum Chore {
     /// Keep its cluster Secret, and look at what it holds.
     Agent(String),
     Finalizers(Key),
+    /// One that is terminating.
+    Project(Key),
 }
 
 impl fmt::Display for Chore {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Agent(name) => write!(out, "cluster Secret of {name}"),
-            Self::Finalizers(key) => write!(out, "finalizers of {key}"),
+            Self::Finalizers(key) | Self::Project(key) => write!(out, "finalizers of {key}"),
         }
     }
 }
@@ -67,9 +71,11 @@ pub async fn run(principal: Arc<Principal>) -> anyhow::Result<Infallible> {
         .chain(secrets.iter().filter_map(|it| it.label(AGENT_LABEL).map(str::to_owned)));
     agents.for_each(|name| janitor.mark(Chore::Agent(name)));
     stores.applications.all().iter().for_each(|app| janitor.mark(Chore::Finalizers(app.key())));
+    stores.projects.matching(Object::is_terminating).iter().for_each(|it| janitor.mark(Chore::Project(it.key())));
 
     let work = async |chore| match chore {
         Chore::Agent(name) => principal.tend_agent(&name).await,
+        Chore::Project(key) => principal.release_project(&key).await,
         Chore::Finalizers(key) => principal.release_finalizers(&key).await,
     };
     Ok(tokio::join!(janitor.chores.run(8, work), principal.doubt_other_replicas(members)).0)
@@ -121,8 +127,26 @@ impl Principal {
             };
             let void: Vec<String> = routing::holders(app).filter(is_void).map(routing::finalizer).collect();
             void.iter().for_each(|finalizer| app.set_finalizer(finalizer, false));
+            if !void.is_empty() && self.routing.addressee(app).is_some() {
+                routing::finish_deletion(app);
+            }
         };
         self.stores.applications.edit(key, release).await.map(|_| None)
+    }
+
+    /// As Argo CD's controller would, which the hub does not have: once no Application uses the project.
+    async fn release_project(&self, key: &Key) -> Result<Revisit, CallError> {
+        if let Some(waiting_for) = self.stores.applications.waiting_for() {
+            return Err(CallError::unanswered(format!("waiting for {waiting_for}")));
+        } else if !self
+            .stores
+            .applications
+            .matching(|app| self.routing.allows(&app.key().namespace) && app.text("/spec/project") == key.name)
+            .is_empty()
+        {
+            return Ok(self.stores.projects.get(key).map(|_| PROJECT_RECHECK));
+        }
+        self.stores.projects.edit(key, routing::finish_deletion).await.map(|_| None)
     }
 
     /// A replica that died could not say that its agents are gone. One that lives contradicts this at once.

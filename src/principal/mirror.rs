@@ -8,9 +8,16 @@ use crate::{
     store::{Object, ObjectExt, set},
 };
 
+/// Names the agent whose object this shows. It stays a mirror, and goes down to nobody, if that agent changes its mode.
+pub const MIRROR_OF: &str = "flagship.dev/mirror-of";
+
 /// Whether a hub object is this agent's to change. Names alone cannot tell: `a-b-c` could be agent `a`'s project `b-c`,
 /// agent `a-b`'s project `c`, or the hub's own.
 pub fn belongs_to(kind: Kind, object: &Object, agent: &str) -> bool {
+    if let Some(owner) = object.annotation(MIRROR_OF) {
+        return owner == agent;
+    }
+    // One that upstream wrote.
     let is_in_its_namespace = match kind {
         Kind::Application => object.metadata.namespace.as_deref() == Some(agent),
         _ => object.list("/spec/sourceNamespaces") == [agent],
@@ -25,6 +32,7 @@ pub fn reflect(kind: Kind, mirror: &mut Object, source: &Object, agent: &str, cl
     mirror.metadata.annotations = source.metadata.annotations.clone();
     mirror.metadata.finalizers = source.metadata.finalizers.clone();
     mirror.set_annotation(SOURCE_UID, Some(&source.uid().unwrap_or_default()));
+    mirror.set_annotation(MIRROR_OF, Some(agent));
     for own in [NOTIFIED, REFRESH] {
         mirror.set_annotation(own, before.annotation(own));
     }

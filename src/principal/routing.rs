@@ -4,7 +4,7 @@ use fast_glob::glob_match;
 use kube::ResourceExt;
 use serde_json::Value;
 
-use super::Config;
+use super::{Config, mirror::MIRROR_OF};
 use crate::{
     argocd::{self, Mapping, REFRESH, SOURCE_UID},
     setting::{Labels, Patterns},
@@ -24,6 +24,14 @@ pub fn finalizer(agent: &str) -> String {
 /// The agents that may have a copy.
 pub fn holders(app: &Object) -> impl Iterator<Item = &str> {
     app.finalizers().iter().filter_map(|name| name.strip_prefix(FINALIZER_PREFIX))
+}
+
+/// No controller on the hub handles Argo CD's finalizers, so they go when the last agent has let go. Not before: they tell
+/// an agent that is still to hear of the deletion whether to prune.
+pub fn finish_deletion(app: &mut Object) {
+    if app.is_terminating() && holders(app).next().is_none() {
+        app.finalizers_mut().retain(|name| !argocd::is_argo_finalizer(name));
+    }
 }
 
 pub fn project_of(repository: &Object) -> Option<String> {
@@ -64,7 +72,9 @@ impl Routing {
     /// The agent that an Application is for, whether or not there is one of that name.
     pub fn addressee<'a>(&self, app: &'a Object) -> Option<&'a str> {
         let namespace =
-            app.metadata.namespace.as_deref().filter(|namespace| self.allows(namespace) && self.selects(app))?;
+            app.metadata.namespace.as_deref().filter(|namespace| {
+                self.allows(namespace) && self.selects(app) && app.annotation(MIRROR_OF).is_none()
+            })?;
         match self.mapping {
             Mapping::Namespace => Some(namespace),
             Mapping::Destination => {

@@ -138,14 +138,12 @@ async fn prepare(principal: &Principal, Login { agent, .. }: &Login) -> Result<S
     let (key, id) = (Key::new(&config.argocd_namespace, IDENTITY.0), |it: &Object| {
         it.text(&format!("/data/{}", IDENTITY.1)).to_owned()
     });
-    let with_id = |current: Option<&Object>| {
-        let mut identity = current.cloned().unwrap_or_else(|| key.blank());
-        if id(&identity).is_empty() {
+    let with_id = |identity: &mut Object| {
+        if id(identity).is_empty() {
             set(&mut identity.data, &["data", IDENTITY.1], unique_id());
         }
-        Ok(Some(identity))
     };
-    Ok(principal.stores.config_maps.write(&key, with_id).await?.map(|identity| id(&identity)).unwrap_or_default())
+    Ok(id(&*principal.stores.config_maps.ensure(&key, with_id).await?))
 }
 
 impl Session {

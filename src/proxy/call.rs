@@ -181,7 +181,7 @@ pub fn vetted(response: Response) -> Result<Response, ApiError> {
 impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
         match failure.reason {
-            "Unauthorized" => Self::bad_gateway(failure.message),
+            "Unauthorized" | "CredentialExpired" => Self::bad_gateway(failure.message),
             _ => Self::unavailable(failure.message),
         }
     }

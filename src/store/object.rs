@@ -1,10 +1,12 @@
 //! Reading and changing objects whose shape nobody has checked.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use kube::{ResourceExt, api::DynamicObject};
 use serde_json::{Map, Value};
+
+const KEPT_LABELS: &str = "flagship.dev/kept-labels";
 
 pub type Object = DynamicObject;
 
@@ -51,12 +53,19 @@ pub fn set(value: &mut Value, path: &[&str], new: impl Into<Value>) {
     }
 }
 
+/// `Value::pointer` allocates for each step, to undo escapes that no field here has.
+fn find<'a>(value: &'a Value, pointer: &str) -> Option<&'a Value> {
+    pointer.split('/').skip(1).try_fold(value, |value, key| value.get(key))
+}
+
 pub trait ObjectExt {
     fn key(&self) -> Key;
     fn label(&self, key: &str) -> Option<&str>;
     fn annotation(&self, key: &str) -> Option<&str>;
     /// `None` removes it.
     fn set_annotation(&mut self, key: &str, value: Option<&str>);
+    /// Sets labels, and removes those that an earlier call set and this one does not. Others' labels stay.
+    fn keep_labels(&mut self, wanted: &BTreeMap<String, String>);
     fn has_finalizer(&self, name: &str) -> bool;
     /// A finalizer is not added to an object that is terminating, which the server would refuse.
     fn set_finalizer(&mut self, name: &str, is_held: bool);
@@ -90,6 +99,13 @@ impl ObjectExt for Object {
         };
     }
 
+    fn keep_labels(&mut self, wanted: &BTreeMap<String, String>) {
+        let earlier = self.annotation(KEPT_LABELS).unwrap_or_default().to_owned();
+        self.labels_mut().retain(|key, _| earlier.split(',').all(|ours| ours != key));
+        self.labels_mut().extend(wanted.clone());
+        self.set_annotation(KEPT_LABELS, Some(&wanted.keys().cloned().collect::<Vec<_>>().join(",")));
+    }
+
     fn has_finalizer(&self, name: &str) -> bool {
         self.finalizers().iter().any(|held| held == name)
     }
@@ -107,11 +123,11 @@ impl ObjectExt for Object {
     }
 
     fn text(&self, pointer: &str) -> &str {
-        self.data.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
+        find(&self.data, pointer).and_then(Value::as_str).unwrap_or_default()
     }
 
     fn list(&self, pointer: &str) -> &[Value] {
-        self.data.pointer(pointer).and_then(Value::as_array).map_or(&[], Vec::as_slice)
+        find(&self.data, pointer).and_then(Value::as_array).map_or(&[], Vec::as_slice)
     }
 
     fn secret(&self, key: &str) -> Option<Vec<u8>> {

@@ -27,6 +27,15 @@ pub enum Trust {
     Anyone,
 }
 
+impl Trust {
+    /// The certificates in a file, or without one the system's.
+    pub fn from_file(path: Option<&std::path::Path>) -> Result<Self, String> {
+        let Some(path) = path else { return Ok(Self::System) };
+        let pem = std::fs::read(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+        super::certificates(&pem).map(Self::Roots).map_err(|error| format!("{}: {error}", path.display()))
+    }
+}
+
 pub fn client_config(
     trust: &Trust,
     certificate: Option<Arc<CertifiedKey>>,

@@ -18,7 +18,7 @@ use testbed::{
 };
 use tokio::sync::OnceCell;
 
-use crate::world::{DAEMON_ACCOUNT, MEMBERS, Site, Stage, flagship, servers};
+use crate::world::{DAEMON_ACCOUNT, MEMBERS, Site, Stage, flagship, linger, servers};
 
 const AGENT_ACCOUNT: &str = "system:serviceaccount:argocd:flagship-agent";
 const SOURCE_UID: &str = "argocd.argoproj.io/source-uid";
@@ -229,11 +229,6 @@ fn has_health(status: &str) -> impl Fn(&Value) -> bool {
 
 fn sync_request(revision: &str) -> Value {
     json!({"operation": {"sync": {"revision": revision}}})
-}
-
-/// Time enough for something that must not happen to happen.
-async fn linger() {
-    tokio::time::sleep(std::time::Duration::from_millis(1500)).await;
 }
 
 /// Makes a test for our agent and one for a stock agent out of each function that takes a [`Make`].

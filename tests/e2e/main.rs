@@ -2,10 +2,14 @@
 //!
 //! Tests that need the real kubelet are marked `ignore` and run by `make test-node`.
 
+mod acr_pull;
 mod argocd;
 mod cli;
+mod csr_approver;
 mod daemon;
+mod gardener;
 mod members;
 mod proxy;
+mod token_requestor;
 mod tools;
 mod world;

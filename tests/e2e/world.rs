@@ -13,6 +13,7 @@ use tokio::sync::OnceCell;
 pub const MEMBERS: &str = "/apis/flagship.dev/v1alpha1/memberclusters";
 pub const VIEWS: &str = "/apis/flagship.dev/v1alpha1/clusterviews";
 pub const TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io,application/json";
+pub const MEMBER_ACCOUNT: &str = "system:serviceaccount:flagship-system:flagship-hub";
 pub const DAEMON_ACCOUNT: &str = "system:serviceaccount:flagship-system:flagship";
 
 pub fn flagship() -> &'static Path {
@@ -95,6 +96,15 @@ impl Stage {
         let selector = format!("hub.selector=test={}", self.ns);
         let quick = [&selector, "proxy.auth.cache_ttl=1s", "members.probe_interval=1s", "proxy.member_timeout=20s"];
         Daemon::spawn(flagship(), &self.hub.relayed(), &self.ns, &[&quick, settings].concat())
+    }
+
+    /// Like [`spawn`](Self::spawn), for settings that need [`fill`](Self::fill)ing. Waits until the replica leads.
+    pub async fn lead(&self, settings: &[impl AsRef<str>]) -> Daemon {
+        let filled: Vec<String> = settings.iter().map(|setting| self.fill(setting.as_ref())).collect();
+        let daemon = self.spawn(&filled.iter().map(String::as_str).collect::<Vec<_>>());
+        daemon.ready().await;
+        daemon.until_metric("flagship_leader", Some(1.0)).await;
+        daemon
     }
 
     pub fn metadata(&self, name: &str) -> Value {
@@ -291,6 +301,18 @@ pub fn keys(list: &Value) -> Vec<String> {
 pub fn change(event: &Value) -> String {
     assert_ne!(event["type"], "ERROR", "{event}");
     format!("{} {}", text(&event["type"]), key(&event["object"]))
+}
+
+/// Stops a daemon so that its Lease is free at once, and starts it again.
+pub async fn restart(daemon: &mut Daemon) {
+    daemon.signal("TERM");
+    daemon.exited().await;
+    daemon.restart().await;
+}
+
+/// Time enough for something that must not happen to happen.
+pub async fn linger() {
+    tokio::time::sleep(std::time::Duration::from_millis(1500)).await;
 }
 
 /// Waits until a GET gives this status.

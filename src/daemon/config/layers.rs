@@ -102,14 +102,14 @@ impl Layers {
     fn explain(&self, error: figment::Error, defaults: &Value) -> ConfigError {
         let key = error.path.join(".");
         let problem = match error.kind {
-            Kind::UnknownField(..) => {
+            Kind::UnknownField(_, siblings) => {
                 let source = self.source_of(&key);
-                return ConfigError(format!("unknown key {key} (from {source}); {}", advice(&key, defaults)));
+                return ConfigError(format!("unknown key {key} (from {source}); {}", advice(&key, siblings, defaults)));
             }
             Kind::UnknownVariant(_, known) => format!("must be one of {}", known.join(", ")),
             // figment's own text quotes the value, which may be a secret.
             Kind::InvalidType(_, wanted) | Kind::InvalidValue(_, wanted) if wanted.starts_with("struct") => {
-                format!("it is a section, not a value; {}", advice(&key, defaults))
+                format!("it is a section, not a value; {}", advice(&key, &[], defaults))
             }
             Kind::InvalidType(_, wanted) | Kind::InvalidValue(_, wanted) => match wanted.as_str() {
                 "a sequence" => "expected a list, such as [a, b]".to_owned(),
@@ -123,9 +123,12 @@ impl Layers {
 }
 
 /// Names the valid key that is nearest to `wrong`, whether that was mistyped or put in the wrong section.
-fn advice(wrong: &str, defaults: &Value) -> String {
+fn advice(wrong: &str, siblings: &[&str], defaults: &Value) -> String {
     let mut valid: Vec<String> = leaves(defaults, "").into_iter().map(|(key, _)| key).collect();
     valid.extend(valid.clone().iter().filter_map(|key| Some(key.rsplit_once('.')?.0.to_owned())));
+    // The defaults have nothing inside lists and optional sections.
+    let section = wrong.rfind('.').map_or("", |dot| &wrong[..=dot]);
+    valid.extend(siblings.iter().map(|name| format!("{section}{name}")));
     valid.retain(|key| key != wrong);
     let last_part = |key: &str| key.rsplit('.').next().unwrap_or_default().to_owned();
     let closeness = |key: &str| {

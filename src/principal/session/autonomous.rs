@@ -2,10 +2,14 @@
 //!
 //! Never a delete, which a stock agent would obey.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use parking_lot::Mutex;
 use serde_json::Value;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::Streaming;
 
 use super::{Delivered, LONGEST_SILENCE, MOST_OBJECTS, Session, requests::Requests};
@@ -20,6 +24,9 @@ use crate::{
     work::Revisit,
 };
 
+/// Of JSON, for all of one agent's objects together.
+const MOST_BYTES: usize = 256 << 20;
+
 pub struct Autonomous<'a> {
     principal: &'a Principal,
     session: &'a Session,
@@ -28,6 +35,10 @@ pub struct Autonomous<'a> {
     cluster: String,
     /// By the mirror's name.
     sources: Mutex<HashMap<Item, (Source, Receipts)>>,
+    /// Projects about which a stock agent has been asked, and whose answer is therefore not to be trusted.
+    filtered: Mutex<HashSet<Item>>,
+    /// Each [`Source::Is`] holds its size of this.
+    memory: Arc<Semaphore>,
 }
 
 /// What this session knows about one of the agent's objects.
@@ -37,14 +48,22 @@ enum Source {
     Unknown,
     Asked,
     /// Kept, so that changes to the mirror can be undone.
-    Is(Arc<Object>),
+    Is(Arc<(Object, OwnedSemaphorePermit)>),
     Deleted,
 }
 
 impl<'a> Autonomous<'a> {
     pub fn new(principal: &'a Principal, session: &'a Session, delivered: Delivered) -> Self {
         let (requests, cluster) = (Requests::new(session, delivered), principal.cluster_name(session.agent()));
-        Self { principal, session, requests, cluster, sources: Mutex::default() }
+        Self {
+            principal,
+            session,
+            requests,
+            cluster,
+            sources: Mutex::default(),
+            filtered: Mutex::default(),
+            memory: Semaphore::new(MOST_BYTES).into(),
+        }
     }
 
     /// Returns why it ended.
@@ -101,18 +120,27 @@ impl<'a> Autonomous<'a> {
     fn note(&self, event: Event, receipt: &mut Option<Receipt>) -> Result<(), Refusal> {
         let name = event.key().map(|key| key.name).unwrap_or_default();
         let (item, source) = match event {
-            Event::Object(kind, Action::Create | Action::SpecUpdate | Action::StatusUpdate, mut object) => {
+            Event::Object(kind, action @ (Action::Create | Action::SpecUpdate | Action::StatusUpdate), mut object) => {
                 let item = self.locate(kind, &name)?;
+                // A filtered project is better than none, but not than one that the agent has sent by itself.
+                if action == Action::SpecUpdate && self.filtered.lock().remove(&item) && self.mirror(&item).is_some() {
+                    return Ok(());
+                }
+                let size = serde_json::to_vec(&object).map_or(u32::MAX, |json| json.len() as u32);
+                let memory = self.memory.clone().try_acquire_many_owned(size).map_err(|_| Refusal::TooMany)?;
                 self.requests.observe(&item.1, &object);
                 if self.mirror(&item).is_none() {
                     set(&mut object.data, &["operation"], Value::Null);
                 }
-                (item, Source::Is(object.into()))
+                (item, Source::Is(Arc::new((*object, memory))))
             }
             Event::Object(kind, Action::Delete, object) => {
                 let (item, uid) = (self.locate(kind, &name)?, object.metadata.uid.filter(|uid| !uid.is_empty()));
+                if uid.is_none() && self.filtered.lock().remove(&item) {
+                    return Ok(());
+                }
                 // Stock agents keep no order between an object and a later one of its name.
-                if matches!(self.sources.lock().get(&item), Some((Source::Is(newer), _)) if uid.is_some() && newer.metadata.uid != uid)
+                if matches!(self.sources.lock().get(&item), Some((Source::Is(newer), _)) if uid.is_some() && newer.0.metadata.uid != uid)
                 {
                     return Ok(());
                 }
@@ -142,6 +170,9 @@ impl<'a> Autonomous<'a> {
         let is_unknown = |entry: Option<&(Source, Receipts)>| matches!(entry, Some((Source::Unknown, _)));
         if is_unknown(self.sources.lock().get(&item)) {
             let uid = self.mirror(&item).map(|mirror| argocd::source_uid(&mirror).to_owned()).unwrap_or_default();
+            if item.0 == Kind::AppProject && !self.session.is_our_agent() {
+                self.filtered.lock().insert(item.clone());
+            }
             self.session.link.deliver(Event::RequestUpdate(Reference::new(item.0, &item.1, &uid))).await?;
             if let Some((source @ Source::Unknown, _)) = self.sources.lock().get_mut(&item) {
                 *source = Source::Asked;
@@ -167,7 +198,7 @@ impl<'a> Autonomous<'a> {
         let Some((source, receipts)) = known else { return Ok(None) };
         let outcome = match &source {
             Source::Unknown | Source::Asked => Ok(()),
-            Source::Is(object) => self.write_mirror(&item, object).await,
+            Source::Is(object) => self.write_mirror(&item, &object.0).await,
             Source::Deleted => self.delete_mirror(&item).await,
         };
         receipts.settle(&outcome);

@@ -40,8 +40,8 @@ struct Copy {
     exists: Option<bool>,
     /// The UID of its original.
     uid: String,
-    /// How often the agent has been told to delete it.
-    deletions: u8,
+    /// With which finalizers, and how often, the agent has been told to delete it.
+    deletions: (Vec<String>, u8),
 }
 
 enum Report {
@@ -134,8 +134,10 @@ impl<'a> Managed<'a> {
             // Whether that ends a deletion or is drift to be undone, the hub's object says.
             Event::Object(kind, Action::Delete, copy) => {
                 let item = self.locate(kind, &key, copy.annotation(REMAPPED).map(|remapped| remapped == "true"));
-                self.copies.lock().entry(item.clone()).and_modify(|copy| (copy.sent, copy.exists) = (None, None));
-                self.session.down.mark(item);
+                if let Some(copy) = self.copies.lock().get_mut(&item) {
+                    (copy.sent, copy.exists) = (None, None);
+                    self.session.down.mark(item);
+                }
                 Ok(())
             }
             Event::RequestUpdate(reference) => self.note_copy(reference),
@@ -281,7 +283,12 @@ impl<'a> Managed<'a> {
         // Noted first, so that news which arrives during the wait is not overwritten.
         // A stock agent may have refused it for an object of the member's own, and would still delete that by name.
         let exists = (self.session.is_our_agent() || before.exists == Some(true)).then_some(true);
-        let copy = Copy { sent: Some(digest), exists, uid: argocd::source_uid(&payload).to_owned(), deletions: 0 };
+        let copy = Copy {
+            sent: Some(digest),
+            exists,
+            uid: argocd::source_uid(&payload).to_owned(),
+            deletions: Default::default(),
+        };
         self.copies.lock().insert(item.clone(), copy);
         let delivered = self.session.link.deliver(Event::object(item.0, action, payload)).await;
         delivered.inspect_err(|_| self.change_copy(item, |copy| copy.sent = None))

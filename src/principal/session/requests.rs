@@ -40,12 +40,16 @@ impl<'a> Requests<'a> {
     /// Sends whatever `app` asks for that the agent has not been told. Its operation must have its id.
     pub async fn send(&self, app: &Object) -> Result<(), CallError> {
         self.send_refresh(app).await?;
+        self.send_termination(app).await?;
+        // Stock agents ignore an operation meanwhile.
+        if operation::state(app)["phase"] == "Terminating" { Ok(()) } else { self.send_operation(app).await }
+    }
+
+    pub async fn send_termination(&self, app: &Object) -> Result<(), CallError> {
         let (key, state) = (app.key(), operation::state(app));
         if state["phase"] != "Terminating" {
             self.terminations.lock().remove(&key);
-            return self.send_operation(app).await;
-        }
-        if self.terminations.lock().get(&key) != Some(&state["startedAt"]) {
+        } else if self.terminations.lock().get(&key) != Some(&state["startedAt"]) {
             let mut payload = payload(app);
             set(&mut payload.data, &["status", "operationState"], state.clone());
             self.session.link.deliver(Event::object(Kind::Application, Action::TerminateOperation, payload)).await?;
@@ -57,6 +61,11 @@ impl<'a> Requests<'a> {
     async fn send_operation(&self, app: &Object) -> Result<(), CallError> {
         let key = app.key();
         let Some((requested, id)) = operation::requested(app).and_then(|it| Some((it, operation::id(it)?))) else {
+            // Our agent may be holding a request that has been withdrawn, until another operation ends.
+            let delivered = self.delivered.lock().get(&key).cloned();
+            if delivered.is_some_and(|id| !operation::has_started(app, &id)) && self.session.is_our_agent() {
+                self.session.link.deliver(Event::object(Kind::Application, Action::SetOperation, payload(app))).await?;
+            }
             self.delivered.lock().remove(&key);
             return Ok(());
         };

@@ -8,7 +8,6 @@ use std::{
 
 use arc_swap::ArcSwapOption;
 use aws_lc_rs::digest::{SHA256, digest};
-use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use http::HeaderMap;
 use k8s_openapi::api::{
     authentication::v1::{TokenReview, TokenReviewStatus},
@@ -187,7 +186,8 @@ impl HubGate {
         let mut review = TokenReview::default();
         review.spec.token = token.to_owned().into();
         let identity = self.review(&review).await?.status.and_then(reviewed_identity);
-        self.decide(identity.map(Arc::new), expiry(token)).await
+        // The token's own word needs no verifying, since it can only shorten what the hub granted.
+        self.decide(identity.map(Arc::new), crate::jwt::expiry(token)).await
     }
 
     async fn review_action(&self, identity: &Identity, action: &Action) -> Result<Decision<()>, ApiError> {
@@ -253,13 +253,6 @@ fn reviewed_identity(status: TokenReviewStatus) -> Option<Identity> {
         groups: user.groups.unwrap_or_default(),
         extras: user.extra.unwrap_or_default(),
     })
-}
-
-/// A JWT's own word on when it expires. It needs no verifying, since it can only shorten what the hub granted.
-fn expiry(token: &str) -> Option<jiff::Timestamp> {
-    let claims = BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?.trim_end_matches('=')).ok()?;
-    let seconds = serde_json::from_slice::<serde_json::Value>(&claims).ok()?["exp"].as_f64()?;
-    jiff::Timestamp::from_second(seconds as i64).ok()
 }
 
 #[cfg(test)]

@@ -96,3 +96,18 @@ async fn an_agent_cannot_write_over_what_is_not_its_mirror() {
     assert!(fleet.hub.get(&fleet.paths("web").0).await.ok()["metadata"]["finalizers"].is_null());
     assert_eq!(fleet.hub.get(&fleet.in_argo("secrets/git")).await.code, 404);
 }
+
+#[tokio::test]
+async fn mirrors_never_go_down_even_after_a_change_of_mode() {
+    let fleet = Fleet::start("autonomous", &[]).await;
+    let own = fleet.east.create(&applications(&fleet.ns), &application("web")).await;
+    let (agent, (mirror, source)) = (fleet.our_agent(&[]).await, fleet.paths("web"));
+    fleet.hub.until(&mirror, |_| true).await;
+    drop(agent);
+    fleet.hub.patch(&fleet.member(), &json!({"spec": {"agent": {"mode": "managed"}}})).await;
+    let _agent = fleet.our_agent(&["argocd.mode=managed"]).await;
+    fleet.synced("new", json!({})).await;
+    fleet.hub.delete(&mirror).await;
+    linger().await;
+    assert_eq!(fleet.east.get(&source).await.ok(), own);
+}

@@ -215,3 +215,38 @@ async fn a_member_whose_api_server_is_down_catches_up() {
     fleet.east.relay.restore();
     fleet.east.until(&fleet.paths("web").1, |_| true).await;
 }
+
+#[tokio::test]
+async fn a_deletion_that_hangs_can_be_terminated_and_unstuck() {
+    let fleet = Fleet::start("managed", &[]).await;
+    let _agent = fleet.our_agent(&[]).await;
+    let (original, copy) = fleet.synced("web", json!({"finalizers": [PRUNING]})).await;
+    fleet.east.patch(&copy, &sync_request("automatic")).await;
+    fleet.begin_operation(&copy, "2026-01-01T00:00:00Z").await;
+    fleet.hub.until(&original, |app| app["status"]["operationState"]["phase"] == "Running").await;
+    fleet.hub.delete(&original).await;
+    fleet.east.until(&copy, |app| app["metadata"]["deletionTimestamp"].is_string()).await;
+    linger().await;
+
+    fleet.hub.patch(&original, &json!({"status": {"operationState": {"phase": "Terminating"}}})).await;
+    fleet.east.until(&copy, |app| app["status"]["operationState"]["phase"] == "Terminating").await;
+    fleet.hub.patch(&original, &json!({"metadata": {"finalizers": [fleet.fill("agent.flagship.dev/$east")]}})).await;
+    tokio::join!(fleet.east.until_gone(&copy), fleet.hub.until_gone(&original));
+}
+
+#[tokio::test]
+async fn nothing_stays_terminating_on_the_hub_for_want_of_an_agent_or_controller() {
+    let fleet = Fleet::start("managed", &[]).await;
+    let (agent, projects) = (fleet.our_agent(&[]).await, testbed::argocd::projects(&fleet.fill("argo-$ns")));
+    let (original, copy) = fleet.synced("web", json!({"finalizers": [PRUNING]})).await;
+    let mut project = testbed::argocd::project("default", json!({}));
+    project["metadata"]["finalizers"] = json!([PRUNING]);
+    fleet.hub.create(&projects, &project).await;
+    drop(agent);
+    for path in [&format!("{projects}/default"), &original, &fleet.member()] {
+        fleet.hub.delete(path).await;
+    }
+    fleet.hub.until_gone(&original).await;
+    fleet.hub.until_gone(&format!("{projects}/default")).await;
+    assert!(fleet.east.get(&copy).await.ok()["metadata"]["deletionTimestamp"].is_null());
+}

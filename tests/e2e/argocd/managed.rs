@@ -289,3 +289,26 @@ async fn selectors_let_applications_move_over_one_at_a_time() {
     fleet.east.patch(&copy, &json!({"metadata": moved})).await;
     fleet.east.until(&copy, |app| app["metadata"]["annotations"][SOURCE_UID].is_string()).await;
 }
+
+#[tokio::test]
+async fn what_argo_cd_tidies_is_no_drift_and_an_adopted_project_is_given_back() {
+    let fleet = Fleet::start("managed", &[]).await;
+    let (on_hub, on_member) = (projects(&fleet.fill("argo-$ns")), projects(&fleet.ns));
+    fleet.east.create(&on_member, &project("default", json!({}))).await;
+    fleet
+        .hub
+        .create(&on_hub, &project("default", json!({"destinations": [{"name": "*"}], "sourceNamespaces": ["*"]})))
+        .await;
+    let _agent = fleet.our_agent(&[]).await;
+    let (original, copy) = fleet.synced("web", json!({})).await;
+    fleet.hub.patch(&original, &json!({"spec": {"syncPolicy": {"automated": {}}, "source": {"directory": {"recurse": false}, "targetRevision": "v2"}}})).await;
+    assert_eq!(fleet.east.until(&copy, has_revision("v2")).await["spec"]["syncPolicy"], json!({"automated": {}}));
+    let tidied = fleet.east.patch(&copy, &json!({"spec": {"source": {"directory": null}}})).await;
+    linger().await;
+    assert_eq!(version(&fleet.east.get(&copy).await.ok()), version(&tidied));
+
+    let is_copy = |project: &Value| project["metadata"]["annotations"][SOURCE_UID].is_string();
+    fleet.east.until(&format!("{on_member}/default"), is_copy).await;
+    fleet.hub.delete(&format!("{on_hub}/default")).await;
+    fleet.east.until(&format!("{on_member}/default"), |project| !is_copy(project)).await;
+}

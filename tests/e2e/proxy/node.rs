@@ -8,12 +8,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::world::World;
 
-/// One test, since there is one container runtime and it serves one kubelet.
 #[tokio::test]
 #[ignore = "needs the real kubelet: make test-node"]
 async fn streams_and_tools_work_against_a_real_kubelet() {
     let world = World::start(&[]).await;
-    let (node, port) = (Node::start(&world.east).await, free_port());
+    let (node, port) = (Node::start(&world.east, false).await, free_port());
     let script = format!(
         "echo served >/tmp/index.html; httpd -p {port} -h /tmp; echo started; while read line; do echo \"got $line\"; done"
     );

@@ -42,6 +42,9 @@ pub struct Cluster {
     pub admin_token: String,
     /// The identity with which this API server fronts an APIService.
     pub front_proxy_ca: Ca,
+    pub issuer: String,
+    /// Signs ServiceAccount tokens, with ES256.
+    pub account_key: Vec<u8>,
     pub process: Process,
     admin: Client,
     command: Vec<String>,
@@ -49,6 +52,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
+    /// In `flags`, `$files` is the directory that holds `ca.crt`.
     pub async fn start(name: &str, etcd: &Arc<Etcd>, flags: &[&str]) -> Self {
         let (name, port) = (unique(name), free_port());
         let (directory, ca, front_proxy_ca) = (scratch(&name), Ca::new(&name), Ca::new("front proxy"));
@@ -77,14 +81,19 @@ impl Cluster {
              --requestheader-extra-headers-prefix=X-Remote-Extra-,X-Custom-Extra-
              --proxy-client-cert-file={files}/front-proxy.crt --proxy-client-key-file={files}/front-proxy.key"
         );
-        let command: Vec<String> =
-            standard.split_whitespace().chain(flags.iter().copied()).map(str::to_owned).collect();
+        let command: Vec<String> = standard
+            .split_whitespace()
+            .chain(flags.iter().copied())
+            .map(|flag| flag.replace("$files", &files.to_string()))
+            .collect();
         let admin = Client::new(port, ca.pem()).with_token(&admin_token);
         Self {
             process: run(&command, &admin).await,
             ca,
             admin_token,
             front_proxy_ca,
+            issuer: format!("https://{name}.invalid"),
+            account_key: signing_key.der_bytes().to_vec(),
             admin,
             command,
             _etcd: etcd.clone(),
@@ -115,17 +124,19 @@ impl Cluster {
                 .apply(&std::fs::read_to_string(Path::new(&directory).join(format!("{file}.yaml"))).unwrap())
                 .await;
         }
-        let [group, version, kind] = kind.split('/').collect::<Vec<_>>()[..] else { panic!("{kind} is not a kind") };
+        let [group, versions, kind] = kind.split('/').collect::<Vec<_>>()[..] else { panic!("{kind} is not a kind") };
         let plural = format!("{}s", kind.to_lowercase());
-        let version = json!({
-            "name": version, "served": true, "storage": true,
-            "subresources": if has_status { json!({"status": {}}) } else { json!({}) },
-            "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}},
-        });
+        let version = |(index, version)| {
+            json!({
+                "name": version, "served": true, "storage": index == 0,
+                "subresources": if has_status { json!({"status": {}}) } else { json!({}) },
+                "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}},
+            })
+        };
         let crd = json!({
             "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
             "metadata": {"name": format!("{plural}.{group}")},
-            "spec": {"group": group, "scope": scope, "names": {"plural": plural, "kind": kind}, "versions": [version]},
+            "spec": {"group": group, "scope": scope, "names": {"plural": plural, "kind": kind}, "versions": versions.split(',').enumerate().map(version).collect::<Value>()},
         });
         self.apply(&crd.to_string()).await;
     }
@@ -154,6 +165,34 @@ impl Cluster {
         let member =
             json!({"apiVersion": "flagship.dev/v1alpha1", "kind": "MemberCluster", "metadata": metadata, "spec": spec});
         self.create("/apis/flagship.dev/v1alpha1/memberclusters", &member).await;
+    }
+
+    /// Waits for an Event about an object that has `text` in its reason or message, and returns both.
+    pub async fn event(&self, namespace: &str, name: &str, text: &str) -> String {
+        let lines = |events: &Value| -> Vec<String> {
+            events["items"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|it| format!("{}: {}", it["reason"].as_str().unwrap(), it["message"].as_str().unwrap()))
+                .collect()
+        };
+        let path = format!("/api/v1/namespaces/{namespace}/events?fieldSelector=involvedObject.name={name}");
+        let events = self.until(&path, |events| lines(events).iter().any(|line| line.contains(text))).await;
+        lines(&events).into_iter().find(|line| line.contains(text)).unwrap()
+    }
+
+    /// The real controller-manager, with only these controllers.
+    pub fn run_controllers(&self, controllers: &str) -> Process {
+        let (kubectl, mut command) = (self.kubectl("default"), Command::new(tool("kube-controller-manager")));
+        let (certificate, key) = self.ca.0.write(&kubectl.home, "ca");
+        command
+            .args(["--secure-port=0", "--leader-elect=false", "--controllers", controllers, "--kubeconfig"])
+            .arg(kubectl.kubeconfig);
+        Process::spawn(
+            "kube-controller-manager",
+            command.arg("--cluster-signing-cert-file").arg(certificate).arg("--cluster-signing-key-file").arg(key),
+        )
     }
 
     pub async fn create_namespace(&self, name: &str) {

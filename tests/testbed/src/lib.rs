@@ -3,14 +3,16 @@
 //! Nothing here shares code with flagship, so a mistake there cannot cancel itself out here. Failures panic.
 
 pub mod argocd;
+pub mod azure;
 mod client;
 mod cluster;
 mod daemon;
 mod fake;
 pub mod grpc;
-mod node;
+pub mod node;
 mod pki;
 mod process;
+pub mod proxmox;
 mod relay;
 pub mod stock_agent;
 pub mod workloads;
@@ -20,7 +22,7 @@ use std::time::{Duration, Instant};
 pub use client::{Client, Connection, Events, Reply};
 pub use cluster::{Cluster, Etcd, Kubectl, Output};
 pub use daemon::Daemon;
-pub use fake::{FakeMember, FakeReply};
+pub use fake::{FakeMember, FakeReply, FakeServer};
 pub use node::Node;
 pub use pki::{Ca, KeyPair};
 pub use process::{Process, clean_up, free_port, scratch, tool};
@@ -48,6 +50,16 @@ pub fn expect(holds: bool, seen: impl std::fmt::Debug) -> Result<(), String> {
 
 pub fn base64(bytes: impl AsRef<[u8]>) -> String {
     base64::Engine::encode(&base64::prelude::BASE64_STANDARD, bytes)
+}
+
+pub fn unbase64(text: &serde_json::Value) -> String {
+    let bytes = base64::Engine::decode(&base64::prelude::BASE64_STANDARD, text.as_str().unwrap_or_default());
+    String::from_utf8(bytes.unwrap()).unwrap()
+}
+
+/// Seconds since 1970.
+pub fn now() -> i64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() as i64
 }
 
 /// Makes a name that no other call returns.

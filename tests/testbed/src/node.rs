@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 
 use crate::{Cluster, Output, Process, eventually, expect, scratch, tool};
 
-const NAME: &str = "node";
-const ADDRESS: &str = "192.0.2.10";
-const IMAGE: &str = "localhost/busybox:test";
+pub const NAME: &str = "node";
+pub const ADDRESS: &str = "192.0.2.10";
+pub const IMAGE: &str = "localhost/busybox:test";
 
 /// Makes an image from the host's static busybox, since no registry is in reach.
 const BUILD_IMAGE: &str = r#"
@@ -31,7 +31,8 @@ pub struct Node {
 }
 
 impl Node {
-    pub async fn start(cluster: &Cluster) -> Self {
+    /// If it `asks_for_certificate`, it serves nothing until a request of its own is approved and signed.
+    pub async fn start(cluster: &Cluster, asks_for_certificate: bool) -> Self {
         assert_eq!(std::env::var("FLAGSHIP_SANDBOX").as_deref(), Ok("inside"), "run this test with `make test-node`");
         let directory = scratch("node");
         let runtime = format!(
@@ -43,7 +44,8 @@ impl Node {
                disable_hugetlb_controller = true
                restrict_oom_score_adj = true
                containerd.snapshotter = "native"
-               cni.conf_dir = {directory:?}"#
+               cni.conf_dir = {directory:?}
+            registry.config_path = "/run/registries""#
         );
         std::fs::write(directory.join("containerd.toml"), runtime).unwrap();
         let containerd =
@@ -55,6 +57,7 @@ impl Node {
 
         let config = json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
+            "serverTLSBootstrap": asks_for_certificate,
             "featureGates": {"KubeletInUserNamespace": true},
             "cgroupsPerQOS": false, "enforceNodeAllocatable": [], "failSwapOn": false, "resolvConf": "",
             "localStorageCapacityIsolation": false, "makeIPTablesUtilChains": false,
@@ -77,10 +80,18 @@ impl Node {
         Self { _kubelet: kubelet, _containerd: containerd }
     }
 
-    /// Runs a shell script as a pod on the host's network, and waits until it has started.
+    /// Runs a shell script as a pod, and waits until it has started.
     pub async fn run(&self, cluster: &Cluster, namespace: &str, metadata: Value, script: &str) {
+        self.run_pod(cluster, namespace, metadata, Self::pod_spec(script)).await;
+    }
+
+    /// A shell script on the host's network.
+    pub fn pod_spec(script: &str) -> Value {
         let container = json!({"name": "main", "image": IMAGE, "imagePullPolicy": "Never", "stdin": true, "command": ["sh", "-c", script]});
-        let spec = json!({"nodeName": NAME, "hostNetwork": true, "terminationGracePeriodSeconds": 0, "containers": [container]});
+        json!({"nodeName": NAME, "hostNetwork": true, "terminationGracePeriodSeconds": 0, "containers": [container]})
+    }
+
+    pub async fn run_pod(&self, cluster: &Cluster, namespace: &str, metadata: Value, spec: Value) {
         let pods = format!("/api/v1/namespaces/{namespace}/pods");
         cluster.create(&pods, &json!({"metadata": metadata, "spec": spec})).await;
         eventually("the pod to run", async || {

@@ -67,7 +67,12 @@ pub fn tool(name: &str) -> PathBuf {
     }
     static CONTROL_PLANE: LazyLock<PathBuf> = LazyLock::new(|| fetch("control-plane"));
     static NODE: LazyLock<PathBuf> = LazyLock::new(|| fetch("node"));
-    if matches!(name, "kube-apiserver" | "etcd" | "kubectl") { &CONTROL_PLANE } else { &NODE }.join(name)
+    if matches!(name, "kube-apiserver" | "kube-controller-manager" | "etcd" | "kubectl") {
+        &CONTROL_PLANE
+    } else {
+        &NODE
+    }
+    .join(name)
 }
 
 /// Killed when dropped. If that is because a test is failing, the end of its log is shown.

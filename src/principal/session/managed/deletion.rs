@@ -25,7 +25,6 @@ impl Managed<'_> {
     /// `app` is absent, terminating, or not for this agent.
     pub(super) async fn withdraw(&self, item: &Item, app: Option<&Object>) -> Result<Revisit, CallError> {
         let (key, copy) = (&item.1, self.copy(item));
-        self.requests.forget(key);
         if let Some(app) = app {
             let has_moved = self
                 .addressee(app)
@@ -40,6 +39,7 @@ impl Managed<'_> {
             self.release(app).await?;
         }
 
+        self.requests.forget(key);
         if copy.exists != Some(true) {
             self.forget_copy(item).await?;
             self.set_orphaned(key, false);
@@ -61,11 +61,15 @@ impl Managed<'_> {
     async fn delete_copy(&self, item: &Item, app: &Object, copy: &Copy) -> Result<Revisit, CallError> {
         let link = &self.session.link;
         if copy.exists == Some(true) {
-            if copy.deletions >= MOST_DELETIONS {
-                return Ok(None);
-            }
+            // Argo CD prunes only once a running operation has ended.
+            self.requests.send_termination(app).await?;
             // The finalizers go first, since they say whether to prune, and the member's may be out of date.
             let mut payload = routing::payload(app);
+            let finalizers = payload.finalizers().to_vec();
+            let attempts = if copy.deletions.0 == finalizers { copy.deletions.1 } else { 0 };
+            if attempts >= MOST_DELETIONS {
+                return Ok(None);
+            }
             if payload.finalizers().is_empty() && !self.session.is_our_agent() {
                 link.deliver(Event::object(item.0, Action::SpecUpdate, payload.clone())).await?;
                 link.deliver(Event::object(item.0, Action::Delete, payload)).await?;
@@ -74,13 +78,14 @@ impl Managed<'_> {
                     Some(app.metadata.deletion_timestamp.clone().unwrap_or(Time(jiff::Timestamp::now())));
                 link.deliver(Event::object(item.0, Action::SpecUpdate, payload)).await?;
             }
-            self.change_copy(item, |copy| (copy.sent, copy.exists, copy.deletions) = (None, None, copy.deletions + 1));
+            self.change_copy(item, |copy| {
+                (copy.sent, copy.exists, copy.deletions) = (None, None, (finalizers, attempts + 1))
+            });
         }
         self.ask_about(item, argocd::source_uid(app)).await?;
         Ok(Some(ASK_AGAIN_AFTER))
     }
 
-    /// Argo CD's own finalizers go too, if they were waiting for this agent: no controller on the hub handles them.
     async fn release(&self, seen: &Object) -> Result<(), CallError> {
         let is_finished = |app: &Object| app.is_terminating() && self.is_mine(app);
         let release = |app: &mut Object| {
@@ -89,8 +94,8 @@ impl Managed<'_> {
                 && (is_finished(app), self.addressee(app)) == (is_finished(seen), self.addressee(seen))
             {
                 app.set_finalizer(&routing::finalizer(self.session.agent()), false);
-                if is_finished(app) {
-                    app.finalizers_mut().retain(|name| !argocd::is_argo_finalizer(name));
+                if self.addressee(app).is_some_and(|name| self.principal.agent(name).is_some()) {
+                    routing::finish_deletion(app);
                 }
             }
         };

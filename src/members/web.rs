@@ -1,0 +1,85 @@
+//! Small requests to services that are not API servers. Redirects are never followed, and errors never quote a reply.
+
+use std::{sync::Arc, time::Duration};
+
+use http::{StatusCode, Uri, header};
+use hyper_util::client::proxy::matcher::Matcher;
+use serde_json::Value;
+use tokio::time::timeout;
+
+use super::{
+    Config, Failure,
+    dial::{Dialer, Protocol},
+    endpoint::{Endpoint, host, is_loopback},
+    pool::{handshake_http1, lost, origin_form},
+};
+use crate::{
+    kube_http::{Body, read_body},
+    tls::Trust,
+};
+
+/// Longer than Proxmox takes to say that a credential is wrong.
+const LONGEST_REQUEST: Duration = Duration::from_secs(10);
+const LARGEST_REPLY: usize = 16 << 20;
+
+pub struct Reply {
+    pub code: StatusCode,
+    /// Null if the body is not JSON.
+    pub json: Value,
+}
+
+/// Checks a configured URL. Plain HTTP is for loopback, unless `allows_plain`.
+pub fn check_url(text: &str, allows_plain: bool) -> Result<(), String> {
+    let is_usable = |url: &Uri| {
+        let is_private = url.scheme_str() == Some("https")
+            || (url.scheme_str() == Some("http") && (allows_plain || is_loopback(url)));
+        is_private && url.path() == "/" && url.query().is_none() && !text.contains(['@', '#'])
+    };
+    text.parse()
+        .ok()
+        .filter(is_usable)
+        .map(drop)
+        .ok_or_else(|| "must be https://HOST[:PORT], with no path or user name".to_owned())
+}
+
+pub fn form(fields: &[(&str, &str)]) -> String {
+    form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish()
+}
+
+/// A GET, or with a `form` a POST. HTTPS goes through the proxy that the environment names; plain HTTP never does.
+pub async fn send(trust: &Trust, url: &str, headers: &[(&str, &str)], form: Option<String>) -> Result<Reply, Failure> {
+    let mut request = http::Request::builder().uri(url).header(header::USER_AGENT, "flagship");
+    if form.is_some() {
+        request = request.method("POST").header(header::CONTENT_TYPE, "application/x-www-form-urlencoded");
+    }
+    let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+    let unusable = || Failure::new("InvalidServer", "the URL or a credential has characters that cannot be sent");
+    let request = request.body(form.map_or_else(Body::empty, Body::from)).map_err(|_| unusable())?;
+
+    let server = request.uri().clone();
+    let proxy = Matcher::from_env()
+        .intercept(&server)
+        .filter(|_| server.scheme_str() == Some("https") && !is_loopback(&server));
+    let endpoint = Endpoint {
+        tls_name: host(&server).to_owned().try_into().map_err(|_| unusable())?,
+        server,
+        trust: trust.clone(),
+        proxy,
+    };
+    // The addresses are the operator's own choice, and the metadata service is among them.
+    let dialer = Dialer {
+        endpoint,
+        certificate: None,
+        config: Arc::new(Config { denied_networks: Vec::new(), ..Config::default() }),
+    };
+    let exchange = async {
+        let (io, _) = dialer.dial(Protocol::Http1).await?;
+        let response = handshake_http1(io).await?.send_request(origin_form(request)).await.map_err(lost)?;
+        let (code, body) =
+            (response.status(), read_body(Body::new(response.into_body()), LARGEST_REPLY).await.map_err(lost)?);
+        Ok(Reply { code, json: serde_json::from_slice(&body).unwrap_or_default() })
+    };
+    timeout(LONGEST_REQUEST, exchange)
+        .await
+        .map_err(|_| Failure::new("Unreachable", format!("no answer within {LONGEST_REQUEST:?}")))?
+}
