@@ -18,20 +18,23 @@ use crate::{
 const APPLICATIONS: usize = 2000;
 const CHANGES: usize = 200;
 /// As many as flagship has in flight.
-const WRITERS: usize = 32;
+pub const WRITERS: usize = 32;
 
 async fn watch(cluster: &Client, namespace: &str) -> Events {
-    let now = cluster.get(&format!("{}?limit=1", applications(namespace))).await.ok();
+    watch_from_now(cluster, &applications(namespace)).await
+}
+
+pub async fn watch_from_now(cluster: &Client, collection: &str) -> Events {
+    let now = cluster.get(&format!("{collection}?limit=1")).await.ok();
     cluster
         .watch(&format!(
-            "{}?watch=1&resourceVersion={}",
-            applications(namespace),
+            "{collection}?watch=1&resourceVersion={}",
             now["metadata"]["resourceVersion"].as_str().unwrap()
         ))
         .await
 }
 
-async fn send(connection: &Connection, method: &str, path: &str, object: &Value) -> Value {
+pub async fn send(connection: &Connection, method: &str, path: &str, object: &Value) -> Value {
     connection.send(method, path, object.to_string()).await.ok()
 }
 
@@ -52,7 +55,7 @@ async fn burst(mut arrivals: Events, write: impl AsyncFn(Value)) -> Duration {
 pub async fn run(fleet: &Fleet, report: &mut Report) {
     eprintln!("Syncing {APPLICATIONS} Applications...");
     let (hub, member, link) = (&fleet.hub, &fleet.members[0], argocd::Link::default());
-    let ((), token) = tokio::join!(argocd::prepare_hub(hub), argocd::prepare_member(member));
+    let token = argocd::prepare_member(member).await;
     tokio::join!(hub.create_namespace("synced"), hub.create_namespace("direct"), member.create_namespace("direct"));
     let (on_hub, on_member, direct) = (hub.connect().await, member.connect().await, applications("direct"));
 

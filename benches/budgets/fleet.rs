@@ -10,6 +10,13 @@ pub const MEMBERS: [&str; 3] = ["east", "north", "west"];
 pub const PODS: usize = 10_000;
 const NAMESPACE: &str = "flagship-system";
 
+const MODULES_RBAC: [&str; 4] = [
+    include_str!("../../manifests/acr-pull-rbac.yaml"),
+    include_str!("../../manifests/csr-approver-rbac.yaml"),
+    include_str!("../../manifests/gardener-rbac.yaml"),
+    include_str!("../../manifests/token-requestor-rbac.yaml"),
+];
+
 pub struct Fleet {
     /// Like flagship, these use the member's token and impersonate, so that the members do equal work for all.
     pub direct: Vec<Client>,
@@ -46,8 +53,10 @@ impl Fleet {
         let direct: Vec<Client> =
             members.iter().zip(&tokens).map(|(member, token)| as_admin(member.with_token(token))).collect();
         let (nginx, through_nginx) = start_nginx(&members, &tokens).await;
-        let fleet =
-            Self { direct, through_nginx, nginx, daemon_token: hub.prepare_as_hub(flagship()).await, hub, members };
+        let daemon_token = hub.prepare_as_hub(flagship()).await;
+        testbed::argocd::prepare_hub(&hub).await;
+        hub.apply(&MODULES_RBAC.join("---\n")).await;
+        let fleet = Self { direct, through_nginx, nginx, daemon_token, hub, members };
         for ((name, member), token) in MEMBERS.iter().zip(&fleet.direct).zip(&tokens) {
             fleet.register(name, "real", member, token).await;
         }

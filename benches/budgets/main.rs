@@ -1,9 +1,10 @@
 //! The budgets, measured side by side with direct access and nginx in one run. Run it with `make bench`, or one part
-//! with `make bench ONLY=list` (or `memory`, `get`, `watch`, `argocd`). `docs/performance.md` explains the method.
+//! with `make bench ONLY=list` (or `memory`, `get`, `watch`, `argocd`, `acr`, `csr`). `docs/performance.md` explains the method.
 
 mod argocd;
 mod fleet;
 mod measure;
+mod reconcilers;
 mod report;
 
 use std::time::{Duration, Instant};
@@ -40,6 +41,12 @@ async fn main() {
     }
     if wanted("argocd") {
         argocd::run(&fleet, &mut report).await;
+    }
+    if wanted("acr") {
+        reconcilers::pull_secrets(&fleet, &mut report).await;
+    }
+    if wanted("csr") {
+        reconcilers::certificates(&fleet, &mut report).await;
     }
     println!("\n{report}");
     drop(fleet);
@@ -86,6 +93,8 @@ async fn lists(fleet: &Fleet, report: &mut Report, gzip: bool) {
 
 async fn memory(fleet: &Fleet, report: &mut Report) {
     eprintln!("Measuring memory...");
+    let idle = reconcilers::with_every_module(fleet).await;
+    report.memory("Idle memory, every module on", resident_memory(fleet.nginx.id(), "VmRSS"), idle, 30.0);
     // Ten times the pods would take the API servers minutes to store, so their recorded replies are played ten times.
     let mut replays = Vec::new();
     for (name, member) in MEMBERS.iter().zip(&fleet.direct) {
@@ -109,15 +118,6 @@ async fn memory(fleet: &Fleet, report: &mut Report) {
         [("real", "Peak memory, 8 such lists at once"), ("replay", "The same at 100,000 pods (replayed)")]
     {
         let (daemon, proxy) = fleet.daemon(kind).await;
-        if kind == "real" {
-            tokio::time::sleep(Duration::from_secs(3)).await;
-            report.memory(
-                "Idle memory",
-                resident_memory(fleet.nginx.id(), "VmRSS"),
-                resident_memory(daemon.id(), "VmRSS"),
-                30.0,
-            );
-        }
         let eight_times = async |clients: &[Client]| {
             join_all(
                 clients

@@ -59,6 +59,11 @@ impl Report {
         self.0.push([work.into(), direct, nginx, time(flagship), format!("direct + {}", time(added)), budget]);
     }
 
+    pub fn count(&mut self, work: &str, count: usize, budget: usize) {
+        let budget = verdict(budget.to_string(), count <= budget);
+        self.0.push([work.into(), String::new(), String::new(), count.to_string(), String::new(), budget]);
+    }
+
     /// Both durations are for `count` things, and flagship's rate must be at least `budget` times the direct one.
     pub fn rate(&mut self, work: &str, count: usize, direct: Duration, flagship: Duration, budget: f64) {
         let (ratio, rate) =

@@ -26,7 +26,7 @@ pub struct Authority {
 
 impl Authority {
     pub fn generate() -> anyhow::Result<Self> {
-        Self::self_signed(KeyPair::generate()?, CA_LIFETIME)
+        Self::self_signed(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?, CA_LIFETIME)
     }
 
     fn self_signed(key: KeyPair, lifetime: Duration) -> anyhow::Result<Self> {
@@ -46,7 +46,7 @@ impl Authority {
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate()?;
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         let certificate = params.signed_by(&key, &Issuer::from_ca_cert_pem(&self.certificate_pem, &self.key)?)?;
         Ok(super::key_pair(certificate.pem().as_bytes(), key.serialize_pem().as_bytes())?)
     }
@@ -125,7 +125,9 @@ mod tests {
 
     #[test]
     fn an_ageing_ca_is_renewed_without_breaking_clients_of_the_old_certificate() {
-        let old = Authority::self_signed(KeyPair::generate().unwrap(), CA_LIFETIME / 4).unwrap();
+        let old =
+            Authority::self_signed(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap(), CA_LIFETIME / 4)
+                .unwrap();
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(crate::tls::certificates(old.certificate_pem().as_bytes()).unwrap());
         assert!(old.is_due_for_renewal());

@@ -48,7 +48,7 @@ async fn the_kubelet_pulls_with_the_secret_and_not_without() {
     (spec["containers"][0]["image"], spec["containers"][0]["imagePullPolicy"]) =
         ("shop.azurecr.io/web:1".into(), "Always".into());
     it.east.create(&it.path("pods"), &json!({"metadata": {"name": "without"}, "spec": spec})).await;
-    it.east.event(&it.ns, "without", "no basic auth credentials").await;
+    it.east.event(&it.ns, "without", "401 Unauthorized").await;
     spec["imagePullSecrets"] = json!([{"name": "acr-pull-web"}]);
     node.run_pod(&it.east, &it.ns, json!({"name": "with"}), spec).await;
 }

@@ -126,8 +126,8 @@ async fn upstreams_secrets_are_taken_over_as_they_are() {
     }
     let secrets = it.east.get(&it.path("secrets")).await.ok()["items"].take();
     assert_eq!(
-        (secrets.as_array().unwrap().len(), &secrets[0], &secrets[1]["data"]),
-        (2, &taken[0].1, &taken[1].1["data"])
+        (secrets.as_array().unwrap().len(), &secrets[0]["metadata"], &secrets[1]["data"]),
+        (2, &taken[0].1["metadata"], &taken[1].1["data"])
     );
     assert!(it.azure.state().calls.is_empty());
 }

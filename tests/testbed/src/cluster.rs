@@ -60,7 +60,7 @@ impl Cluster {
         ca.server(&["127.0.0.1", "localhost", "api.internal"]).write(&directory, "serving");
         front_proxy_ca.0.write(&directory, "front-proxy-ca");
         front_proxy_ca.client("front-proxy", "-").write(&directory, "front-proxy");
-        let signing_key = rcgen::KeyPair::generate().unwrap();
+        let signing_key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
         let admin_token = format!("admin-{}", crate::base64(&signing_key.der_bytes()[1..19]));
         std::fs::write(directory.join("accounts.key"), signing_key.serialize_pem()).unwrap();
         std::fs::write(directory.join("accounts.pub"), signing_key.public_key_pem()).unwrap();

@@ -29,7 +29,8 @@ pub struct Ca(pub KeyPair);
 
 impl Ca {
     pub fn new(name: &str) -> Self {
-        let (mut params, key) = (CertificateParams::default(), rcgen::KeyPair::generate().unwrap());
+        let (mut params, key) =
+            (CertificateParams::default(), rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap());
         params.distinguished_name.push(DnType::CommonName, name);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         Self(KeyPair { certificate: params.self_signed(&key).unwrap().pem(), key: key.serialize_pem() })
@@ -64,7 +65,7 @@ impl Ca {
     fn issue(&self, mut params: CertificateParams, usage: ExtendedKeyUsagePurpose) -> KeyPair {
         params.extended_key_usages = vec![usage];
         let issuer = Issuer::from_ca_cert_pem(self.pem(), rcgen::KeyPair::from_pem(&self.0.key).unwrap()).unwrap();
-        let key = rcgen::KeyPair::generate().unwrap();
+        let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
         KeyPair { certificate: params.signed_by(&key, &issuer).unwrap().pem(), key: key.serialize_pem() }
     }
 }

@@ -130,7 +130,11 @@ pub fn signing_request(name: &str, node: &str, names: &[&str], change: impl FnOn
     params.distinguished_name.push(DnType::OrganizationName, "system:nodes");
     params.distinguished_name.push(DnType::CommonName, format!("system:node:{node}"));
     change(&mut params);
-    let pem = params.serialize_request(&rcgen::KeyPair::generate().unwrap()).unwrap().pem().unwrap();
+    let pem = params
+        .serialize_request(&rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap())
+        .unwrap()
+        .pem()
+        .unwrap();
     let spec = json!({"signerName": "kubernetes.io/kubelet-serving", "usages": ["digital signature", "server auth"], "request": base64(pem)});
     json!({"metadata": {"name": name}, "spec": spec})
 }
