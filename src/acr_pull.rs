@@ -9,7 +9,11 @@ mod config;
 mod pull_secret;
 mod reconcile;
 
-use std::{collections::HashMap, convert::Infallible, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    convert::Infallible,
+    sync::Arc,
+};
 
 pub use config::Config;
 use futures::future::{BoxFuture, select_all};
@@ -46,6 +50,8 @@ struct Reconciler {
     /// Many bindings may name one account, and their writes would only conflict.
     account_locks: [tokio::sync::Mutex<()>; CONCURRENCY],
     expiries: Mutex<HashMap<Item, Series>>,
+    /// Those that wait for Azure. They look again often, and so must cost the API server nothing.
+    pending: Mutex<HashSet<Item>>,
     queue: Queue<Item>,
 }
 
@@ -81,6 +87,7 @@ impl Reconciler {
             cluster,
             account_locks: Default::default(),
             expiries: Mutex::default(),
+            pending: Mutex::default(),
             queue: Queue::default(),
         }
     }

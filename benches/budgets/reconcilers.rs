@@ -127,7 +127,8 @@ pub async fn pull_secrets(fleet: &Fleet, report: &mut Report) {
             .map(|it| it["metadata"]["resourceVersion"].clone())
             .collect::<Vec<_>>()
     };
-    let (before, calls, daemon) = (state().await, azure.state().calls.len(), fleet.daemon_with(&settings).await);
+    let calls = azure.state().calls.len();
+    let (before, daemon) = (state().await, fleet.daemon_with(&settings).await);
     testbed::eventually("every binding to be seen", async || {
         let seen = daemon.admin("/metrics", "").await?.1.matches("\nflagship_acr_token_expiry").count();
         testbed::expect(seen == BINDINGS, seen)

@@ -45,7 +45,12 @@ impl From<CallError> for Problem {
 impl Reconciler {
     pub async fn reconcile(&self, item: Item) -> Result<Revisit, CallError> {
         let (Item(version, key), bindings) = (&item, self.bindings(item.0));
-        let binding = bindings.edit(key, |binding| binding.set_finalizer(FINALIZER, true)).await?;
+        let was_pending = self.pending.lock().remove(&item);
+        // Before its first list a store reads from the server, which knows nothing of our selector.
+        let binding = match bindings.get(key) {
+            Some(_) => bindings.edit(key, |binding| binding.set_finalizer(FINALIZER, true)).await?,
+            None => None,
+        };
         let Some(binding) = binding.clone().filter(|binding| !binding.is_terminating()) else {
             self.expiries.lock().remove(&item);
             if let Some(binding) = binding.filter(|binding| binding.has_finalizer(FINALIZER)) {
@@ -55,9 +60,12 @@ impl Reconciler {
             return Ok(None);
         };
 
-        let (error, next) = match self.provide(*version, &binding).await {
+        let (error, next) = match self.provide(*version, &binding, was_pending).await {
             Ok(due) => (None, Ok(Some(until(due)))),
-            Err(Problem::Pending) => return Ok(Some(PATIENCE / 2)),
+            Err(Problem::Pending) => {
+                self.pending.lock().insert(item);
+                return Ok(Some(PATIENCE / 2));
+            }
             Err(Problem::Lasting(problem)) => (Some(problem), Ok(None)),
             Err(Problem::Azure(problem, retry_at)) => {
                 (Some(problem), Ok(Some(retry_at.saturating_duration_since(Instant::now()) + PATIENCE / 20)))
@@ -73,11 +81,13 @@ impl Reconciler {
     }
 
     /// Returns when the password is due.
-    async fn provide(&self, version: Version, binding: &Object) -> Result<Timestamp, Problem> {
+    async fn provide(&self, version: Version, binding: &Object, was_pending: bool) -> Result<Timestamp, Problem> {
         let (key, config) = (Self::secret_key(version, binding), &self.azure.config);
         let mut secret = self.secrets.get(&key);
         // Old releases of msi-acrpull did not label their Secrets, and anybody can remove a label.
-        if secret.is_none() && (version == Version::V1Beta1 || !binding.text("/status/tokenExpirationTime").is_empty())
+        if secret.is_none()
+            && !was_pending
+            && (version == Version::V1Beta1 || !binding.text("/status/tokenExpirationTime").is_empty())
         {
             secret = self.secrets.fetch(&key).await?;
         }

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use x509_parser::{
+    asn1_rs::Any,
     certification_request::X509CertificationRequest,
     oid_registry::{OID_PKCS9_EXTENSION_REQUEST, OID_SIG_ED25519, OID_X509_EXT_SUBJECT_ALT_NAME},
     prelude::{FromDer, GeneralName, ParsedCriAttribute, ParsedExtension},
@@ -74,7 +75,8 @@ impl Claim {
 
         let is_only = |values: Vec<&AttributeTypeAndValue<'_>>, wanted| matches!(values[..], [only] if only.as_str() == Ok(wanted));
         let is_own = is_only(subject.iter_common_name().collect(), user)
-            && is_only(subject.iter_organization().collect(), NODES);
+            && is_only(subject.iter_organization().collect(), NODES)
+            && count_attributes(subject.as_raw()) == Some(subject.iter_attributes().count());
         check(is_own, "WrongSubject", || format!("the subject {:?} is not O={NODES}, CN={user}", subject.to_string()))?;
 
         let mut claim = Self { node: node.to_owned(), ..Self::default() };
@@ -101,6 +103,20 @@ fn only_pem_block(encoded: &str) -> Option<Vec<u8>> {
         .strip_prefix("-----BEGIN CERTIFICATE REQUEST-----")?
         .strip_suffix("-----END CERTIFICATE REQUEST-----")?;
     BASE64_STANDARD.decode(body.split_ascii_whitespace().collect::<String>()).ok()
+}
+
+/// x509-parser stops in silence at a part of a name that it cannot read, where the signer reads on.
+fn count_attributes(name: &[u8]) -> Option<usize> {
+    fn elements(mut der: &[u8]) -> Option<Vec<&[u8]>> {
+        let mut contents = Vec::new();
+        while !der.is_empty() {
+            let (rest, element) = Any::from_der(der).ok()?;
+            contents.push(element.data);
+            der = rest;
+        }
+        Some(contents)
+    }
+    elements(elements(name)?.first()?)?.into_iter().map(|part| Some(elements(part)?.len())).sum()
 }
 
 fn is_strong(key: &SubjectPublicKeyInfo<'_>) -> bool {
@@ -182,6 +198,14 @@ mod tests {
         let second_list = CustomExtension::from_oid_content(&[2, 5, 29, 17], b"\x30\x03\x82\x01b".to_vec());
         assert_eq!(judge(|it| it.custom_extensions.push(second_list)), Err("MalformedRequest"));
         assert_eq!(judge(|it| it.subject_alt_names.clear()), Err("WrongNameKind"));
+    }
+
+    #[test]
+    fn an_attribute_behind_an_empty_part_is_counted() {
+        let part = |letter| [&b"\x31\x0a\x30\x08\x06\x03\x55\x04\x03\x0c\x01"[..], &[letter]].concat();
+        let name = [&b"\x30\x1a"[..], &part(b'a'), b"\x31\x00", &part(b'b')].concat();
+        let (_, parsed) = x509_parser::x509::X509Name::from_der(&name).unwrap();
+        assert_eq!((parsed.iter_attributes().count(), count_attributes(parsed.as_raw())), (1, Some(2)));
     }
 
     proptest! {

@@ -97,6 +97,15 @@ impl Rules {
 
         // A request with addresses only must not get round DNS.
         let names = if claim.names.is_empty() { std::slice::from_ref(&claim.node) } else { &claim.names };
+        // Resolvers read a numeric name as the address itself.
+        let is_numeric = |name: &str| {
+            name.rsplit('.')
+                .next()
+                .is_some_and(|last| last.starts_with("0x") || last.bytes().all(|it| it.is_ascii_digit()))
+        };
+        if let Some(name) = names.iter().find(|name| is_numeric(name) || !self.allows_name(&claim.node, name)) {
+            return Err(Doubt::mismatch("ForeignName", format!("{name:?} is not a name that name_pattern allows")));
+        }
         let lookups = names.iter().map(|name| async {
             resolve(name.clone())
                 .await
@@ -142,6 +151,8 @@ async fn names_are_anchored_and_dns_must_agree() {
         ("a", vec!["auth.example"], "10.0.0.2", Err((true, "ForeignName"))),
         ("a", vec!["a.example.evil"], "10.0.0.1", Err((true, "ForeignName"))),
         ("a", vec!["a", "a.example"], "10.0.0.1", Err((true, "ForeignName"))),
+        ("lb.internal", vec![], "10.0.0.1", Err((true, "ForeignName"))),
+        ("10.0.0.1", vec![], "10.0.0.1", Err((true, "ForeignName"))),
         ("out", vec!["out"], "10.0.0.1", Err((true, "ForeignName"))),
         ("new", vec!["new"], "10.0.0.1", Err((false, "InventoryUnavailable"))),
     ] {

@@ -19,8 +19,11 @@ fn kubeconfig_in(secret: &Object) -> Result<Kubeconfig, &'static str> {
 
 impl Gardener {
     pub fn token_expiry(&self, namespace: &str) -> Option<Timestamp> {
-        let secret = self.access_secrets.get(&Key::new(namespace, &self.config.access_secret()))?;
-        crate::jwt::expiry(kubeconfig_in(&secret).ok()?.token())
+        crate::jwt::expiry(self.held_access(namespace)?.token())
+    }
+
+    pub fn held_access(&self, namespace: &str) -> Option<Kubeconfig> {
+        kubeconfig_in(&*self.access_secrets.get(&Key::new(namespace, &self.config.access_secret()))?).ok()
     }
 
     /// Keeps the access Secret current, and returns its kubeconfig, which may have no token yet.

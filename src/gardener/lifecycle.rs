@@ -112,8 +112,11 @@ impl Gardener {
             self.expiries.lock().remove(&shoot.namespace);
             return self.remove_member(&shoot.namespace).await.map(|()| Progress::Done);
         }
-        let kubeconfig = self.request_access(shoot).await?;
-        let has_rights = self.grant_rights(&shoot.namespace).await?;
+        // Errors here are returned last, since renewals must always get through.
+        let (kubeconfig, has_rights) = match self.request_access(shoot).await {
+            Ok(kubeconfig) => (kubeconfig, self.grant_rights(&shoot.namespace).await),
+            Err(error) => (self.held_access(&shoot.namespace).ok_or_else(|| error.clone())?, Err(error)),
+        };
         let expiry = jwt::expiry(kubeconfig.token());
         if let Some(at) = expiry {
             let series = Series::new(
@@ -124,17 +127,18 @@ impl Gardener {
             self.expiries.lock().insert(shoot.namespace.clone(), series);
         }
         if kubeconfig.token().is_empty() || expiry.is_some_and(|at| at <= Timestamp::now()) {
-            return Ok(Progress::Waiting(format!("a current token in Secret {}", self.config.access_secret())));
+            return has_rights
+                .map(|_| Progress::Waiting(format!("a current token in Secret {}", self.config.access_secret())));
         }
 
-        // Each is tried whatever became of the other, and neither waits for the rights: renewals must always get through.
+        // Each is tried whatever became of the other, and neither waits for the rights.
         let kubeconfig = kubeconfig.to_yaml();
         let (member, fleet) = tokio::join!(
             self.register_member(shoot, &kubeconfig),
             self.register_with_fleet(extension, shoot, &kubeconfig)
         );
         member.and(fleet)?;
-        Ok(if has_rights {
+        Ok(if has_rights? {
             Progress::Done
         } else {
             Progress::Waiting(format!("ManagedResource {} to be healthy", self.config.managed_resource()))

@@ -134,17 +134,13 @@ impl Gardener {
         let provided = &extension.data["spec"]["providerConfig"];
         let provided =
             provided["projectConfig"].get(&shoot.project).unwrap_or(&provided["defaultConfig"]).get("labels").cloned();
-        let provided: Option<BTreeMap<String, String>> = serde_json::from_value(provided.unwrap_or(json!(null)))
-            .map_err(|_| CallError::refused("the labels in spec.providerConfig must be a map of strings"))?;
         let own = [("corebundle", "true"), ("region", &*shoot.region), ("cluster", &shoot.name), ("seed", &shoot.seed)];
-        let labels = labels(own, provided.filter(|labels| !labels.is_empty()).unwrap_or_else(|| config.labels.clone()));
+        let labels = serde_json::from_value::<Option<BTreeMap<String, String>>>(provided.unwrap_or(json!(null)))
+            .map(|provided| labels(own, provided.filter(|it| !it.is_empty()).unwrap_or_else(|| config.labels.clone())))
+            .map_err(|_| CallError::refused("the labels in spec.providerConfig must be a map of strings"));
 
         let name = format!("{}{}", shoot.seed, shoot.name);
         let secret = format!("kubecfg-{name}");
-        let fill = |cluster: &mut Object| {
-            cluster.keep_labels(&labels);
-            set(&mut cluster.data, &["spec", "kubeConfigSecret"], &*secret);
-        };
         let registered = async {
             // A foreign Cluster must not be handed this shoot's kubeconfig, nor ours be pointed at a foreign Secret.
             let cluster = place.clusters.0.fetch(&Key::new(&config.namespace, &name)).await?;
@@ -152,6 +148,12 @@ impl Gardener {
                 keep(&place.secrets, &secret, &shoot.namespace, |secret| secret.set_secret("value", kubeconfig))
                     .await?;
             }
+            // Only now, so that bad labels do not hold up a renewal.
+            let labels = labels?;
+            let fill = |cluster: &mut Object| {
+                cluster.keep_labels(&labels);
+                set(&mut cluster.data, &["spec", "kubeConfigSecret"], &*secret);
+            };
             keep(&place.clusters, &name, &shoot.namespace, fill).await?;
             place.clear(&shoot.namespace, [&name, &secret]).await
         };

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::{
     Requestor,
-    request::{Contents, RENEW_AT, Request, renewal_delay},
+    request::{Contents, MINTED_BY, RENEW_AT, Request, latest_renewal, renewal_delay},
 };
 use crate::{
     admin::Series,
@@ -30,6 +30,8 @@ pub struct Memory {
     pub has_failed: bool,
     /// A digest of the token and what it was asked for, and until when it is taken to work.
     trusted: Option<(u64, Instant)>,
+    /// The digest of the last token that this process minted, whose schedule and subject need no second look.
+    minted: Option<u64>,
     expiry: Option<Series>,
 }
 
@@ -52,6 +54,8 @@ fn malformed(problem: String) -> Problem {
 /// The cluster on which a token is minted.
 struct Issuer {
     client: Client,
+    /// Its name and address.
+    title: String,
     /// Empty unless it is to be injected.
     ca: String,
     /// The Secret is what flagship itself reaches this member with.
@@ -111,9 +115,14 @@ impl Requestor {
         }
 
         let next_look = |renew_at: Timestamp| until(renew_at).min(jitter(self.config.check_interval));
-        let renew_at = request.renew_at.map(|at| jwt::expiry(&held.token).map_or(at, |expiry| at.min(expiry)));
+        let is_ours = self.memory.lock().get(&key).and_then(|it| it.minted) == Some(digest(&request, &held.token));
+        let latest = latest_renewal(&held.token, issuer.is_own_credential).filter(|_| !is_ours);
+        let renew_at = request.renew_at.map(|at| latest.map_or(at, |latest| at.min(latest)));
         if let Some(renew_at) = renew_at.filter(|&at| at > Timestamp::now())
             && (issuer.ca.is_empty() || held.ca == issuer.ca.as_bytes())
+            && (is_ours || jwt::claims(&held.token)["sub"] == request.subject())
+            // One cluster's token must not be shown to another.
+            && secret.annotation(MINTED_BY).is_none_or(|title| title == issuer.title)
             && self.still_works(&key, &request, &issuer, &held.token).await?
         {
             return Ok(next_look(renew_at));
@@ -142,9 +151,11 @@ impl Requestor {
                 None => fresh.store(&mut secret).map_err(CallError::refused)?,
             }
             secret.set_annotation(RENEW_AT, Some(&format!("{renew_at:.0}")));
+            secret.set_annotation(MINTED_BY, Some(&issuer.title));
             Ok(Some(secret))
         };
         store.write(&key, renew).await?;
+        self.memory.lock().entry(key.clone()).or_default().minted = Some(digest(&request, &fresh.token));
         self.trust(&key, &request, &fresh.token);
         metrics::counter!("flagship_tokens_minted_total").increment(1);
         store
@@ -158,13 +169,13 @@ impl Requestor {
     }
 
     fn issuer(&self, key: &Key, request: &Request) -> Result<Issuer, Problem> {
-        let (client, ca, is_own_credential) = if request.cluster == HUB {
-            (self.hub.client.clone(), self.hub.ca.clone(), false)
+        let (client, title, ca, is_own_credential) = if request.cluster == HUB {
+            (self.hub.client.clone(), HUB.to_owned(), self.hub.ca.clone(), false)
         } else {
             let member = self.registry.fleet().and_then(|fleet| fleet.get(&request.cluster).cloned());
             let member = member.ok_or_else(|| CallError::refused(format!("there is no member {}", request.cluster)))?;
             let is_own = key.namespace == self.hub.namespace && member.secret.as_ref() == Some(&key.name);
-            (member.link.client(), member.link.ca(), is_own)
+            (member.link.client(), format!("{} {}", member.name, member.link.server()), member.link.ca(), is_own)
         };
         if is_own_credential && request.target.is_some() {
             return Err(malformed(
@@ -174,14 +185,17 @@ impl Requestor {
             return Err(CallError::refused(format!("flagship has no CA for {} to inject", request.cluster)).into());
         }
         let audiences = if is_own_credential { Vec::new() } else { self.config.audiences.clone() };
-        Ok(Issuer { client, ca: if request.injects_ca { ca } else { String::new() }, is_own_credential, audiences })
+        Ok(Issuer {
+            client,
+            title,
+            ca: if request.injects_ca { ca } else { String::new() },
+            is_own_credential,
+            audiences,
+        })
     }
 
     /// An error is no answer, and so no reason to mint.
     async fn still_works(&self, key: &Key, request: &Request, issuer: &Issuer, token: &str) -> Result<bool, CallError> {
-        if jwt::claims(token)["sub"] != request.subject() {
-            return Ok(false);
-        }
         let trusted = self.memory.lock().get(key).and_then(|memory| memory.trusted);
         // The member's health already says whether its own credential works, and a dead one could mint nothing.
         if issuer.is_own_credential
@@ -218,7 +232,7 @@ impl Requestor {
 
 fn digest(request: &Request, token: &str) -> u64 {
     let mut hasher = DefaultHasher::new();
-    (&request.cluster, token).hash(&mut hasher);
+    (&request.cluster, &request.account, token).hash(&mut hasher);
     hasher.finish()
 }
 

@@ -14,6 +14,7 @@ use crate::{
 };
 
 const MINT_ON: &str = "flagship.dev/mint-on";
+pub const MINTED_BY: &str = "flagship.dev/minted-by";
 const ACCOUNT: &str = "serviceaccount.resources.gardener.cloud/";
 const TARGET: &str = "token-requestor.resources.gardener.cloud/target-secret-";
 pub const RENEW_AT: &str = "serviceaccount.resources.gardener.cloud/token-renew-timestamp";
@@ -115,6 +116,17 @@ pub fn renewal_delay(granted: Duration, is_members_own: bool, chance: f64) -> Du
     delay.max(SHORTEST_RENEWAL)
 }
 
+/// When a token is due whatever its Secret's annotation says, since somebody may have put a shorter one there.
+pub fn latest_renewal(token: &str, is_members_own: bool) -> Option<Timestamp> {
+    let expires = crate::jwt::expiry(token)?;
+    let issued = crate::jwt::claims(token)["iat"].as_i64().and_then(|second| Timestamp::from_second(second).ok());
+    let due = issued.and_then(|issued| {
+        let granted = expires.duration_since(issued).try_into().ok()?;
+        issued.checked_add(renewal_delay(granted, is_members_own, if is_members_own { 0.0 } else { 1.0 })).ok()
+    });
+    Some(due.map_or(expires, |due| due.min(expires)))
+}
+
 /// The token and CA in a Secret, each empty if there is none.
 #[derive(Default)]
 pub struct Contents {
@@ -173,4 +185,10 @@ fn renewal_follows_what_was_granted() {
     assert_eq!(range(12, false), [9 * 3600 + 36 * 60, 10 * 3600 + 4 * 60 + 48]);
     assert_eq!(range(8640, false), [19 * 3600 + 12 * 60, 20 * 3600 + 9 * 60 + 36]);
     assert_eq!((range(720, true), range(4, true), range(0, false)), ([86_400, 82_080], [3600, 3420], [30, 30]));
+}
+
+#[test]
+fn a_token_that_somebody_else_put_there_is_renewed_well_before_it_ends() {
+    let token = format!("e30.{}.x", base64::prelude::BASE64_URL_SAFE_NO_PAD.encode(r#"{"iat":1000,"exp":5000}"#));
+    assert_eq!([true, false].map(|is_own| latest_renewal(&token, is_own).unwrap().as_second() / 10), [200, 436]);
 }
