@@ -1,4 +1,4 @@
-.PHONY: demo test test-node bench lint tools
+.PHONY: demo test test-tunnel test-node bench lint tools
 
 # Most of a test's time goes to waiting for API servers, so run more of them than there are cores.
 TEST_THREADS ?= 6
@@ -9,6 +9,10 @@ demo: tools
 
 test: tools
 	cargo test --locked -- --test-threads=$(TEST_THREADS)
+
+test-tunnel: tools
+	FLAGSHIP_TEST_TUNNEL=1 cargo test --locked --test e2e -- --test-threads=$(TEST_THREADS) \
+		proxy:: token_requestor:: gardener:: acr_pull:: csr_approver::
 
 test-node: tools
 	@scripts/tools.sh node >/dev/null

@@ -5,11 +5,16 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     #[cfg(feature = "argocd")]
     {
         let mut compiler = protox::Compiler::new(["proto"])?;
-        compiler.include_imports(true).open_files(["auth.proto", "eventstream.proto", "version.proto"])?;
+        let files =
+            ["auth", "eventstream", "flagship", "logs", "terminal", "version"].map(|name| format!("{name}.proto"));
+        compiler.include_imports(true).open_files(files)?;
         let descriptors = std::path::Path::new(&std::env::var("OUT_DIR")?).join("descriptors.bin");
         std::fs::write(descriptors, compiler.encode_file_descriptor_set())?;
         tonic_prost_build::configure()
             .build_transport(false)
+            .bytes(".flagship")
+            .bytes(".principal")
+            .bytes(".terminalstreamapi")
             .codec_path("crate::argocd::wire::Lenient")
             .include_file("wire.rs")
             .compile_fds(compiler.file_descriptor_set())?;

@@ -5,4 +5,8 @@ tests=$("$1" --list --ignored | sed -n "/${ONLY:-.}/s/: test\$//p")
 [ -n "$tests" ] || { echo "error: no test matches" >&2; exit 1; }
 for name in $tests; do
     "$(dirname "$0")/sandbox.sh" "$1" --ignored --exact "$name"
+    case $name in proxy::* | acr_pull::* | csr_approver::*)
+        echo "$name, through a tunnel"
+        FLAGSHIP_TEST_TUNNEL=1 "$(dirname "$0")/sandbox.sh" "$1" --ignored --exact "$name"
+    esac
 done

@@ -1,13 +1,18 @@
 //! A member's end of the link: it dials the principal, and keeps this cluster's Argo CD objects in step with the hub.
 //!
 //! Events from the principal only update an object's [`Wish`] and mark it. [`apply`] then makes the cluster match, and
-//! goes on doing so while the link is down. [`report`] tells the principal what the cluster has.
+//! goes on doing so while the link is down. [`report`] tells the principal what the cluster has. The same [`link`] lends
+//! the API server through the [`tunnel`], and answers Argo CD's [`live`] view.
 
 mod apply;
 mod config;
 mod connect;
 mod copies;
+mod identity;
+mod link;
+mod live;
 mod report;
+mod tunnel;
 mod websocket;
 mod wishes;
 
@@ -16,13 +21,12 @@ use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
 pub use config::Config;
 use kube::Client;
 use parking_lot::Mutex;
-use tokio::time::Instant;
 
-use self::{config::ArgoConfig, report::Reporter, wishes::Wish};
+use self::{config::ArgoConfig, identity::Identity, report::Reporter, wishes::Wish};
 use crate::{
     api::AgentMode,
-    argocd::{Event, IN_FLIGHT, Item, Kind, Link, Mapping, Receipts, Stores, operation::STARTED},
-    backoff::Backoff,
+    argocd::{IN_FLIGHT, Item, Kind, Mapping, Receipts, Stores, operation::STARTED},
+    members::Transport,
     store::{Object, ObjectExt, Store, resource},
     supervisor::{Gate, Supervisor},
     work::Queue,
@@ -33,6 +37,9 @@ const STABLE_LINK: Duration = Duration::from_secs(5);
 
 struct Agent {
     config: Config,
+    identity: Option<Identity>,
+    /// This cluster's API server, for requests that are passed on.
+    cluster: Arc<dyn Transport>,
     stores: Stores,
     namespaces: Store,
     wishes: Mutex<HashMap<Item, (Wish, Receipts)>>,
@@ -41,11 +48,13 @@ struct Agent {
     reporter: Mutex<Option<Arc<Reporter>>>,
 }
 
-pub fn spawn(config: &Config, client: &Client, supervisor: &mut Supervisor) {
+pub fn spawn(config: &Config, client: &Client, cluster: Arc<dyn Transport>, supervisor: &mut Supervisor) {
     let argocd = &config.argocd;
     let spans_namespaces = argocd.mapping == Mapping::Destination && !argocd.allowed_namespaces.is_empty();
     let agent = Arc::new(Agent {
         config: config.clone(),
+        identity: Identity::new(config, client),
+        cluster,
         stores: Stores::new(client, &argocd.namespace, if spans_namespaces { "" } else { &argocd.namespace }),
         namespaces: Store::unwatched(client, resource("v1", "Namespace")),
         wishes: Mutex::default(),
@@ -71,7 +80,7 @@ impl Agent {
 
     async fn run(self: Arc<Self>, gate: Gate) -> anyhow::Result<Infallible> {
         tokio::select! {
-            never = self.stores.run(self.kinds(), |kind, old, new| self.changed(kind, old, new)) => Ok(never),
+            never = self.stores.run(self.kinds(), |kind, old, new| self.changed(kind, old, new)), if self.argocd().enabled => Ok(never),
             never = self.unapplied.run(IN_FLIGHT, |item| self.apply(item)) => Ok(never),
             never = self.stay_connected(&gate) => Ok(never),
         }
@@ -85,57 +94,5 @@ impl Agent {
             self.unapplied.mark(item.clone());
         }
         self.reporter.lock().iter().for_each(|reporter| reporter.mark(item.clone()));
-    }
-
-    async fn stay_connected(&self, gate: &Gate) -> Infallible {
-        // What the principal asks is answered from the stores, so it must not ask before they are whole.
-        for &kind in self.kinds() {
-            self.stores.of(kind).synced(|problem| gate.set(Some(problem.to_owned()))).await;
-        }
-        let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
-        let connected = metrics::gauge!("flagship_agent_connected");
-        let mut last_problem = String::new();
-        loop {
-            let ((link, outgoing), started) = (Link::new(None), Instant::now());
-            let problem = match connect::subscribe(&self.config, outgoing).await {
-                Ok(subscription) => {
-                    tracing::info!("connected to the principal");
-                    last_problem.clear();
-                    connected.set(1);
-                    gate.open();
-                    self.sync(link, subscription).await
-                }
-                Err(problem) => problem,
-            };
-            *self.reporter.lock() = None;
-            connected.set(0);
-            gate.set(Some(format!("the principal: {problem}")));
-            if std::mem::replace(&mut last_problem, problem) != last_problem {
-                tracing::warn!(problem = ?last_problem, "no link to the principal");
-            }
-            if started.elapsed() >= STABLE_LINK {
-                backoff.reset();
-            }
-            backoff.pause().await;
-        }
-    }
-
-    /// Returns why the link ended.
-    async fn sync(&self, link: Link, subscription: connect::Subscription) -> String {
-        // The principal is about to say everything again. What it leaves out, it no longer stands behind.
-        self.wishes.lock().retain(|_, (wish, _)| wish.deletion.is_some());
-        let reporter = Arc::new(Reporter::default());
-        *self.reporter.lock() = Some(reporter.clone());
-        self.introduce(&reporter);
-
-        let connect::Subscription { incoming, hub_namespace, name } = subscription;
-        let (principal, interval) =
-            (wishes::Principal { namespace: hub_namespace, calls_us: name }, self.config.principal.keepalive_interval);
-        tokio::select! {
-            why = link.receive(incoming, interval * 3, |event, receipt| self.note(event, receipt, &principal, &reporter)) => why,
-            never = reporter.run(self, &link) => match never {},
-            never = link.keep_busy(interval, Event::Ping) => match never {},
-            never = link.insist(if self.is_managed() { Event::RequestList } else { Event::RequestResync }) => match never {},
-        }
     }
 }

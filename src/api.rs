@@ -2,10 +2,12 @@
 
 mod cluster_view;
 mod condition;
+mod enrolment;
 mod member_cluster;
 
 pub use cluster_view::{ClusterView, ClusterViewSpec, ClusterViewStatus, Names, OnMemberFailure};
 pub use condition::ready_condition;
+pub use enrolment::{Enrolment, EnrolmentToken};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
 pub use member_cluster::{

@@ -3,7 +3,9 @@
 mod checksum;
 mod event;
 mod link;
+pub mod live;
 pub mod operation;
+pub mod redis;
 mod stores;
 pub mod websocket;
 pub mod wire;

@@ -45,9 +45,15 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
         crate::proxy::spawn(&config.proxy, &hub, &registry, &mut supervisor, &leadership).await?;
     }
     #[cfg(feature = "principal")]
-    if config.principal.enabled {
-        crate::principal::spawn(&config.principal, &hub, &mut supervisor, &leadership).await?;
-    }
+    let tunnels = match config.principal.enabled {
+        true => Some(
+            crate::principal::spawn(&config.principal, &config.members, &hub, &registry, &mut supervisor, &leadership)
+                .await?,
+        ),
+        false => None,
+    };
+    #[cfg(not(feature = "principal"))]
+    let tunnels = None;
     #[cfg(feature = "acr_pull")]
     if config.acr_pull.enabled {
         crate::acr_pull::spawn(&config.acr_pull, &hub, &registry, &mut supervisor, &leadership)?;
@@ -64,7 +70,7 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     if config.token_requestor.enabled {
         crate::token_requestor::spawn(&config.token_requestor, &hub, &registry, &mut supervisor, &leadership);
     }
-    HubSource::new(&hub, &config.members, &registry).spawn(&mut supervisor, &leadership);
+    HubSource::new(&hub, &config.members, &registry, tunnels).spawn(&mut supervisor, &leadership);
     let election = Election::new(&hub, &config.leader_election, leadership);
     supervisor.spawn_server("leader-election", move |draining| election.clone().run(draining));
     run_until_stopped(supervisor, admin, admin_listener, signals, &config.shutdown).await;

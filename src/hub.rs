@@ -131,7 +131,14 @@ pub async fn client_config(kubeconfig: Option<&Path>, key: &str) -> anyhow::Resu
 
 async fn from_kubeconfig(read: Result<Kubeconfig, KubeconfigError>) -> anyhow::Result<kube::Config> {
     let kubeconfig = read.map_err(kubeconfig_problem)?;
-    kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await.map_err(kubeconfig_problem)
+    let names_a_proxy =
+        kubeconfig.clusters.iter().any(|it| it.cluster.as_ref().is_some_and(|it| it.proxy_url.is_some()));
+    let options = KubeConfigOptions::default();
+    let mut config = kube::Config::from_custom_kubeconfig(kubeconfig, &options).await.map_err(kubeconfig_problem)?;
+    // As in kubectl, HTTPS_PROXY is not for loopback.
+    let is_loopback = matches!(config.cluster_url.host(), Some("localhost" | "127.0.0.1" | "[::1]"));
+    config.proxy_url.take_if(|_| is_loopback && !names_a_proxy);
+    Ok(config)
 }
 
 /// Describes a kubeconfig error without the parser's excerpt of the file, which could hold a credential.

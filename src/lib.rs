@@ -25,6 +25,8 @@ mod token_requestor;
 
 #[cfg(feature = "argocd")]
 mod argocd;
+#[cfg(feature = "argocd")]
+mod tunnel;
 
 mod members;
 

@@ -14,6 +14,7 @@ mod health;
 mod http2;
 mod kubeconfig_files;
 mod link;
+mod others;
 mod pool;
 pub mod runner;
 mod status;
@@ -22,15 +23,18 @@ pub mod web;
 
 use std::{collections::BTreeMap, fmt::Write, sync::Arc, time::Duration};
 
-pub use from_hub::HubSource;
+pub use dial::Protocol;
+pub use from_hub::{HubSource, Tunnels};
 pub use from_kubeconfig::{KubeconfigSource, LocalMember};
 pub use health::{Failure, Health};
+pub use http2::{Connection, MOST_TUNNELLED_STREAMS};
 use ipnet::IpNet;
 pub use kubeconfig_files::read_kubeconfig;
 pub use link::Link;
+pub use others::{connect, mutual_tls, own_cluster};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-pub use transport::{Transport, Upgrade};
+pub use transport::{Io, Late, Transport, Upgrade};
 
 use crate::{
     api::IdentityMapping,
@@ -74,7 +78,7 @@ pub struct Member {
     pub name: String,
     pub labels: BTreeMap<String, String>,
     pub identity: IdentityMapping,
-    /// False for a member that only runs an agent, or is another one under a second name. It is in no view.
+    /// False for a member whose agent has never offered a tunnel, or is another one under a second name. It is in no view.
     pub is_routable: bool,
     /// The Secret in `hub.namespace` that holds flagship's credential for it.
     pub secret: Option<String>,
@@ -99,6 +103,11 @@ impl Registry {
     /// Signals when a member is added, changed or removed.
     pub fn subscribe(&self) -> watch::Receiver<Option<Arc<Fleet>>> {
         self.fleet.subscribe()
+    }
+
+    /// Has a member probed at once, because the way to it has changed.
+    pub fn wake(&self, name: &str) {
+        self.fleet().iter().filter_map(|fleet| fleet.get(name)).for_each(|member| member.link.wake());
     }
 
     /// Replaces the fleet, and ends everything that is open on links that are no longer part of it.

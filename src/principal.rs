@@ -3,13 +3,19 @@
 //! [`server`] accepts calls, [`auth`] says which agent of the [`directory`] is making them, and [`services`] answers
 //! them. Each open stream is a [`session`], which syncs that agent's share of Argo CD's objects. Nothing is kept for an
 //! agent that is offline: a new session starts from the hub's state. The leader's [`janitor`] does what needs no agent.
+//!
+//! A session also lends the agent's tunnel and Argo CD's [`live`] view, which every replica can [`reach`] through its [`peers`].
 
 mod auth;
 mod config;
 mod directory;
+mod enrolment;
 mod janitor;
+mod live;
 mod mirror;
+mod peers;
 mod presence;
+mod reach;
 mod routing;
 mod server;
 mod services;
@@ -25,8 +31,11 @@ use tokio_util::task::TaskTracker;
 
 use self::{
     auth::Auth,
+    enrolment::Cas,
     janitor::{Chore, Janitor},
+    peers::Peers,
     presence::Presence,
+    reach::Service,
     routing::Routing,
     session::Sessions,
 };
@@ -34,16 +43,22 @@ use crate::{
     argocd::{Item, Kind, Stores},
     hub::Hub,
     listener::Listener,
+    members::{self, Late, Registry, Tunnels},
     store::{Object, ObjectExt, Store},
     supervisor::{Gate, Leadership, Supervisor},
-    tls::ServingCertificate,
+    tls::{ServingCertificate, SharedCa, Usage},
 };
 
 struct Principal {
     config: Config,
     hub: Hub,
     routing: Routing,
-    members: Store,
+    members: Arc<Store>,
+    registry: Registry,
+    dialling: members::Config,
+    cas: Cas,
+    resource_proxy_ca: Arc<SharedCa>,
+    peers: Peers,
     stores: Stores,
     auth: Auth,
     sessions: Sessions,
@@ -53,22 +68,32 @@ struct Principal {
     tasks: TaskTracker,
 }
 
-/// Binds the principal's port and hands its tasks to the supervisor.
+/// Binds the principal's ports and hands its tasks to the supervisor.
 pub async fn spawn(
     config: &Config,
+    dialling: &members::Config,
     hub: &Hub,
+    registry: &Registry,
     supervisor: &mut Supervisor,
     leadership: &Leadership,
-) -> anyhow::Result<()> {
+) -> anyhow::Result<Tunnels> {
     let listener = Listener::bind("principal.listen", config.listen).await?;
-    let tls = (!config.h2c)
-        .then(|| ServingCertificate::spawn("principal", "principal-tls", config.tls.serving(), hub, supervisor));
-    let acceptor = tls.transpose()?;
+    let peer_listener = Listener::bind("principal.peer_listen", config.peer_listen).await?;
+    let members = Arc::new(hub.member_clusters());
+    let (cas, tls) = (Cas::new(hub, &members), config.tls.serving().reached_at(config.public_url.as_deref()));
+    let certificate =
+        (!config.h2c).then(|| ServingCertificate::spawn("principal-tls", tls, &cas.serving, Usage::Server, supervisor));
+    let acceptor = certificate.map(|certificate| certificate.acceptor()).transpose()?;
     let principal = Arc::new(Principal {
         config: config.clone(),
         hub: hub.clone(),
         routing: Routing::new(config),
-        members: hub.member_clusters(),
+        members,
+        registry: registry.clone(),
+        dialling: dialling.clone(),
+        cas,
+        resource_proxy_ca: SharedCa::new("resource-proxy", hub),
+        peers: Peers::spawn(&peer_listener, dialling, hub, supervisor),
         stores: Stores::new(&hub.client, &config.argocd_namespace, ""),
         auth: Auth::new(config, hub)?,
         sessions: Sessions::default(),
@@ -81,10 +106,18 @@ pub async fn spawn(
     supervisor.spawn("principal-state", move || shared.clone().follow_the_hub(gate.clone()));
     let shared = principal.clone();
     supervisor.spawn_on_leader("principal-janitor", leadership, move || janitor::run(shared.clone()));
+    let shared = principal.clone();
     supervisor.spawn_server("principal", move |draining| {
-        server::serve(principal.clone(), listener.clone(), acceptor.clone(), draining)
+        server::serve(shared.clone(), listener.clone(), acceptor.clone(), draining)
     });
-    Ok(())
+    let shared = principal.clone();
+    supervisor
+        .spawn_server("principal-peers", move |draining| peers::serve(shared.clone(), peer_listener.clone(), draining));
+    live::spawn(&principal, supervisor).await?;
+    Ok(Arc::new(move |name| {
+        let (principal, name) = (principal.clone(), name.to_owned());
+        Box::new(Late(move || principal.reach(&name, Service::Tunnel)))
+    }))
 }
 
 impl Principal {
@@ -103,26 +136,50 @@ impl Principal {
             if old.map(directory::declared) != new.map(directory::declared) {
                 self.agent_changed(&name);
             }
+            let [before, after] = [old, new].map(|member| member.map(presence::stored).unwrap_or_default());
+            if (before.connected, &before.replica) != (after.connected, &after.replica) {
+                self.registry.wake(&name);
+            }
+            if before.argocd != after.argocd {
+                self.janitor.mark(Chore::Agent(name.clone()));
+            }
             self.presence.mark(name);
         };
-        let tasks: [futures::future::BoxFuture<'_, Infallible>; 5] = [
+        let argocd = async {
+            match self.config.argocd_enabled {
+                true => self.stores.run(&Kind::ALL, |kind, old, new| self.changed(kind, old, new)).await,
+                false => std::future::pending().await,
+            }
+        };
+        let drop_retired = async {
+            let mut changes = self.cas.agent.subscribe();
+            while changes.changed().await.is_ok() {
+                self.sessions.all().iter().for_each(|session| session.close_unless_admitted(&self));
+            }
+            std::future::pending().await
+        };
+        let tasks: [futures::future::BoxFuture<'_, Infallible>; 7] = [
             Box::pin(open_gate),
             Box::pin(self.members.run(member_changed)),
-            Box::pin(self.stores.run(&Kind::ALL, |kind, old, new| self.changed(kind, old, new))),
+            Box::pin(argocd),
+            Box::pin(self.cas.agent.run()),
+            Box::pin(drop_retired),
             Box::pin(self.auth.tokens.maintain_key()),
             Box::pin(self.presence.run(&self)),
         ];
         Ok(select_all(tasks).await.0)
     }
 
-    fn needed_for_logins(&self) -> [&Store; 3] {
-        [&self.members, &self.stores.secrets, &self.stores.config_maps]
+    fn needed_for_logins(&self) -> impl Iterator<Item = &Store> {
+        let of_argocd = [&self.stores.secrets, &self.stores.config_maps].into_iter();
+        of_argocd.filter(|_| self.config.argocd_enabled).chain([&*self.members])
     }
 
     fn agent_changed(&self, name: &str) {
         self.sessions.get(name).into_iter().for_each(|session| session.close_unless_admitted(self));
-        if self.agent(name).is_none() {
-            self.sessions.forget(name);
+        match self.agent(name) {
+            Some(_) => self.cas.serving.want(),
+            None => self.sessions.forget(name),
         }
         self.janitor.mark(Chore::Agent(name.to_owned()));
     }

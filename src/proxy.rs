@@ -35,7 +35,7 @@ use crate::{
     listener::Listener,
     members::Registry,
     supervisor::{Leadership, Supervisor},
-    tls::{Authority, ServingCertificate},
+    tls::{Authority, ServingCertificate, SharedCa, Usage},
 };
 
 /// The one named view of a local proxy.
@@ -87,7 +87,8 @@ pub async fn spawn(
     leadership: &Leadership,
 ) -> anyhow::Result<()> {
     let listener = Listener::bind("proxy.listen", config.listen).await?;
-    let acceptor = ServingCertificate::spawn("proxy", "proxy-tls", config.tls.clone(), hub, supervisor)?;
+    let (tls, ca) = (config.tls.clone().reached_at(config.public_url.as_deref()), SharedCa::new("proxy", hub));
+    let acceptor = ServingCertificate::spawn("proxy-tls", tls, &ca, Usage::Server, supervisor).acceptor()?;
     let gatekeeper = Gatekeeper::Hub(Box::new(HubGate::spawn(hub, &config.auth, supervisor)));
     let views = Views::spawn(hub, registry, supervisor, leadership);
     Proxy::new(config, gatekeeper, registry, views).serve(listener, acceptor, supervisor);
@@ -108,8 +109,8 @@ pub async fn spawn_local(
     supervisor: &mut Supervisor,
 ) -> anyhow::Result<LocalAccess> {
     let listener = Listener::bind("the loopback interface", ([127, 0, 0, 1], 0).into()).await?;
-    let (authority, certificate) = (Authority::generate()?, ServingCertificate::new("proxy"));
-    certificate.set(authority.issue(&["127.0.0.1".to_owned()], Duration::from_hours(24 * 365))?);
+    let (authority, certificate) = (Authority::generate("local")?, ServingCertificate::new("proxy"));
+    certificate.set(authority.issue(&["127.0.0.1".to_owned()], Duration::from_hours(24 * 365), Usage::Server)?);
     let mut secret = [0; 32];
     aws_lc_rs::rand::fill(&mut secret).map_err(|_| anyhow::anyhow!("the system has no source of randomness"))?;
     let token = BASE64_URL_SAFE_NO_PAD.encode(secret);

@@ -98,4 +98,9 @@ pub mod address {
             D::Error::custom(format!("{value} is not a listen address; write an IP and a port, such as 0.0.0.0:8080"))
         })
     }
+
+    pub fn optional<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<SocketAddr>, D::Error> {
+        let value = Option::<serde_json::Value>::deserialize(deserializer)?;
+        value.map(|value| deserialize(value).map_err(D::Error::custom)).transpose()
+    }
 }

@@ -4,10 +4,11 @@ mod authority;
 mod client;
 mod peer;
 mod serving;
+mod shared;
 
 use std::sync::{Arc, LazyLock};
 
-pub use authority::Authority;
+pub use authority::{Authority, Usage};
 pub use client::{Trust, client_config};
 pub use peer::{ClientCa, PeerCertificate};
 use rustls::{
@@ -16,6 +17,7 @@ use rustls::{
     sign::CertifiedKey,
 };
 pub use serving::{Config, ServingCertificate};
+pub use shared::SharedCa;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 static PROVIDER: LazyLock<Arc<CryptoProvider>> =
@@ -52,6 +54,37 @@ pub fn to_pem(certificates: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Strin
 /// When a certificate ends.
 pub fn expiry(certificate: &[u8]) -> Option<jiff::Timestamp> {
     jiff::Timestamp::from_second(X509Certificate::from_der(certificate).ok()?.1.validity().not_after.timestamp()).ok()
+}
+
+/// When one of our own certificates was issued, and when it ends.
+pub fn issued_and_expiry(certificate: &[u8]) -> Option<(jiff::Timestamp, jiff::Timestamp)> {
+    let starts = X509Certificate::from_der(certificate).ok()?.1.validity().not_before.timestamp();
+    Some((jiff::Timestamp::from_second(starts).ok()?.checked_add(authority::CLOCK_SKEW).ok()?, expiry(certificate)?))
+}
+
+/// The SHA-256 of a certificate's public key, which stays the same when the certificate is renewed.
+pub fn fingerprint(certificate: &[u8]) -> Option<String> {
+    Some(sha256(X509Certificate::from_der(certificate).ok()?.1.public_key().raw))
+}
+
+/// In lower-case hex.
+pub fn sha256(bytes: &[u8]) -> String {
+    hex(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes).as_ref())
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// 128 unguessable bits, in hex.
+pub fn random_id() -> anyhow::Result<String> {
+    let mut random = [0; 16];
+    aws_lc_rs::rand::fill(&mut random).map_err(|_| anyhow::anyhow!("the system has no source of randomness"))?;
+    Ok(hex(&random))
+}
+
+pub fn new_key() -> Result<rcgen::KeyPair, rcgen::Error> {
+    rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
 /// A certificate chain and the key that belongs to it.

@@ -11,10 +11,10 @@ pub const PODS: usize = 10_000;
 const NAMESPACE: &str = "flagship-system";
 
 const MODULES_RBAC: [&str; 4] = [
-    include_str!("../../manifests/acr-pull-rbac.yaml"),
-    include_str!("../../manifests/csr-approver-rbac.yaml"),
-    include_str!("../../manifests/gardener-rbac.yaml"),
-    include_str!("../../manifests/token-requestor-rbac.yaml"),
+    include_str!("../../manifests/components/acr-pull/rbac.yaml"),
+    include_str!("../../manifests/components/csr-approver/rbac.yaml"),
+    include_str!("../../manifests/components/gardener/rbac.yaml"),
+    include_str!("../../manifests/components/token-requestor/rbac.yaml"),
 ];
 
 pub struct Fleet {
@@ -74,9 +74,9 @@ impl Fleet {
         daemon
     }
 
-    /// A fresh daemon with the default config, audit log included, for the members of one kind.
+    /// A fresh daemon for the members of one kind, audit log included. It is patient, as they share its two cores.
     pub async fn daemon(&self, kind: &str) -> (Daemon, Client) {
-        let daemon = self.daemon_with(&[format!("hub.selector=kind={kind}")]).await;
+        let daemon = self.daemon_with(&[format!("hub.selector=kind={kind}"), "proxy.member_timeout=60s".into()]).await;
         let client = daemon.client(&self.hub).await;
         (daemon, client)
     }

@@ -1,11 +1,12 @@
 //! The budgets, measured side by side with direct access and nginx in one run. Run it with `make bench`, or one part
-//! with `make bench ONLY=list` (or `memory`, `get`, `watch`, `argocd`, `acr`, `csr`). `docs/performance.md` explains the method.
+//! with `make bench ONLY=list` (or `memory`, `get`, `watch`, `tunnel`, `argocd`, `acr`, `csr`). `docs/performance.md` explains the method.
 
 mod argocd;
 mod fleet;
 mod measure;
 mod reconcilers;
 mod report;
+mod tunnel;
 
 use std::time::{Duration, Instant};
 
@@ -25,7 +26,7 @@ async fn main() {
     let only: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with("--")).collect();
     let wanted = |part: &str| only.is_empty() || only.iter().any(|name| name == part);
     let (fleet, mut report) =
-        (Fleet::start(["list", "memory", "get", "watch"].into_iter().any(wanted)).await, Report::default());
+        (Fleet::start(["list", "memory", "get", "watch", "tunnel"].into_iter().any(wanted)).await, Report::default());
     if wanted("list") {
         lists(&fleet, &mut report, false).await;
         lists(&fleet, &mut report, true).await;
@@ -38,6 +39,9 @@ async fn main() {
     }
     if wanted("watch") {
         watches(&fleet, &mut report).await;
+    }
+    if wanted("tunnel") {
+        tunnel::run(&fleet, &mut report).await;
     }
     if wanted("argocd") {
         argocd::run(&fleet, &mut report).await;

@@ -5,9 +5,9 @@ use serde::{Deserialize, Serialize};
 use super::connect::Credentials;
 use crate::{
     admin,
-    api::{AgentMode, is_dns_label},
-    argocd::{Mapping, VERSION},
-    setting::{Invalid, Labels, Patterns, duration, require},
+    api::{AgentMode, EnrolmentToken, is_dns_label, is_dns_name},
+    argocd::{Mapping, VERSION, redis},
+    setting::{Invalid, Labels, Patterns, duration, require, tidy},
 };
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -27,6 +27,8 @@ pub struct Config {
 pub struct PrincipalConfig {
     pub url: String,
     pub ca_file: Option<PathBuf>,
+    /// Stands in for `ca_file`, until an enrolled agent has learned the hub's bundle.
+    pub ca_fingerprint: Option<String>,
     pub websocket: bool,
     pub gzip: bool,
     #[serde(with = "duration")]
@@ -42,6 +44,32 @@ pub struct AuthConfig {
     pub userpass_file: Option<PathBuf>,
     pub cert_file: Option<PathBuf>,
     pub key_file: Option<PathBuf>,
+    pub enrolment: EnrolmentConfig,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct EnrolmentConfig {
+    /// Setting it turns enrolment on. The file may go once the agent has its certificate.
+    pub token_file: Option<PathBuf>,
+    /// Where the agent keeps its key and certificate.
+    pub namespace: String,
+    pub secret: String,
+}
+
+impl Default for EnrolmentConfig {
+    fn default() -> Self {
+        Self { token_file: None, namespace: "flagship-system".to_owned(), secret: "flagship-agent-identity".to_owned() }
+    }
+}
+
+impl EnrolmentConfig {
+    pub fn read_token(&self) -> Result<EnrolmentToken, String> {
+        let path = self.token_file.clone().unwrap_or_default();
+        let text = std::fs::read_to_string(&path).map_err(|error| error.to_string());
+        let token = text.and_then(|text| tidy(&text).parse().map_err(str::to_owned));
+        token.map_err(|problem| format!("auth.enrolment.token_file {}: {problem}", path.display()))
+    }
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -56,6 +84,9 @@ pub struct ArgoConfig {
     pub create_namespaces: bool,
     pub selector: Labels,
     pub adoption: Adoption,
+    /// Whether the hub's Argo CD may look at and change what this one manages.
+    pub live_view: bool,
+    pub redis: redis::Config,
 }
 
 /// Whether the hub takes over an Application that the member already has.
@@ -77,6 +108,7 @@ impl Default for PrincipalConfig {
         Self {
             url: String::new(),
             ca_file: None,
+            ca_fingerprint: None,
             websocket: false,
             gzip: false,
             keepalive_interval: Duration::from_secs(20),
@@ -96,6 +128,8 @@ impl Default for ArgoConfig {
             create_namespaces: false,
             selector: Labels::default(),
             adoption: Adoption::Always,
+            live_view: true,
+            redis: redis::Config::default(),
         }
     }
 }
@@ -110,8 +144,18 @@ impl Config {
             "principal.keepalive_interval",
             "must be at least 100ms",
         )?;
-        require(!self.tunnel.enabled, "tunnel.enabled", "this version has no tunnel; set it to false")?;
-        require(argocd.enabled, "argocd.enabled", "the agent would have nothing to do; set it to true")?;
+        let has_work = argocd.enabled || self.tunnel.enabled;
+        require(has_work, "argocd.enabled", "the agent would have nothing to do; set it or tunnel.enabled to true")?;
+        let enrolment = &auth.enrolment;
+        let is_alone = enrolment.token_file.is_none() || (auth.cert_file.is_none() && auth.userpass_file.is_none());
+        require(
+            is_alone,
+            "auth.enrolment.token_file",
+            "rules out auth.cert_file and auth.userpass_file; set one of them",
+        )?;
+        require(is_dns_label(&enrolment.namespace), "auth.enrolment.namespace", "must be a namespace name")?;
+        require(is_dns_name(&enrolment.secret), "auth.enrolment.secret", "must be a Secret's name")?;
+        argocd.redis.validate("argocd.redis")?;
         require(is_dns_label(&argocd.namespace), "argocd.namespace", "must be a namespace name")?;
         let is_supported = argocd.mode == AgentMode::Managed || argocd.mapping == Mapping::Namespace;
         require(is_supported, "argocd.mapping", "destination mapping needs the managed mode")?;

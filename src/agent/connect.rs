@@ -5,42 +5,41 @@ use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
 use futures::Stream;
 use http::Uri;
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use rustls::{pki_types::ServerName, sign::CertifiedKey};
+use rustls::sign::CertifiedKey;
 use serde_json::Value;
-use tokio::{net::TcpStream, time::timeout};
-use tokio_rustls::{TlsConnector, client::TlsStream};
-use tokio_util::either::Either;
-use tonic::{Request, Status, Streaming, body::Body, codec::CompressionEncoding::Gzip};
+use tokio::{sync::Mutex, time::Instant};
+use tonic::{
+    Request, Status, Streaming,
+    body::Body,
+    codec::CompressionEncoding::Gzip,
+    metadata::{AsciiMetadataValue, MetadataValue},
+};
 use tower::{service_fn, util::BoxCloneSyncService};
 
 use super::{Config, websocket};
 use crate::{
     argocd::wire::{
-        LARGEST_MESSAGE,
-        authapi::{AuthRequest, authentication_client::AuthenticationClient},
+        CONNECTION_WINDOW, LARGEST_FRAME, LARGEST_MESSAGE, STREAM_WINDOW,
+        authapi::{AuthRequest, AuthResponse, authentication_client::AuthenticationClient},
         eventstreamapi::{Event, event_stream_client::EventStreamClient},
     },
-    errors::{BoxError, describe, truncate},
+    errors::describe,
+    members::{self, Failure, Io, Protocol},
     setting::{Invalid, tidy},
     tls::{self, Trust},
+    tunnel::{NO_SYNC, OFFERS_TUNNEL},
 };
 
-const LONGEST_ATTEMPT: Duration = Duration::from_secs(20);
+/// Access tokens last five minutes.
+const TOKEN_REUSE: Duration = Duration::from_mins(4);
 
 type Channel = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, Status>;
 
-pub struct Subscription {
-    pub incoming: Streaming<Event>,
-    /// Where the hub's Argo CD lives.
-    pub hub_namespace: String,
-    /// What the principal takes this agent's name to be.
-    pub name: String,
-}
-
+#[derive(Clone)]
 pub struct Credentials {
     pub url: Uri,
-    trust: Trust,
-    certificate: Option<Arc<CertifiedKey>>,
+    pub trust: Trust,
+    pub certificate: Option<Arc<CertifiedKey>>,
     userpass: Option<(String, String)>,
 }
 
@@ -53,17 +52,15 @@ impl Credentials {
             })
             .transpose()
         };
-        let is_usable = |url: &Uri| {
-            matches!(url.scheme_str(), Some("https" | "http"))
-                && url.path() == "/"
-                && url.authority().is_some_and(|it| !it.as_str().contains('@'))
-        };
-        let url = principal.url.parse().ok().filter(is_usable);
-        let url = url
-            .ok_or_else(|| invalid("principal.url", "must be https://HOST[:PORT], or http:// behind a mesh".into()))?;
+        members::web::check_url(&principal.url, true).map_err(|problem| invalid("principal.url", problem))?;
+        let url = principal.url.parse().unwrap_or_default();
 
-        let trust =
-            Trust::from_file(principal.ca_file.as_deref()).map_err(|problem| invalid("principal.ca_file", problem))?;
+        let trust = match &principal.ca_fingerprint {
+            Some(text) if principal.ca_file.is_none() => {
+                Trust::pinned(text).map_err(|it| invalid("principal.ca_fingerprint", it))?
+            }
+            _ => Trust::from_file(principal.ca_file.as_deref()).map_err(|it| invalid("principal.ca_file", it))?,
+        };
         let pair =
             read("auth.cert_file", auth.cert_file.as_deref())?.zip(read("auth.key_file", auth.key_file.as_deref())?);
         let certificate = pair.map(|(chain, key)| tls::key_pair(&chain, &key)).transpose();
@@ -77,23 +74,22 @@ impl Credentials {
         Ok(Self { url, trust, certificate, userpass: userpass.transpose()? })
     }
 
-    /// `protocol` is what to offer in the TLS handshake.
-    pub async fn dial(&self, protocol: &[u8]) -> Result<Either<TcpStream, TlsStream<TcpStream>>, BoxError> {
-        let (host, is_tls) =
-            (self.url.host().unwrap_or_default().trim_matches(['[', ']']), self.url.scheme_str() == Some("https"));
-        let socket = TcpStream::connect((host, self.url.port_u16().unwrap_or(if is_tls { 443 } else { 80 }))).await?;
-        crate::listener::tune(&socket);
-        if !is_tls {
-            return Ok(Either::Left(socket));
-        }
-        let connector = TlsConnector::from(tls::client_config(&self.trust, self.certificate.clone(), &[protocol])?);
-        Ok(Either::Right(connector.connect(ServerName::try_from(host.to_owned())?, socket).await?))
+    pub async fn dial(&self, protocol: Protocol) -> Result<Box<dyn Io>, Failure> {
+        members::connect(&self.url, &self.trust, self.certificate.clone(), protocol).await
     }
 
     /// It sends no HTTP/2 pings, which upstream's principal punishes. The link's heartbeats do their job.
-    async fn http2(&self) -> Result<Channel, BoxError> {
-        let (sender, connection) =
-            hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(self.dial(b"h2").await?)).await?;
+    pub async fn channel(&self, config: &Config) -> Result<Channel, String> {
+        if config.principal.websocket {
+            let credentials = Arc::new(self.clone());
+            return Ok(Channel::new(service_fn(move |request| websocket::call(credentials.clone(), request))));
+        }
+        let io = self.dial(Protocol::Http2).await.map_err(|failure| failure.message)?;
+        let mut http = hyper::client::conn::http2::Builder::new(TokioExecutor::new());
+        http.initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_frame_size(LARGEST_FRAME);
+        let (sender, connection) = http.handshake(TokioIo::new(io)).await.map_err(|error| describe(&error))?;
         tokio::spawn(connection);
         Ok(Channel::new(service_fn(move |request| {
             let sent = sender.clone().send_request(request);
@@ -123,35 +119,73 @@ pub fn unreachable(error: &(dyn std::error::Error + 'static)) -> Status {
     Status::unavailable(describe(error))
 }
 
-pub async fn subscribe(
-    config: &Config,
-    outgoing: impl Stream<Item = Event> + Send + 'static,
-) -> Result<Subscription, String> {
-    let credentials =
-        Arc::new(Credentials::read(config).map_err(|Invalid { key, problem }| format!("{key}: {problem}"))?);
-    let attempt = async {
-        let (url, login) = (credentials.url.clone(), credentials.login(config));
-        let channel = match config.principal.websocket {
-            true => Channel::new(service_fn(move |request| websocket::call(credentials.clone(), request))),
-            false => credentials.http2().await.map_err(|error| unreachable(&*error))?,
-        };
-        let granted =
-            AuthenticationClient::with_origin(channel.clone(), url.clone()).authenticate(login).await?.into_inner();
+/// Makes calls as the agent, on one link.
+pub struct Caller {
+    pub channel: Channel,
+    pub url: Uri,
+    login: AuthRequest,
+    granted: Mutex<Option<(Instant, AuthResponse)>>,
+}
 
-        let mut events = EventStreamClient::with_origin(channel, url).max_decoding_message_size(LARGEST_MESSAGE);
+pub struct Subscription {
+    pub incoming: Streaming<Event>,
+    /// Where the hub's Argo CD lives.
+    pub hub_namespace: String,
+    /// What the principal takes this agent's name to be.
+    pub name: String,
+    /// Both ends are able and willing to sync Argo CD's objects.
+    pub syncs: bool,
+}
+
+impl Caller {
+    pub async fn connect(config: &Config, credentials: &Credentials) -> Result<Self, String> {
+        let (channel, url) = (credentials.channel(config).await?, credentials.url.clone());
+        Ok(Self { channel, url, login: credentials.login(config), granted: Mutex::default() })
+    }
+
+    async fn grant(&self) -> Result<AuthResponse, Status> {
+        let mut granted = self.granted.lock().await;
+        if let Some((_, reply)) = granted.as_ref().filter(|(at, _)| at.elapsed() < TOKEN_REUSE) {
+            return Ok(reply.clone());
+        }
+        let mut hub = AuthenticationClient::with_origin(self.channel.clone(), self.url.clone());
+        let reply = hub.authenticate(self.login.clone()).await?.into_inner();
+        Ok(granted.insert((Instant::now(), reply)).1.clone())
+    }
+
+    /// A request with a current access token.
+    pub async fn signed<T>(&self, message: T) -> Result<Request<T>, Status> {
+        let token = self.grant().await?.access_token.parse::<AsciiMetadataValue>();
+        let mut request = Request::new(message);
+        request
+            .metadata_mut()
+            .insert("authorization", token.map_err(|_| Status::unknown("the principal's token is not a JWT"))?);
+        Ok(request)
+    }
+
+    pub async fn subscribe(
+        &self,
+        config: &Config,
+        can_sync: bool,
+        outgoing: impl Stream<Item = Event> + Send + 'static,
+    ) -> Result<Subscription, Status> {
+        let mut events = EventStreamClient::with_origin(self.channel.clone(), self.url.clone())
+            .max_decoding_message_size(LARGEST_MESSAGE);
         if config.principal.gzip {
             events = events.send_compressed(Gzip).accept_compressed(Gzip);
         }
-        let mut request = Request::new(outgoing);
-        let token = granted.access_token.parse().map_err(|_| Status::unknown("the principal's token is not a JWT"))?;
-        request.metadata_mut().insert("authorization", token);
-        let incoming = events.subscribe(request).await?.into_inner();
-        let name = name_in(&granted.access_token).unwrap_or_default();
-        Ok(Subscription { incoming, hub_namespace: granted.principal_namespace, name })
-    };
-    let outcome =
-        timeout(LONGEST_ATTEMPT, attempt).await.map_err(|_| format!("no answer within {LONGEST_ATTEMPT:?}"))?;
-    outcome.map_err(|status: Status| truncate(status.message(), 512))
+        let (granted, mut request) = (self.grant().await?, self.signed(outgoing).await?);
+        for (key, _) in [(OFFERS_TUNNEL, config.tunnel.enabled), (NO_SYNC, !can_sync)].into_iter().filter(|it| it.1) {
+            request.metadata_mut().insert(key, MetadataValue::from_static("true"));
+        }
+        let reply = events.subscribe(request).await?;
+        Ok(Subscription {
+            syncs: can_sync && !reply.metadata().contains_key(NO_SYNC),
+            incoming: reply.into_inner(),
+            name: name_in(&granted.access_token).unwrap_or_default(),
+            hub_namespace: granted.principal_namespace,
+        })
+    }
 }
 
 fn name_in(token: &str) -> Option<String> {

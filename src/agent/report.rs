@@ -36,7 +36,7 @@ impl Agent {
         self.stores.get(item).filter(|object| self.is_reportable(object))
     }
 
-    fn is_reportable(&self, object: &Object) -> bool {
+    pub fn is_reportable(&self, object: &Object) -> bool {
         let is_synced = match self.is_managed() {
             true => copies::is_copy(object, self.argocd()),
             false => argocd::is_selected(object, &self.argocd().selector),

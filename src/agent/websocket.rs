@@ -14,6 +14,7 @@ use super::connect::{Credentials, unreachable};
 use crate::{
     argocd::websocket::{limits, metadata_frame, read_metadata, send_body},
     errors::BoxError,
+    members::Protocol,
 };
 
 pub async fn call(credentials: Arc<Credentials>, request: Request<Body>) -> Result<Response<Body>, Status> {
@@ -28,7 +29,7 @@ async fn exchange(credentials: &Credentials, request: Request<Body>) -> Result<R
     upgrade
         .headers_mut()
         .insert(header::SEC_WEBSOCKET_PROTOCOL, HeaderValue::from_static(crate::argocd::websocket::SUBPROTOCOL));
-    let connection = credentials.dial(b"http/1.1").await?;
+    let connection = credentials.dial(Protocol::Http1).await?;
     let (mut sink, source) =
         tokio_tungstenite::client_async_with_config(upgrade, connection, Some(limits())).await?.0.split();
 

@@ -40,7 +40,7 @@ pub struct Principal {
 
 impl Agent {
     /// This cluster's name for something that the principal mentions.
-    fn locate(&self, kind: Kind, key: &Key, principal: &Principal) -> Item {
+    pub fn locate(&self, kind: Kind, key: &Key, principal: &Principal) -> Item {
         let argocd = self.argocd();
         let stays =
             kind == Kind::Application && argocd.mapping == Mapping::Destination && key.namespace != principal.namespace;

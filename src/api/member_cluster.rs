@@ -52,6 +52,8 @@ pub struct Agent {
     /// Whether Applications are written on the hub (managed) or on the member (autonomous).
     #[serde(default)]
     pub mode: AgentMode,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub enrolment: Option<super::Enrolment>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
@@ -126,6 +128,12 @@ pub struct AgentStatus {
     /// When the last connection began.
     pub connected_at: String,
     pub replica: String,
+    /// Where other replicas reach that one.
+    pub address: String,
+    /// The agent has offered a tunnel, now or before.
+    pub tunnel: bool,
+    /// The agent has synced Argo CD's objects, now or before.
+    pub argocd: bool,
     /// Up to 20 Applications that the member has from the hub, but that the hub no longer has for it.
     pub orphaned_applications: Vec<String>,
 }

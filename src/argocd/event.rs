@@ -4,7 +4,7 @@ use k8s_openapi::ByteString;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
-    Kind, Refusal,
+    Kind, Refusal, live,
     wire::cloudevents::{CloudEvent, CloudEventAttributeValue, cloud_event::Data, cloud_event_attribute_value::Attr},
 };
 use crate::{
@@ -58,7 +58,8 @@ pub enum Event {
     /// From a source: tell me which copies you have.
     RequestResync,
     Ping,
-    CacheInfo,
+    /// Part of Argo CD's live view.
+    Live(Box<live::Message>),
     Processed,
 }
 
@@ -117,7 +118,7 @@ impl Event {
             Self::RequestList => ("resourceResync", "request-synced-resource-list", br#"{"checksum":null}"#.into()),
             Self::RequestResync => ("resourceResync", "request-resource-resync", b"{}".into()),
             Self::Ping => ("heartbeat", "ping", Vec::new()),
-            Self::CacheInfo => ("clusterCacheInfoUpdate", "cluster-cache-info-update", b"{}".into()),
+            Self::Live(message) => message.encode(),
             Self::Processed => ("eventProcessed", "processed", Vec::new()),
         };
         let mut attributes = vec![("dataschema".to_owned(), Attr::CeUri(schema.to_owned()))];
@@ -130,7 +131,7 @@ impl Event {
         attributes.extend(extensions.into_iter().map(|(name, value)| (name, Attr::CeString(value))));
         CloudEvent {
             spec_version: "1.0".to_owned(),
-            r#type: format!("{TYPE_PREFIX}{suffix}"),
+            r#type: if live::METHODS.contains(&suffix) { suffix.to_owned() } else { format!("{TYPE_PREFIX}{suffix}") },
             attributes: attributes
                 .into_iter()
                 .map(|(name, it)| (name, CloudEventAttributeValue { attr: Some(it) }))
@@ -146,18 +147,22 @@ impl Event {
             Some(Data::TextData(text)) => text.as_bytes(),
             _ => &[],
         };
-        if payload.len() > LARGEST_PAYLOAD {
+        let schema = attribute(envelope, "dataschema").ok_or(Refusal::Malformed)?;
+        if payload.len() > if matches!(schema, "redis" | "resource") { live::LARGEST_PAYLOAD } else { LARGEST_PAYLOAD }
+        {
             return Err(Refusal::Oversized);
         }
-        let schema = attribute(envelope, "dataschema").ok_or(Refusal::Malformed)?;
-        let event = match (schema, envelope.r#type.strip_prefix(TYPE_PREFIX).ok_or(Refusal::Unknown)?) {
+        let method = live::METHODS.into_iter().find(|method| *method == envelope.r#type);
+        let event = match (schema, method.or(envelope.r#type.strip_prefix(TYPE_PREFIX)).ok_or(Refusal::Unknown)?) {
             ("application", "error") => Self::Error(parse(payload)?),
             ("resourceResync", "request-update") => Self::RequestUpdate(parse(payload)?),
             ("resourceResync", "response-synced-resource") => Self::Synced(parse(payload)?),
             ("resourceResync", "request-synced-resource-list") => Self::RequestList,
             ("resourceResync", "request-resource-resync") => Self::RequestResync,
             ("heartbeat", _) => Self::Ping,
-            ("clusterCacheInfoUpdate", _) => Self::CacheInfo,
+            (schema, suffix) if let Some(message) = live::Message::decode(schema, suffix, payload) => {
+                Self::Live(message?.into())
+            }
             ("eventProcessed", _) => Self::Processed,
             (schema, suffix) => Self::Object(named(&SCHEMAS, schema)?, named(&ACTIONS, suffix)?, parse(payload)?),
         };
@@ -192,11 +197,11 @@ fn named<T: Copy>(names: &[(T, &str)], wanted: &str) -> Result<T, Refusal> {
     names.iter().find(|(_, name)| *name == wanted).map(|(value, _)| *value).ok_or(Refusal::Unknown)
 }
 
-fn json(payload: &impl Serialize) -> Vec<u8> {
+pub fn json(payload: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(payload).unwrap_or_default()
 }
 
-fn parse<T: DeserializeOwned>(payload: &[u8]) -> Result<T, Refusal> {
+pub fn parse<T: DeserializeOwned>(payload: &[u8]) -> Result<T, Refusal> {
     serde_json::from_slice(payload).map_err(|_| Refusal::Malformed)
 }
 

@@ -14,7 +14,7 @@ use tonic::Status;
 use super::{
     Event, IN_FLIGHT,
     event::attribute,
-    unique_id,
+    live, unique_id,
     wire::{cloudevents::CloudEvent, eventstreamapi},
 };
 use crate::{errors::truncate, hub::CallError};
@@ -124,7 +124,7 @@ impl Link {
     pub async fn deliver_and_signal(&self, event: Event, acknowledged: CancellationToken) -> Result<(), CallError> {
         let (id, started) = (unique_id(), Instant::now());
         self.awaited.lock().insert(id.clone(), acknowledged.clone());
-        self.post(event, &id).await;
+        self.post(event, &id, &id).await;
         while timeout(QUIET_BEFORE_RESENDING, acknowledged.cancelled()).await.is_err() {
             if self.last_acknowledged.lock().elapsed() >= QUIET_BEFORE_RESENDING || started.elapsed() >= LONGEST_WAIT {
                 self.awaited.lock().remove(&id);
@@ -134,10 +134,17 @@ impl Link {
         Ok(())
     }
 
+    /// Sends part of the live view once. Whoever asked has a deadline, and nothing is worth repeating after it.
+    pub async fn tell(&self, message: live::Message) {
+        let event_id = message.uuid().map_or_else(unique_id, str::to_owned);
+        let id = if message.is_request() { event_id.clone() } else { unique_id() };
+        self.post(Event::Live(message.into()), &id, &event_id).await;
+    }
+
     /// Ids are never reused. Order for each object is kept by waiting for one event before sending the next.
-    async fn post(&self, event: Event, id: &str) {
+    async fn post(&self, event: Event, id: &str, event_id: &str) {
         let now = jiff::Timestamp::now().to_string();
-        let extensions = [("resourceid", id), ("eventid", id), ("sentat", &now)].into_iter();
+        let extensions = [("resourceid", id), ("eventid", event_id), ("sentat", &now)].into_iter();
         let extensions = extensions.chain(self.principal_uid.as_deref().map(|uid| ("principaluid", uid)));
         let envelope = event.encode(extensions.map(|(name, value)| (name.to_owned(), value.to_owned())));
         metrics::counter!("flagship_argocd_events_sent_total").increment(1);
@@ -149,7 +156,8 @@ impl Link {
     pub async fn keep_busy(&self, interval: Duration, filler: Event) -> Infallible {
         loop {
             sleep(interval).await;
-            self.post(filler.clone(), &unique_id()).await;
+            let id = unique_id();
+            self.post(filler.clone(), &id, &id).await;
         }
     }
 

@@ -3,7 +3,10 @@
 use std::marker::PhantomData;
 
 use bytes::Buf;
-pub use generated::{authapi, eventstreamapi, io::cloudevents::v1 as cloudevents, versionapi};
+pub use generated::{
+    authapi, eventstreamapi, flagship::v1 as flagship, io::cloudevents::v1 as cloudevents,
+    principal::apis::logstreamapi, terminalstreamapi, versionapi,
+};
 use prost::Message;
 use tonic::{
     Status,
@@ -19,6 +22,11 @@ mod generated {
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 /// What stock peers may send. Larger events than we take are still read, so that they can be refused one by one.
 pub const LARGEST_MESSAGE: usize = 200 << 20;
+/// Also the most that an event can find ahead of it from a busy tunnel.
+pub const STREAM_WINDOW: u32 = 2 << 20;
+/// Room for the events and the tunnel, however many logs and terminals go unread.
+pub const CONNECTION_WINDOW: u32 = STREAM_WINDOW * 128;
+pub const LARGEST_FRAME: u32 = 256 << 10;
 
 /// Reads a message that does not decode as an empty one, which its handler refuses. An error would end the stream.
 pub struct Lenient<Sent, Received>(PhantomData<(Sent, Received)>);

@@ -21,7 +21,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     let client = crate::hub::client(config.kubeconfig.as_deref(), "kubeconfig").await?;
     let admin = Admin::install(&config.admin, supervisor.health().clone(), Vec::new())?;
     let listener = Listener::bind("admin.listen", config.admin.listen).await?;
-    agent::spawn(&config, &client, &mut supervisor);
+    agent::spawn(&config, &client, crate::members::own_cluster(config.kubeconfig.as_deref())?, &mut supervisor);
     super::run_until_stopped(supervisor, admin, listener, signals, &Default::default()).await;
     Ok(())
 }

@@ -23,9 +23,12 @@ pub fn items<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Ite
 /// The protocol that a request asks to switch to, if it is one that Kubernetes speaks. Others, `h2c` above all,
 /// could turn a connection that carries flagship's credential into a channel for requests that it never sees.
 pub fn upgrade_protocol(headers: &HeaderMap) -> Option<&'static str> {
-    let asked = headers.get(header::UPGRADE)?.as_bytes();
-    let known = ["websocket", "SPDY/3.1"].into_iter().find(|protocol| protocol.as_bytes().eq_ignore_ascii_case(asked));
+    let known = known_protocol(headers.get(header::UPGRADE)?.as_bytes());
     known.filter(|_| items(headers, &header::CONNECTION).any(|item| item.eq_ignore_ascii_case("upgrade")))
+}
+
+pub fn known_protocol(name: &[u8]) -> Option<&'static str> {
+    ["websocket", "SPDY/3.1"].into_iter().find(|protocol| protocol.as_bytes().eq_ignore_ascii_case(name))
 }
 
 pub fn set_upgrade(headers: &mut HeaderMap, protocol: &'static str) {

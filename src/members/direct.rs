@@ -106,12 +106,11 @@ impl<L: Login> Transport for Direct<L> {
         Box::pin(async { self.login.credential().await.map(drop) })
     }
 
-    fn ca(&self) -> String {
-        if let Trust::Roots(roots) = &self.pool.load().dialer.endpoint.trust {
-            tls::to_pem(roots)
-        } else {
-            String::new()
-        }
+    fn ca(&self) -> BoxFuture<'_, Result<String, Failure>> {
+        let pool = self.pool.load();
+        let pem =
+            if let Trust::Roots(roots) = &pool.dialer.endpoint.trust { tls::to_pem(roots) } else { String::new() };
+        Box::pin(async { Ok(pem) })
     }
 
     fn expires(&self) -> Option<jiff::Timestamp> {

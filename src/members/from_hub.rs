@@ -18,8 +18,12 @@ use crate::{
     supervisor::{Gate, Leadership, Supervisor},
 };
 
+/// Makes the transport for a member's tunnel, from its name.
+pub type Tunnels = Arc<dyn Fn(&str) -> Box<dyn Transport> + Send + Sync>;
+
 #[derive(Clone)]
 pub struct HubSource {
+    tunnels: Option<Tunnels>,
     hub: Hub,
     config: Arc<Config>,
     registry: Registry,
@@ -32,12 +36,14 @@ pub struct HubSource {
 struct Route {
     uid: Option<String>,
     server: Option<String>,
+    is_tunnel: bool,
     secret: Result<(String, BTreeMap<String, ByteString>), Failure>,
 }
 
 impl HubSource {
-    pub fn new(hub: &Hub, config: &Config, registry: &Registry) -> Self {
+    pub fn new(hub: &Hub, config: &Config, registry: &Registry, tunnels: Option<Tunnels>) -> Self {
         Self {
+            tunnels,
             hub: hub.clone(),
             config: Arc::new(config.clone()),
             registry: registry.clone(),
@@ -100,12 +106,14 @@ impl HubSource {
             let route = Route {
                 uid: object.uid(),
                 server: spec.and_then(|spec| spec.server.clone()),
+                is_tunnel: object.0.as_ref().is_ok_and(has_tunnel),
                 secret: self.secret_of(object, secrets),
             };
+            let is_routable = route.is_tunnel || !spec.is_some_and(is_agent_only);
             let link = match previous.remove(name) {
                 Some((old, link)) if old == route => link,
                 old => {
-                    let (server, transport) = self.transport(&route);
+                    let (server, transport) = self.transport(name, &route);
                     match old
                         .filter(|(old, link)| old.uid == route.uid && !server.is_empty() && link.server() == server)
                     {
@@ -122,7 +130,7 @@ impl HubSource {
                 name: name.clone(),
                 labels: object.labels().clone(),
                 identity: spec.and_then(|spec| spec.identity.clone()).unwrap_or_default(),
-                is_routable: !spec.is_some_and(is_agent_only),
+                is_routable,
                 secret: spec.and_then(|spec| Some(spec.secret_ref.as_ref()?.name.clone())),
                 link: link.clone(),
             };
@@ -145,7 +153,7 @@ impl HubSource {
         if is_agent_only(spec) {
             return Err(Failure::new(
                 "NoRoute",
-                "it has no server that the hub can dial; set spec.server and spec.secretRef",
+                "the hub has no way to it; set spec.server and spec.secretRef, or principal.enabled here and tunnel.enabled on its agent",
             ));
         }
         let name = &spec.secret_ref.as_ref().ok_or_else(|| invalid("spec.secretRef is missing".to_owned()))?.name;
@@ -160,7 +168,12 @@ impl HubSource {
     }
 
     /// The server's URL and a way to it. A member that is set up wrongly has an empty URL.
-    fn transport(&self, route: &Route) -> (String, Box<dyn Transport>) {
+    fn transport(&self, name: &str, route: &Route) -> (String, Box<dyn Transport>) {
+        if let (Some(tunnels), true, Err(Failure { reason: "NoRoute", .. })) =
+            (&self.tunnels, route.is_tunnel, &route.secret)
+        {
+            return (format!("tunnel://{name}"), tunnels(name));
+        }
         let access = route.secret.as_ref().map_err(Failure::clone).and_then(|(title, data)| {
             endpoint::from_secret(route.server.as_deref(), data).map_err(|failure| match failure.reason {
                 "InvalidServer" => failure,
@@ -193,6 +206,11 @@ impl HubSource {
 
 pub fn is_agent_only(spec: &MemberClusterSpec) -> bool {
     spec.agent.is_some() && spec.secret_ref.is_none() && spec.server.is_none()
+}
+
+/// A server, if there is one, carries the traffic even then.
+pub fn has_tunnel(cluster: &MemberCluster) -> bool {
+    is_agent_only(&cluster.spec) && cluster.status.as_ref().and_then(|it| it.agent.as_ref()).is_some_and(|it| it.tunnel)
 }
 
 fn keep_only_credentials(secret: &mut Secret) {

@@ -87,6 +87,16 @@ impl KubeconfigSource {
     }
 }
 
+pub fn transport_for(
+    kubeconfig: &Kubeconfig,
+    context: &str,
+    may_use_proxy: bool,
+) -> Result<Arc<dyn Transport>, Failure> {
+    let (mut endpoint, login) = read_context(kubeconfig, context, &mut HashMap::new())?;
+    endpoint.proxy.take_if(|_| !may_use_proxy);
+    Ok(Arc::new(Direct::new(endpoint, login, Arc::default())))
+}
+
 fn read_context(
     kubeconfig: &Kubeconfig,
     name: &str,

@@ -22,13 +22,14 @@ use crate::kube_http::{Body, Request, Response};
 /// The most that a member can send of a reply that nobody reads.
 const STREAM_WINDOW: u32 = 512 * 1024;
 /// The API server's own default. Further requests get another connection instead of waiting.
-const MOST_STREAMS: usize = 100;
-/// Room for every stream's full window, so that unread replies can never starve the others.
-const CONNECTION_WINDOW: u32 = STREAM_WINDOW * (MOST_STREAMS as u32 + 1);
+pub const MOST_STREAMS: u32 = 100;
+/// A tunnel is one connection, so it takes as many as the largest window of HTTP/2 has room for.
+pub const MOST_TUNNELLED_STREAMS: u32 = 4000;
 
 pub struct Connection {
     sender: SendRequest<Bytes>,
     open_streams: AtomicUsize,
+    most_streams: usize,
     is_closed: Arc<AtomicBool>,
 }
 
@@ -36,10 +37,11 @@ pub struct Connection {
 pub struct Slot(Arc<Connection>);
 
 impl Connection {
-    pub async fn handshake(io: Box<dyn Io>, config: &Config) -> Result<Arc<Self>, h2::Error> {
+    pub async fn handshake(io: Box<dyn Io>, config: &Config, most_streams: u32) -> Result<Arc<Self>, h2::Error> {
         let (sender, mut connection) = h2::client::Builder::new()
             .initial_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW)
+            // Room for every stream's full window, so that unread replies can never starve the others.
+            .initial_connection_window_size(STREAM_WINDOW * (most_streams + 1))
             .max_frame_size(128 * 1024)
             .max_header_list_size(512 * 1024)
             .enable_push(false)
@@ -61,7 +63,7 @@ impl Connection {
             }
             closed.store(true, Relaxed);
         });
-        Ok(Arc::new(Self { sender, open_streams: AtomicUsize::new(0), is_closed }))
+        Ok(Arc::new(Self { sender, open_streams: AtomicUsize::new(0), most_streams: most_streams as usize, is_closed }))
     }
 
     pub fn is_closed(&self) -> bool {
@@ -73,7 +75,7 @@ impl Connection {
     }
 
     pub fn reserve(self: &Arc<Self>) -> Option<Slot> {
-        let limit = self.sender.current_max_send_streams().min(MOST_STREAMS);
+        let limit = self.sender.current_max_send_streams().min(self.most_streams);
         self.open_streams.fetch_update(Relaxed, Relaxed, |open| (open < limit).then_some(open + 1)).ok()?;
         Some(Slot(self.clone()))
     }

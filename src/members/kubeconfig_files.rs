@@ -18,6 +18,8 @@ pub fn read_kubeconfig(chosen: Option<&Path>) -> anyhow::Result<Kubeconfig> {
     for path in paths {
         let mut file = read(&path).with_context(|| format!("cannot read the kubeconfig {}", path.display()))?;
         let directory = std::path::absolute(&path)?.parent().map(Path::to_owned).unwrap_or_default();
+        let current = file["current-context"].as_str().filter(|name| !name.is_empty());
+        merged.current_context = merged.current_context.or(current.map(str::to_owned));
         merged.clusters.extend(entries(&mut file["clusters"], &directory));
         merged.auth_infos.extend(entries(&mut file["users"], &directory));
         merged.contexts.extend(entries(&mut file["contexts"], &directory));

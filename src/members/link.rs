@@ -40,6 +40,7 @@ pub struct Link {
     transport: ArcSwap<Box<dyn Transport>>,
     health: watch::Sender<Health>,
     in_doubt: Notify,
+    woken: Notify,
     closed: CancellationToken,
 }
 
@@ -50,6 +51,7 @@ impl Link {
             transport: ArcSwap::from_pointee(transport),
             health: watch::Sender::new(Health::Unknown),
             in_doubt: Notify::new(),
+            woken: Notify::new(),
             closed: CancellationToken::new(),
         })
     }
@@ -83,6 +85,11 @@ impl Link {
         self.in_doubt.notify_one();
     }
 
+    /// Like [`doubt`](Self::doubt), but also cuts short the pause between probes of a member that is down.
+    pub(super) fn wake(&self) {
+        self.woken.notify_one();
+    }
+
     /// Completes when the member is deleted or pointed at another server.
     pub async fn closed(&self) {
         self.closed.cancelled().await;
@@ -92,8 +99,8 @@ impl Link {
         self.transport.load_full().log_in().await
     }
 
-    pub fn ca(&self) -> String {
-        self.transport.load().ca()
+    pub async fn ca(&self) -> Result<String, Failure> {
+        self.transport.load_full().ca().await
     }
 
     pub fn credential_expires(&self) -> Option<jiff::Timestamp> {
@@ -135,7 +142,7 @@ impl Link {
     /// Sends new requests another way. Open ones finish on the old transport.
     pub(super) fn replace_transport(&self, transport: Box<dyn Transport>) {
         self.transport.store(Arc::new(transport));
-        self.doubt();
+        self.wake();
     }
 
     pub(super) fn close(&self) {
@@ -162,6 +169,7 @@ impl Link {
                 }
                 tokio::select! {
                     () = self.in_doubt.notified(), if !is_down => {}
+                    () = self.woken.notified() => retry.reset(),
                     () = retry.pause(), if is_down => {}
                     () = sleep(jitter(config.probe_interval)), if probing == Probing::Always => {}
                 }

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use super::{
     Failure, Upgrade,
     dial::{Dialer, Protocol},
-    http2::{Connection, SendError, Slot},
+    http2::{Connection, MOST_STREAMS, SendError, Slot},
     transport::Io,
 };
 use crate::kube_http::{Body, Request, Response};
@@ -127,7 +127,7 @@ impl Pool {
             if protocol == Protocol::Http1 {
                 return Ok(Lane::Http1(handshake_http1(io).await?));
             }
-            let connection = Connection::handshake(io, &self.dialer.config).await.map_err(lost)?;
+            let connection = Connection::handshake(io, &self.dialer.config, MOST_STREAMS).await.map_err(lost)?;
             let slot = connection.reserve().ok_or_else(|| Failure::new("Unhealthy", "it accepts no requests"))?;
             self.http2.lock().push(connection);
             Ok(Lane::Http2(slot))

@@ -4,7 +4,10 @@ use std::{convert::Infallible, time::Duration};
 
 use tokio::{sync::watch, time::sleep};
 
-use super::{Health, Registry};
+use super::{
+    Health, Registry,
+    from_hub::{has_tunnel, is_agent_only},
+};
 use crate::{
     api::{MemberCluster, MemberClusterStatus, ready_condition},
     hub::{Hub, Mirrored},
@@ -44,7 +47,7 @@ fn status_of(cluster: &MemberCluster, health: &Health) -> Option<MemberClusterSt
         Health::Ready { version, .. } => {
             (ready(true, "Connected", "the API server answers"), Some(version.to_string()))
         }
-        Health::Down(_) if super::from_hub::is_agent_only(&cluster.spec) => match &previous.agent {
+        Health::Down(_) if is_agent_only(&cluster.spec) && !has_tunnel(cluster) => match &previous.agent {
             Some(agent) if agent.connected => (ready(true, "AgentConnected", "its agent is connected"), None),
             _ => (ready(false, "AgentDisconnected", "its agent is not connected; see the agent's log"), None),
         },

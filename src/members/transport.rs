@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use futures::future::BoxFuture;
 use tokio::io::{AsyncRead, AsyncWrite};
 
@@ -24,11 +26,13 @@ pub trait Transport: Send + Sync {
     fn upgrade(&self, request: Request) -> BoxFuture<'_, Result<Upgrade, Failure>>;
 
     /// Obtains the credential if that takes work, so that callers can keep it out of their deadlines.
-    fn log_in(&self) -> BoxFuture<'_, Result<(), Failure>>;
+    fn log_in(&self) -> BoxFuture<'_, Result<(), Failure>> {
+        Box::pin(async { Ok(()) })
+    }
 
     /// The authorities that vouch for the API server, as PEM. Empty if they are the system's.
-    fn ca(&self) -> String {
-        String::new()
+    fn ca(&self) -> BoxFuture<'_, Result<String, Failure>> {
+        Box::pin(async { Ok(String::new()) })
     }
 
     /// When flagship's credential ends, if it says.
@@ -46,8 +50,21 @@ impl Transport for Failure {
     fn upgrade(&self, _: Request) -> BoxFuture<'_, Result<Upgrade, Failure>> {
         Box::pin(async { Err(self.clone()) })
     }
+}
 
-    fn log_in(&self) -> BoxFuture<'_, Result<(), Failure>> {
-        Box::pin(async { Ok(()) })
+/// Looks its way up anew for each request.
+pub struct Late<F>(pub F);
+
+impl<F: Fn() -> Result<Arc<dyn Transport>, Failure> + Send + Sync> Transport for Late<F> {
+    fn send(&self, request: Request) -> BoxFuture<'_, Result<Response, Failure>> {
+        Box::pin(async { self.0()?.send(request).await })
+    }
+
+    fn upgrade(&self, request: Request) -> BoxFuture<'_, Result<Upgrade, Failure>> {
+        Box::pin(async { self.0()?.upgrade(request).await })
+    }
+
+    fn ca(&self) -> BoxFuture<'_, Result<String, Failure>> {
+        Box::pin(async { self.0()?.ca().await })
     }
 }

@@ -1,16 +1,14 @@
 //! Small requests to services that are not API servers. Redirects are never followed, and errors never quote a reply.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use http::{StatusCode, Uri, header};
-use hyper_util::client::proxy::matcher::Matcher;
 use serde_json::Value;
 use tokio::time::timeout;
 
 use super::{
-    Config, Failure,
-    dial::{Dialer, Protocol},
-    endpoint::{Endpoint, host, is_loopback},
+    Failure, Protocol,
+    endpoint::is_loopback,
     pool::{handshake_http1, lost, origin_form},
 };
 use crate::{
@@ -56,24 +54,8 @@ pub async fn send(trust: &Trust, url: &str, headers: &[(&str, &str)], form: Opti
     let unusable = || Failure::new("InvalidServer", "the URL or a credential has characters that cannot be sent");
     let request = request.body(form.map_or_else(Body::empty, Body::from)).map_err(|_| unusable())?;
 
-    let server = request.uri().clone();
-    let proxy = Matcher::from_env()
-        .intercept(&server)
-        .filter(|_| server.scheme_str() == Some("https") && !is_loopback(&server));
-    let endpoint = Endpoint {
-        tls_name: host(&server).to_owned().try_into().map_err(|_| unusable())?,
-        server,
-        trust: trust.clone(),
-        proxy,
-    };
-    // The addresses are the operator's own choice, and the metadata service is among them.
-    let dialer = Dialer {
-        endpoint,
-        certificate: None,
-        config: Arc::new(Config { denied_networks: Vec::new(), ..Config::default() }),
-    };
     let exchange = async {
-        let (io, _) = dialer.dial(Protocol::Http1).await?;
+        let io = super::connect(request.uri(), trust, None, Protocol::Http1).await?;
         let response = handshake_http1(io).await?.send_request(origin_form(request)).await.map_err(lost)?;
         let (code, body) =
             (response.status(), read_body(Body::new(response.into_body()), LARGEST_REPLY).await.map_err(lost)?);

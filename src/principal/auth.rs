@@ -4,11 +4,10 @@ mod passwords;
 mod tokens;
 
 use std::{
-    fmt::Write,
     net::{IpAddr, SocketAddr},
+    path::Path,
 };
 
-use aws_lc_rs::digest::{SHA256, digest};
 use rustls::pki_types::CertificateDer;
 pub use tokens::{Purpose, Tokens};
 use tonic::{Status, metadata::MetadataMap};
@@ -17,7 +16,7 @@ use self::passwords::{Hashes, Passwords};
 use super::{
     Config, Principal,
     config::{AuthConfig, CertificateField, Method},
-    directory::Agent,
+    directory::{self, Agent},
 };
 use crate::{
     argocd::wire::authapi::AuthRequest,
@@ -25,7 +24,7 @@ use crate::{
     hub::Hub,
     setting::{Pattern, Reloaded},
     store::Key,
-    tls::{ClientCa, PeerCertificate},
+    tls::{self, ClientCa, PeerCertificate},
 };
 
 /// A ConfigMap beside Argo CD whose keys are the SHA-256 fingerprints of revoked certificates.
@@ -52,9 +51,9 @@ pub struct Auth {
     client_ca: Option<Reloaded<ClientCa>>,
 }
 
-pub fn open_client_ca(config: &Config) -> Result<Option<Reloaded<ClientCa>>, String> {
+pub fn open_client_ca(path: Option<&Path>) -> Result<Option<Reloaded<ClientCa>>, String> {
     let parse = |pem: &str| ClientCa::from_pem(pem.as_bytes()).map_err(|error| error.to_string());
-    config.tls.client_ca_file.as_deref().map(|path| Reloaded::open(path, parse)).transpose()
+    path.map(|path| Reloaded::open(path, parse)).transpose()
 }
 
 pub fn open_passwords(config: &Config) -> Result<Option<Reloaded<Hashes>>, String> {
@@ -67,7 +66,7 @@ impl Auth {
         Ok(Self {
             tokens: Tokens::new(hub),
             passwords: open_passwords(config).map_err(anyhow::Error::msg)?.map(Passwords::new),
-            client_ca: open_client_ca(config).map_err(anyhow::Error::msg)?,
+            client_ca: open_client_ca(config.tls.client_ca_file.as_deref()).map_err(anyhow::Error::msg)?,
         })
     }
 }
@@ -77,10 +76,12 @@ impl Principal {
     pub async fn log_in(&self, peer: &Peer, metadata: &MetadataMap, request: &AuthRequest) -> Result<Login, Status> {
         self.require_directory()?;
         let method = self.config.auth.method;
-        if request.method != method.as_str() {
+        let enrolled = self.enrolled(peer);
+        if request.method != method.as_str() && enrolled.is_none() {
             return Err(Status::unauthenticated(format!("this principal takes only the method {}", method.as_str())));
         }
         let name = match &self.auth.passwords {
+            _ if let Some(name) = enrolled => name,
             Some(passwords) => {
                 let [name, password] =
                     ["clientid", "clientsecret"].map(|key| request.credentials.get(key).map_or("", String::as_str));
@@ -118,8 +119,8 @@ impl Principal {
         self.check_certificate(peer, &login.agent.name)
     }
 
-    fn require_directory(&self) -> Result<(), Status> {
-        match self.needed_for_logins().iter().all(|store| store.waiting_for().is_none()) {
+    pub fn require_directory(&self) -> Result<(), Status> {
+        match self.needed_for_logins().all(|store| store.waiting_for().is_none()) {
             true => Ok(()),
             false => Err(Status::unavailable("the principal has not read the hub yet")),
         }
@@ -127,7 +128,11 @@ impl Principal {
 
     fn check_certificate(&self, peer: &Peer, agent: &str) -> Result<(), Status> {
         let Config { tls, auth, .. } = &self.config;
-        if auth.method == Method::Mtls || tls.require_client_certificate || tls.match_client_certificate {
+        if self.members.get(&Key::new("", agent)).is_some_and(|member| directory::enrolment(&member).is_some()) {
+            let refusal = || Status::unauthenticated("present the certificate of this member's current enrolment");
+            self.enrolled(peer).filter(|name| name == agent).ok_or_else(refusal)?;
+            return self.check_blocklist(peer);
+        } else if auth.method == Method::Mtls || tls.require_client_certificate || tls.match_client_certificate {
             let certificate = self.certificate(peer)?;
             if tls.match_client_certificate && self.name_in(&certificate)? != agent {
                 return Err(Status::unauthenticated("the client certificate is another agent's"));
@@ -138,19 +143,22 @@ impl Principal {
 
     fn certificate(&self, peer: &Peer) -> Result<PeerCertificate, Status> {
         let verified = self.auth.client_ca.as_ref().and_then(|ca| ca.get().verify(&peer.chain));
-        let (certificate, leaf) = verified.zip(peer.chain.first()).ok_or_else(|| {
-            Status::unauthenticated("present a current client certificate from principal.tls.client_ca_file")
+        let certificate = verified.ok_or_else(|| {
+            Status::unauthenticated(
+                "present a current client certificate from an enrolment or principal.tls.client_ca_file",
+            )
         })?;
-        let fingerprint = digest(&SHA256, leaf).as_ref().iter().fold(String::new(), |mut hex, byte| {
-            let _ = write!(hex, "{byte:02X}");
-            hex
-        });
+        self.check_blocklist(peer).map(|()| certificate)
+    }
+
+    pub fn check_blocklist(&self, peer: &Peer) -> Result<(), Status> {
+        let fingerprint = peer.chain.first().map(|leaf| tls::sha256(leaf)).unwrap_or_default();
         let blocklist = self.stores.config_maps.get(&Key::new(&self.config.argocd_namespace, BLOCKLIST));
         let blocked = blocklist.as_ref().and_then(|list| list.data["data"].as_object());
         if blocked.is_some_and(|all| all.keys().any(|key| key.eq_ignore_ascii_case(&fingerprint))) {
             return Err(Status::unauthenticated(format!("the client certificate is listed in {BLOCKLIST}")));
         }
-        Ok(certificate)
+        Ok(())
     }
 
     fn name_in(&self, certificate: &PeerCertificate) -> Result<String, Status> {

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use super::auth;
 use crate::{
     api::{AgentMode, is_dns_label},
-    argocd::Mapping,
+    argocd::{Mapping, redis},
+    members::web::check_url,
     setting::{self, Invalid, Labels, Pattern, Patterns, duration, require},
     tls,
 };
@@ -17,6 +18,11 @@ pub struct Config {
     pub enabled: bool,
     #[serde(deserialize_with = "setting::address::deserialize")]
     pub listen: SocketAddr,
+    /// Where agents reach it.
+    pub public_url: Option<String>,
+    /// Where other replicas reach it.
+    #[serde(deserialize_with = "setting::address::deserialize")]
+    pub peer_listen: SocketAddr,
     pub tls: TlsConfig,
     /// No TLS, for when a mesh or ingress in front provides it.
     pub h2c: bool,
@@ -24,9 +30,13 @@ pub struct Config {
     #[serde(with = "duration")]
     pub keepalive_interval: Duration,
     pub auth: AuthConfig,
+    #[serde(with = "duration")]
+    pub agent_certificate_lifetime: Duration,
     /// The mode of agents that have a cluster Secret but no MemberCluster.
     pub cluster_secret_mode: AgentMode,
 
+    /// False on a hub without Argo CD, where agents only tunnel.
+    pub argocd_enabled: bool,
     pub argocd_namespace: String,
     pub mapping: Mapping,
     pub allowed_namespaces: Patterns,
@@ -35,6 +45,23 @@ pub struct Config {
     pub selector: Labels,
     /// Deletes members' Applications that the hub lacks, which a hub that is half restored does too.
     pub prune_orphans: bool,
+    pub resource_proxy: ResourceProxyConfig,
+    /// The hub's own Argo CD Redis.
+    pub redis: redis::Config,
+    #[serde(deserialize_with = "setting::address::optional")]
+    pub redis_proxy_listen: Option<SocketAddr>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ResourceProxyConfig {
+    #[serde(deserialize_with = "setting::address::optional")]
+    pub listen: Option<SocketAddr>,
+    /// Where Argo CD reaches it, if not at `flagship.NAMESPACE.svc:9090`.
+    pub url: Option<String>,
+    pub tls: tls::Config,
+    /// Vouches for the certificates in cluster Secrets that upstream's tools wrote.
+    pub client_ca_file: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -95,12 +122,16 @@ impl Default for Config {
         Self {
             enabled: false,
             listen: ([0, 0, 0, 0], 8443).into(),
+            public_url: None,
+            peer_listen: ([0, 0, 0, 0], 8444).into(),
             tls: TlsConfig::default(),
             h2c: false,
             websocket: false,
             keepalive_interval: Duration::from_secs(20),
             auth: AuthConfig::default(),
+            agent_certificate_lifetime: Duration::from_hours(24 * 30),
             cluster_secret_mode: AgentMode::Managed,
+            argocd_enabled: true,
             argocd_namespace: "argocd".to_owned(),
             mapping: Mapping::Namespace,
             allowed_namespaces: Patterns::any(),
@@ -108,6 +139,9 @@ impl Default for Config {
             namespace_labels: BTreeMap::new(),
             selector: Labels::default(),
             prune_orphans: false,
+            resource_proxy: ResourceProxyConfig::default(),
+            redis: redis::Config::default(),
+            redis_proxy_listen: None,
         }
     }
 }
@@ -135,8 +169,21 @@ impl Config {
             "h2c",
             "rules out client certificates; set auth.method to userpass or header",
         )?;
-        let problem = "is needed to verify client certificates; set it, or choose another auth.method";
-        check(!needs_certificates || tls.client_ca_file.is_some(), "tls.client_ca_file", problem)?;
+        // Without it, mtls admits enrolled agents only.
+        let is_needed = needs_certificates && auth.method != Method::Mtls;
+        check(
+            !is_needed || tls.client_ca_file.is_some(),
+            "tls.client_ca_file",
+            "is needed to verify client certificates",
+        )?;
+        check(self.agent_certificate_lifetime.as_secs() >= 3, "agent_certificate_lifetime", "must be at least 3s")?;
+        let has_redis = self.redis_proxy_listen.is_none() || self.redis.address.is_some();
+        check(has_redis, "redis_proxy_listen", "needs redis.address beside it")?;
+        for (key, url) in [("public_url", &self.public_url), ("resource_proxy.url", &self.resource_proxy.url)] {
+            url.iter()
+                .try_for_each(|url| check_url(url, self.h2c))
+                .map_err(setting::invalid(format!("{section}.{key}")))?;
+        }
         check(
             auth.method != Method::Userpass || auth.userpass_file.is_some(),
             "auth.userpass_file",
@@ -160,7 +207,12 @@ impl Config {
 
         if self.enabled {
             tls.serving().validate(&format!("{section}.tls"))?;
-            auth::open_client_ca(self).map_err(setting::invalid(format!("{section}.tls.client_ca_file")))?;
+            self.resource_proxy.tls.validate(&format!("{section}.resource_proxy.tls"))?;
+            self.redis.validate(&format!("{section}.redis"))?;
+            for (key, path) in [("tls", &tls.client_ca_file), ("resource_proxy", &self.resource_proxy.client_ca_file)] {
+                auth::open_client_ca(path.as_deref())
+                    .map_err(setting::invalid(format!("{section}.{key}.client_ca_file")))?;
+            }
             auth::open_passwords(self).map_err(setting::invalid(format!("{section}.auth.userpass_file")))?;
         }
         Ok(())

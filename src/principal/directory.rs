@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use super::Principal;
 use crate::{
-    api::{AgentMode, MANAGED_BY, is_dns_label},
+    api::{AgentMode, Enrolment, MANAGED_BY, is_dns_label},
     argocd::SECRET_TYPE,
     store::{Key, Object, ObjectExt},
 };
@@ -17,14 +17,20 @@ pub const AGENT_LABEL: &str = "argocd-agent.argoproj-labs.io/agent-name";
 pub struct Agent {
     pub name: String,
     pub mode: AgentMode,
-    /// Of the object that admits it. Tokens carry it, so they do not outlive that object even if its name does.
+    /// Of the object that admits it, and of its enrolment. Tokens carry it, so they do not outlive that object even if its name does.
     pub uid: String,
 }
 
 /// The agent that a MemberCluster declares.
 pub fn declared(member: &Object) -> Option<Agent> {
     let mode = AgentMode::deserialize(&member.data["spec"].get("agent")?["mode"]).unwrap_or_default();
-    Some(Agent { name: member.name_any(), mode, uid: member.uid()? }).filter(|_| !member.is_terminating())
+    let uid = member.uid()? + member.text("/spec/agent/enrolment/id");
+    Some(Agent { name: member.name_any(), mode, uid }).filter(|_| !member.is_terminating())
+}
+
+/// One that does not decode still counts, and admits nobody.
+pub fn enrolment(member: &Object) -> Option<Enrolment> {
+    Some(Enrolment::deserialize(member.data["spec"]["agent"].get("enrolment")?).unwrap_or_default())
 }
 
 pub fn is_ours(secret: &Object) -> bool {
@@ -49,6 +55,16 @@ impl Principal {
             secret.label(AGENT_LABEL) == Some(agent) && secret.label(SECRET_TYPE) == Some("cluster") && !is_ours(secret)
         };
         self.stores.secrets.matching(is_theirs).into_iter().min_by_key(|secret| secret.name_any())
+    }
+
+    /// The URL by which Argo CD knows the agent's cluster.
+    pub fn cluster_server(&self, agent: &str) -> String {
+        let theirs =
+            self.foreign_cluster_secret(agent).and_then(|secret| String::from_utf8(secret.secret("server")?).ok());
+        theirs.unwrap_or_else(|| match &self.config.resource_proxy.url {
+            Some(url) => format!("{}?agentName={agent}", url.trim_end_matches('/')),
+            None => format!("https://flagship.{}.svc:9090?agentName={agent}", self.hub.namespace),
+        })
     }
 
     /// What Argo CD calls the agent's cluster.

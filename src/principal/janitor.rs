@@ -1,12 +1,19 @@
 //! The leader's share: what has to happen whether or not an agent is connected.
 
-use std::{convert::Infallible, fmt, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    convert::Infallible,
+    fmt,
+    sync::Arc,
+    time::Duration,
+};
 
 use kube::ResourceExt;
+use serde_json::json;
 
 use super::{
     Principal,
-    directory::{self, AGENT_LABEL},
+    directory::{self, AGENT_LABEL, Agent},
     presence, routing,
 };
 use crate::{
@@ -18,8 +25,8 @@ use crate::{
     work::{Queue, Revisit},
 };
 
-/// How long the agents of a replica that died get to reconnect, before their status stops saying that they are connected.
-const TIME_TO_RECONNECT: Duration = Duration::from_secs(15);
+/// A replica that misses two in a row is taken for dead.
+const ROLL_CALL_INTERVAL: Duration = Duration::from_secs(5);
 
 const PROJECT_RECHECK: Duration = Duration::from_secs(10);
 
@@ -60,16 +67,10 @@ impl Janitor {
 }
 
 pub async fn run(principal: Arc<Principal>) -> anyhow::Result<Infallible> {
-    let Principal { members, stores, janitor, .. } = &*principal;
+    let Principal { stores, janitor, .. } = &*principal;
     for store in principal.needed_for_logins() {
         store.synced(|_| ()).await;
     }
-    let (members, secrets) = (members.all(), stores.secrets.all());
-    let agents = members
-        .iter()
-        .map(|it| it.name_any())
-        .chain(secrets.iter().filter_map(|it| it.label(AGENT_LABEL).map(str::to_owned)));
-    agents.for_each(|name| janitor.mark(Chore::Agent(name)));
     stores.applications.all().iter().for_each(|app| janitor.mark(Chore::Finalizers(app.key())));
     stores.projects.matching(Object::is_terminating).iter().for_each(|it| janitor.mark(Chore::Project(it.key())));
 
@@ -78,22 +79,48 @@ pub async fn run(principal: Arc<Principal>) -> anyhow::Result<Infallible> {
         Chore::Project(key) => principal.release_project(&key).await,
         Chore::Finalizers(key) => principal.release_finalizers(&key).await,
     };
-    Ok(tokio::join!(janitor.chores.run(8, work), principal.doubt_other_replicas(members)).0)
+    Ok(tokio::join!(janitor.chores.run(8, work), principal.follow_credentials(), principal.call_the_roll()).0)
 }
 
 impl Principal {
+    /// Looks at every agent now, and again whenever what goes into all their cluster Secrets has changed.
+    async fn follow_credentials(&self) {
+        let (mut last, anybody) = (None, Agent { name: String::new(), mode: AgentMode::Managed, uid: String::new() });
+        loop {
+            let now = Some(self.cluster_config(&anybody).ok());
+            if std::mem::replace(&mut last, now) != last {
+                let (members, secrets) = (self.members.all(), self.stores.secrets.all());
+                let labelled = secrets.iter().filter_map(|it| it.label(AGENT_LABEL).map(str::to_owned));
+                members
+                    .iter()
+                    .map(|it| it.name_any())
+                    .chain(labelled)
+                    .for_each(|name| self.janitor.mark(Chore::Agent(name)));
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
     async fn tend_agent(&self, name: &str) -> Result<Revisit, CallError> {
+        if !self.config.argocd_enabled {
+            return Ok(None);
+        }
         let held = self.stores.applications.matching(|app| routing::holders(app).any(|holder| holder == name));
         held.iter().for_each(|app| self.janitor.mark(Chore::Finalizers(app.key())));
 
         let (key, secrets) =
             (Key::new(&self.config.argocd_namespace, &format!("cluster-{name}")), &self.stores.secrets);
-        let is_declared =
-            self.members.get(&Key::new("", name)).is_some_and(|member| directory::declared(&member).is_some());
-        if is_declared && self.foreign_cluster_secret(name).is_none() {
+        let member = self.members.get(&Key::new("", name));
+        if let Some(agent) =
+            member.as_deref().and_then(directory::declared).filter(|_| self.foreign_cluster_secret(name).is_none())
+        {
+            // One that exists stays although a restore has lost the status: ApplicationSets would delete without it.
+            let (syncs, config) =
+                (member.is_some_and(|member| presence::stored(&member).argocd), self.cluster_config(&agent)?);
             let decide = |current: Option<&Object>| match current {
                 Some(foreign) if !directory::is_ours(foreign) => Ok(None),
-                _ => Ok(Some(self.cluster_secret(current.cloned().unwrap_or_else(|| key.blank()), name))),
+                None if !syncs => Ok(None),
+                _ => Ok(Some(self.cluster_secret(current.cloned().unwrap_or_else(|| key.blank()), name, &config))),
             };
             secrets.write(&key, decide).await?;
         } else if let Some(secret) = secrets.get(&key).filter(|secret| directory::is_ours(secret)) {
@@ -103,14 +130,31 @@ impl Principal {
     }
 
     /// Lets Argo CD's UI and ApplicationSets know the cluster, and keeps the hub's own controller off it.
-    fn cluster_secret(&self, mut secret: Object, agent: &str) -> Object {
+    fn cluster_secret(&self, mut secret: Object, agent: &str, config: &str) -> Object {
         let labels = [(SECRET_TYPE, "cluster"), (AGENT_LABEL, agent), (MANAGED_BY, "flagship")];
         secret.labels_mut().extend(labels.map(|(key, value)| (key.to_owned(), value.to_owned())));
         secret.set_annotation("argocd.argoproj.io/skip-reconcile", Some("true"));
         secret.set_secret("name", agent);
-        secret.set_secret("server", format!("https://flagship.{}.svc:9090?agentName={agent}", self.hub.namespace));
-        secret.set_secret("config", r#"{"tlsClientConfig":{"insecure":false}}"#);
+        secret.set_secret("server", self.cluster_server(agent));
+        secret.set_secret("config", config);
         secret
+    }
+
+    /// How Argo CD logs in to the resource proxy.
+    fn cluster_config(&self, agent: &Agent) -> Result<String, CallError> {
+        let (mut config, proxy) = (json!({"tlsClientConfig": {"insecure": false}}), &self.config.resource_proxy);
+        if proxy.listen.is_some() {
+            let token = self.auth.tokens.issue_for_live_view(agent);
+            config["bearerToken"] = token.map_err(|status| CallError::unanswered(status.message()))?.into();
+        }
+        if proxy.listen.is_some() && proxy.tls.cert_file.is_none() {
+            let ca = self
+                .resource_proxy_ca
+                .current()
+                .map_err(|problem| CallError::unanswered(format!("waiting for {problem}")))?;
+            config["tlsClientConfig"]["caData"] = json!(k8s_openapi::ByteString(ca.bundle_pem().into()));
+        }
+        Ok(config.to_string())
     }
 
     /// Frees an Application of agents that will never answer for it. Their copies stay as they are.
@@ -149,18 +193,37 @@ impl Principal {
         self.stores.projects.edit(key, routing::finish_deletion).await.map(|_| None)
     }
 
-    /// A replica that died could not say that its agents are gone. One that lives contradicts this at once.
-    async fn doubt_other_replicas(&self, members_before: Vec<Arc<Object>>) {
-        let claims: Vec<_> =
-            members_before.into_iter().map(|member| (member.key(), presence::stored(&member))).collect();
-        tokio::time::sleep(TIME_TO_RECONNECT).await;
-        for (key, claim) in
-            claims.into_iter().filter(|(_, claim)| claim.connected && claim.replica != self.presence.replica)
-        {
-            if let Some(member) = self.members.get(&key).filter(|member| presence::stored(member) == claim)
-                && let Err(error) = presence::publish(self, &member, &AgentStatus { connected: false, ..claim }).await
-            {
-                tracing::warn!(agent = key.name, %error, "cannot write status");
+    /// A replica that died could not say that its agents are gone. One that lives but cannot be reached contradicts this,
+    /// and is then left alone until it has answered again.
+    async fn call_the_roll(&self) {
+        let mut misses = BTreeMap::<(String, String), u32>::new();
+        loop {
+            tokio::time::sleep(ROLL_CALL_INTERVAL).await;
+            let replica_of = |member: &Object| {
+                let claim =
+                    Some(presence::stored(member)).filter(|it| it.connected && it.replica != self.presence.replica)?;
+                Some((claim.replica, claim.address))
+            };
+            let replicas: BTreeSet<_> = self.members.all().iter().filter_map(|member| replica_of(member)).collect();
+            misses.retain(|replica, _| replicas.contains(replica));
+            for replica in replicas {
+                let is_alive = self.is_alive(&replica.0, &replica.1).await;
+                let missed = misses.entry(replica.clone()).or_default();
+                *missed = if is_alive { 0 } else { missed.saturating_add(1) };
+                if *missed != 2 {
+                    continue;
+                }
+                tracing::warn!(
+                    replica = replica.0,
+                    address = replica.1,
+                    "a replica does not answer on principal.peer_listen"
+                );
+                for member in self.members.matching(|member| replica_of(member).as_ref() == Some(&replica)) {
+                    let gone = AgentStatus { connected: false, ..presence::stored(&member) };
+                    if presence::publish(self, &member, &gone).await.is_err() {
+                        *missed = 1;
+                    }
+                }
             }
         }
     }

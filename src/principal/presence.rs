@@ -1,7 +1,8 @@
 //! Showing agents' connections in their MemberClusters. The replica that holds a stream writes, and only on a change.
 
-use std::convert::Infallible;
+use std::{convert::Infallible, time::Duration};
 
+use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::json;
 
@@ -37,13 +38,13 @@ impl Presence {
     }
 
     pub async fn run(&self, principal: &Principal) -> Infallible {
-        self.queue.run(4, |agent| async move { self.write(principal, &agent).await }).await
+        self.queue.run(16, |agent| async move { self.write(principal, &agent).await }).await
     }
 
     pub async fn write(&self, principal: &Principal, agent: &str) -> Result<Revisit, CallError> {
         let Some(member) = principal.members.get(&Key::new("", agent)) else { return Ok(None) };
         let stored = stored(&member);
-        let wanted = match principal.sessions.get(agent).map(|session| (session.status(&self.replica), session)) {
+        let wanted = match principal.sessions.get(agent).map(|session| (session.status(principal, &stored), session)) {
             // The agent has moved on, and this replica has not noticed that its stream is dead.
             Some((ours, session))
                 if stored.connected && stored.replica != self.replica && stored.connected_at > ours.connected_at =>
@@ -57,6 +58,13 @@ impl Presence {
         };
         if wanted != stored { publish(principal, &member, &wanted).await.map(|()| None) } else { Ok(None) }
     }
+}
+
+/// The time of a new connection. It is later than the last one's, whatever that replica's clock said.
+pub fn connected_now(last: &AgentStatus) -> String {
+    let after_last =
+        last.connected_at.parse().ok().and_then(|at: Timestamp| at.checked_add(Duration::from_micros(1)).ok());
+    format!("{:.6}", Timestamp::now().max(after_last.unwrap_or_default()))
 }
 
 pub async fn publish(principal: &Principal, member: &Object, status: &AgentStatus) -> Result<(), CallError> {

@@ -20,13 +20,18 @@ use super::{
     auth::{Peer, Purpose},
     services, websocket,
 };
-use crate::{errors::BoxError, listener::Listener};
+use crate::{
+    argocd::wire::{CONNECTION_WINDOW, LARGEST_FRAME, STREAM_WINDOW},
+    errors::BoxError,
+    listener::Listener,
+};
 
 /// For the handshake, and then for the first byte of HTTP.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 /// A session's last words get this long to leave. Health watches would otherwise hold the drain up to its deadline.
 const FAREWELL: Duration = Duration::from_secs(1);
-const OPEN_TO_ALL: [&str; 3] = ["/authapi.Authentication/", "/versionapi.Version/", "/grpc.health.v1.Health/"];
+const OPEN_TO_ALL: [&str; 4] =
+    ["/authapi.Authentication/", "/flagship.v1.Enrolment/Certify", "/versionapi.Version/", "/grpc.health.v1.Health/"];
 
 /// Serves the calls of one connection.
 #[derive(Clone)]
@@ -99,7 +104,13 @@ async fn serve_connection(
     };
     let (interval, mut http) = (principal.config.keepalive_interval, auto::Builder::new(TokioExecutor::new()));
     http.http1().timer(TokioTimer::new());
-    http.http2().timer(TokioTimer::new()).keep_alive_interval(interval).keep_alive_timeout(interval);
+    http.http2()
+        .timer(TokioTimer::new())
+        .keep_alive_interval(interval)
+        .keep_alive_timeout(interval)
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_frame_size(LARGEST_FRAME);
 
     let (dispatcher, has_called) =
         (Dispatcher { principal, routes, peer: Arc::new(Peer { address, chain }) }, CancellationToken::new());

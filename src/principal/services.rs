@@ -8,7 +8,7 @@ use tonic::{Request, Response, Status, Streaming, codec::CompressionEncoding::Gz
 use super::{
     Principal,
     auth::{Login, Peer, Purpose},
-    session,
+    session::{self, Session, Terms},
 };
 use crate::argocd::{
     VERSION,
@@ -22,15 +22,31 @@ use crate::argocd::{
             Event, PingRequest, PongReply, PushSummary,
             event_stream_server::{EventStream, EventStreamServer},
         },
+        flagship::{
+            Authorities, CertifyReply, CertifyRequest, Chunk, FollowRequest,
+            enrolment_server::{Enrolment, EnrolmentServer},
+            tunnel_server::{Tunnel, TunnelServer},
+        },
+        logstreamapi::{
+            LogStreamData, LogStreamResponse,
+            log_stream_service_server::{LogStreamService, LogStreamServiceServer},
+        },
+        terminalstreamapi::{
+            TerminalStreamData,
+            terminal_stream_service_server::{TerminalStreamService, TerminalStreamServiceServer},
+        },
         versionapi::{
             VersionRequest, VersionResponse,
             version_server::{Version, VersionServer},
         },
     },
 };
+use crate::tunnel::{NO_SYNC, OFFERS_TUNNEL};
 
 /// For calls that anybody may make.
 const LARGEST_OPEN_MESSAGE: usize = 64 << 10;
+/// For a piece of a tunnel, a log or a terminal.
+const LARGEST_CHUNK: usize = 1 << 20;
 /// A refresh token is replaced only this close to its end.
 const RENEWAL_SECONDS: i64 = 600;
 
@@ -51,6 +67,10 @@ pub fn routes(principal: &Arc<Principal>) -> anyhow::Result<Routes> {
     let routes = Routes::new(service!(AuthenticationServer, LARGEST_OPEN_MESSAGE))
         .add_service(service!(VersionServer, LARGEST_OPEN_MESSAGE))
         .add_service(service!(EventStreamServer, LARGEST_MESSAGE).send_compressed(Gzip))
+        .add_service(service!(EnrolmentServer, LARGEST_OPEN_MESSAGE))
+        .add_service(service!(TunnelServer, LARGEST_CHUNK))
+        .add_service(service!(LogStreamServiceServer, LARGEST_CHUNK))
+        .add_service(service!(TerminalStreamServiceServer, LARGEST_CHUNK))
         .add_service(tonic_health::server::health_reporter().1.max_decoding_message_size(LARGEST_OPEN_MESSAGE))
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
@@ -63,6 +83,13 @@ fn attached<T: Clone + Send + Sync + 'static>(request: &Request<impl Sized>) -> 
 }
 
 impl Services {
+    /// The caller's own session, so that no agent can answer for another.
+    fn session(&self, request: &Request<impl Sized>) -> Result<Arc<Session>, Status> {
+        let login: Login = attached(request)?;
+        let session = self.0.sessions.get(&login.agent.name);
+        session.ok_or_else(|| Status::not_found("the agent has no Subscribe stream on this replica"))
+    }
+
     fn tokens(&self, login: &Login, with_refresh: bool) -> Result<Response<AuthResponse>, Status> {
         let tokens = &self.0.auth.tokens;
         Ok(Response::new(AuthResponse {
@@ -107,7 +134,14 @@ impl EventStream for Services {
 
     async fn subscribe(&self, request: Request<Streaming<Event>>) -> Result<Response<Self::SubscribeStream>, Status> {
         let (login, peer) = (attached(&request)?, attached(&request)?);
-        Ok(Response::new(session::open(self.0.clone(), login, peer, request.into_inner()).await?.boxed()))
+        let says = |key| request.metadata().contains_key(key);
+        let asked = Terms { offers_tunnel: says(OFFERS_TUNNEL), syncs: !says(NO_SYNC) };
+        let (agreed, outgoing) = session::open(self.0.clone(), login, peer, asked, request.into_inner()).await?;
+        let mut response = Response::new(outgoing.boxed());
+        if !agreed.syncs {
+            response.metadata_mut().insert(NO_SYNC, tonic::metadata::MetadataValue::from_static("true"));
+        }
+        Ok(response)
     }
 
     async fn push(&self, _: Request<Streaming<Event>>) -> Result<Response<PushSummary>, Status> {
@@ -116,5 +150,50 @@ impl EventStream for Services {
 
     async fn ping(&self, _: Request<PingRequest>) -> Result<Response<PongReply>, Status> {
         Ok(Response::new(PongReply {}))
+    }
+}
+
+#[tonic::async_trait]
+impl Enrolment for Services {
+    type FollowStream = BoxStream<'static, Result<Authorities, Status>>;
+
+    async fn certify(&self, request: Request<CertifyRequest>) -> Result<Response<CertifyReply>, Status> {
+        let peer: Arc<Peer> = attached(&request)?;
+        Ok(Response::new(CertifyReply { certificate: self.0.certify(&peer, request.get_ref()).await? }))
+    }
+
+    async fn follow(&self, _: Request<FollowRequest>) -> Result<Response<Self::FollowStream>, Status> {
+        Ok(Response::new(self.0.authorities().take_until(self.0.sessions.drained()).map(Ok).boxed()))
+    }
+}
+
+#[tonic::async_trait]
+impl Tunnel for Services {
+    type OpenStream = BoxStream<'static, Result<Chunk, Status>>;
+
+    async fn open(&self, request: Request<Streaming<Chunk>>) -> Result<Response<Self::OpenStream>, Status> {
+        Ok(Response::new(self.session(&request)?.attach_tunnel(self.0.clone(), request.into_inner()).boxed()))
+    }
+}
+
+#[tonic::async_trait]
+impl LogStreamService for Services {
+    async fn stream_logs(
+        &self,
+        request: Request<Streaming<LogStreamData>>,
+    ) -> Result<Response<LogStreamResponse>, Status> {
+        self.session(&request)?.live_view().receive_logs(request.into_inner()).await.map(Response::new)
+    }
+}
+
+#[tonic::async_trait]
+impl TerminalStreamService for Services {
+    type StreamTerminalStream = BoxStream<'static, Result<TerminalStreamData, Status>>;
+
+    async fn stream_terminal(
+        &self,
+        request: Request<Streaming<TerminalStreamData>>,
+    ) -> Result<Response<Self::StreamTerminalStream>, Status> {
+        Ok(Response::new(self.session(&request)?.live_view().receive_terminal(request.into_inner()).boxed()))
     }
 }

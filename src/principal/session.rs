@@ -6,13 +6,16 @@
 mod autonomous;
 mod managed;
 mod requests;
+mod tunnel;
 
 use std::{
     collections::{BTreeSet, HashMap},
     sync::{Arc, OnceLock},
-    time::Duration,
+    task::Poll,
+    time::{Duration, Instant},
 };
 
+use arc_swap::ArcSwapOption;
 use futures::{Stream, StreamExt, stream};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -22,13 +25,18 @@ use self::{autonomous::Autonomous, managed::Managed};
 use super::{
     Principal,
     auth::{Login, Peer},
+    live::{LiveView, cluster_info},
+    presence,
 };
 use crate::{
     admin::Series,
     api::{AgentMode, AgentStatus},
-    argocd::{Event, Item, Kind, Link, Mapping, VERSION, unique_id, wire::eventstreamapi},
+    argocd::{Event, Item, Kind, Link, Mapping, Receipt, Refusal, VERSION, unique_id, wire::eventstreamapi},
+    backoff::jitter,
     hub::CallError,
+    members::Connection,
     store::{Key, Object, ObjectExt, Store, resource, set},
+    tunnel::Remote,
     work::Queue,
 };
 
@@ -65,15 +73,29 @@ impl Sessions {
         self.draining.cancel();
     }
 
+    pub fn drained(&self) -> impl Future<Output = ()> + use<> {
+        self.draining.clone().cancelled_owned()
+    }
+
     pub fn forget(&self, agent: &str) {
         self.delivered.lock().remove(agent);
     }
 }
 
+/// What a stream is for.
+#[derive(Clone, Copy)]
+pub struct Terms {
+    pub offers_tunnel: bool,
+    pub syncs: bool,
+}
+
 pub struct Session {
+    terms: Terms,
+    tunnel: ArcSwapOption<Remote<Arc<Connection>>>,
+    live_view: Arc<LiveView>,
     login: Login,
     peer: Arc<Peer>,
-    link: Link,
+    link: Arc<Link>,
     connected_at: String,
     /// Objects about which something may have to be sent.
     down: Queue<Item>,
@@ -89,43 +111,61 @@ pub async fn open(
     principal: Arc<Principal>,
     login: Login,
     peer: Arc<Peer>,
+    asked: Terms,
     incoming: Streaming<eventstreamapi::Event>,
-) -> Result<impl Stream<Item = Result<eventstreamapi::Event, Status>>, Status> {
-    let synced = futures::future::join_all(Kind::ALL.map(|kind| principal.stores.of(kind).synced(|_| ())));
-    drop(tokio::time::timeout(LONGEST_WAIT_FOR_THE_HUB, synced).await);
-    if let Some(waiting_for) = principal.stores.waiting_for(&Kind::ALL) {
-        return Err(Status::unavailable(format!("the principal is waiting for {waiting_for}")));
-    }
-    let uid = prepare(&principal, &login).await.map_err(|error| Status::unavailable(format!("the hub: {error}")))?;
-    let (link, outgoing) = Link::new(Some(uid));
+) -> Result<(Terms, impl Stream<Item = Result<eventstreamapi::Event, Status>>), Status> {
+    let prepared = if asked.syncs { Some(prepare(&principal, &login, asked).await) } else { None };
+    let uid = match prepared.transpose() {
+        // The tunnel does not depend on Argo CD.
+        Err(problem) if asked.offers_tunnel => {
+            tracing::warn!(agent = login.agent.name, %problem, "not syncing for now");
+            None
+        }
+        uid => uid.map_err(|error| Status::unavailable(error.to_string()))?,
+    };
+    let terms = Terms { syncs: uid.is_some(), ..asked };
+    let ((link, outgoing), closed) = (Link::new(uid), principal.sessions.draining.child_token());
+    let last = principal.members.get(&Key::new("", &login.agent.name)).map(|member| presence::stored(&member));
+    let link = Arc::new(link);
     let session = Arc::new(Session {
+        terms,
+        tunnel: ArcSwapOption::empty(),
+        live_view: LiveView::new(&link, login.agent.mode, &closed),
         login,
         peer,
         link,
-        connected_at: format!("{:.6}", jiff::Timestamp::now()),
+        connected_at: presence::connected_now(&last.unwrap_or_default()),
         down: Queue::default(),
         up: Queue::default(),
         orphans: Mutex::default(),
-        closed: principal.sessions.draining.child_token(),
+        closed,
         why_closed: OnceLock::new(),
     });
     let replaced = principal.sessions.open.lock().insert(session.agent().to_owned(), session.clone());
     replaced.into_iter().for_each(|old| old.close("the agent has opened a newer stream"));
     // It may have been removed since its token was checked, when there was no session to tell.
     session.close_unless_admitted(&principal);
-    principal.tasks.spawn(session.clone().run(principal.clone(), incoming));
+    principal.tasks.spawn(session.clone().run(principal.clone(), asked, incoming));
 
     let (closed, until_dropped) = (session.closed.clone().cancelled_owned(), session.closed.clone().drop_guard());
     let last = async move {
         drop(until_dropped);
         Err(Status::unavailable(session.why_closed()))
     };
-    Ok(outgoing.take_until(closed).map(Ok).chain(stream::once(last)))
+    Ok((terms, outgoing.take_until(closed).map(Ok).chain(stream::once(last))))
 }
 
 /// Creates what the session needs on the hub, and returns the principal's id.
-async fn prepare(principal: &Principal, Login { agent, .. }: &Login) -> Result<String, CallError> {
+async fn prepare(principal: &Principal, Login { agent, .. }: &Login, asked: Terms) -> Result<String, CallError> {
     let config = &principal.config;
+    if !config.argocd_enabled {
+        return Err(CallError::refused("the hub syncs nothing, as principal.argocd_enabled is false"));
+    }
+    let synced = futures::future::join_all(Kind::ALL.map(|kind| principal.stores.of(kind).synced(|_| ())));
+    drop(tokio::time::timeout(LONGEST_WAIT_FOR_THE_HUB / if asked.offers_tunnel { 10 } else { 1 }, synced).await);
+    if let Some(waiting_for) = principal.stores.waiting_for(&Kind::ALL) {
+        return Err(CallError::unanswered(format!("the principal is waiting for {waiting_for}")));
+    }
     let needs_namespace = config.mapping == Mapping::Namespace || agent.mode == AgentMode::Autonomous;
     if config.create_namespaces && needs_namespace && principal.routing.allows(&agent.name) {
         let (key, namespaces) =
@@ -155,7 +195,27 @@ impl Session {
         VERSION.split_once('-').is_some_and(|(name, _)| self.login.version.starts_with(name))
     }
 
+    pub fn live_view(&self) -> Arc<LiveView> {
+        self.live_view.clone()
+    }
+
+    /// Hands `note` the events about objects until the stream ends, and returns why it did.
+    async fn receive(
+        &self,
+        incoming: Streaming<eventstreamapi::Event>,
+        note: impl Fn(Event, &mut Option<Receipt>) -> Result<(), Refusal>,
+    ) -> String {
+        let sort = |event, receipt: &mut _| match event {
+            Event::Live(message) => self.live_view.note(*message),
+            event => note(event, receipt),
+        };
+        self.link.receive(incoming, LONGEST_SILENCE, sort).await
+    }
+
     pub fn mark(&self, item: &Item) {
+        if !self.terms.syncs {
+            return;
+        }
         self.down.mark(item.clone());
         if self.login.agent.mode == AgentMode::Autonomous {
             self.up.mark(item.clone());
@@ -175,12 +235,15 @@ impl Session {
         self.why_closed.get().map_or("the connection was lost, or this replica is stopping", String::as_str)
     }
 
-    pub fn status(&self, replica: &str) -> AgentStatus {
+    pub fn status(&self, principal: &Principal, last: &AgentStatus) -> AgentStatus {
         AgentStatus {
             connected: true,
             version: self.login.version.clone(),
             connected_at: self.connected_at.clone(),
-            replica: replica.to_owned(),
+            replica: principal.presence.replica.clone(),
+            address: principal.peers.address.clone(),
+            tunnel: last.tunnel || self.terms.offers_tunnel,
+            argocd: last.argocd || self.terms.syncs,
             orphaned_applications: self
                 .orphans
                 .lock()
@@ -191,7 +254,7 @@ impl Session {
         }
     }
 
-    async fn run(self: Arc<Self>, principal: Arc<Principal>, incoming: Streaming<eventstreamapi::Event>) {
+    async fn run(self: Arc<Self>, principal: Arc<Principal>, asked: Terms, incoming: Streaming<eventstreamapi::Event>) {
         let (agent, sessions) = (self.agent(), &principal.sessions);
         tracing::info!(agent, version = ?self.login.version, source = %self.peer.address.ip(), "agent connected");
         let connected = Series::new("flagship_principal_agent_connected", &[("agent", agent)], 1.0);
@@ -203,6 +266,10 @@ impl Session {
 
         let sync = async {
             match self.login.agent.mode {
+                _ if !self.terms.syncs => tokio::select! {
+                    why = self.receive(incoming, |_, _| Ok(())) => why,
+                    () = until_able_to_sync(&principal, &self.login, asked), if asked.syncs => "the hub can sync now".to_owned(),
+                },
                 AgentMode::Managed => Managed::new(&principal, &self, delivered).run(incoming).await,
                 AgentMode::Autonomous => Autonomous::new(&principal, &self, delivered).run(incoming).await,
             }
@@ -210,12 +277,15 @@ impl Session {
         tokio::select! {
             biased;
             () = self.closed.cancelled() => {}
+            () = until_thawed(principal.config.keepalive_interval) => self.close("this replica stood still for too long"),
             why = sync => self.close(&why),
+            never = cluster_info::keep_current(&principal, agent, &self.live_view), if self.terms.syncs => match never {},
             never = self.link.keep_busy(principal.config.keepalive_interval, Event::Processed) => match never {},
         }
 
         tracing::info!(agent, why = ?self.why_closed(), "agent disconnected");
         drop(connected);
+        self.tunnel.store(None);
         // Not by name alone: the agent may have a newer session by now.
         sessions.open.lock().retain(|_, open| !Arc::ptr_eq(open, &self));
         if principal.agent(agent).is_none() {
@@ -224,5 +294,27 @@ impl Session {
         // Here rather than in the background, so that a drain waits for it.
         drop(principal.presence.write(&principal, agent).await);
         principal.presence.mark(agent.to_owned());
+        principal.registry.wake(agent);
+        cluster_info::report_loss(&principal, agent).await;
     }
+}
+
+async fn until_able_to_sync(principal: &Principal, login: &Login, asked: Terms) {
+    loop {
+        tokio::time::sleep(jitter(Duration::from_secs(5))).await;
+        if prepare(principal, login, asked).await.is_ok() {
+            return;
+        }
+    }
+}
+
+/// Ends at its first poll after the process was frozen for so long that the agent may be syncing with another replica.
+/// The session's keepalives have it polled at least once in each `interval`.
+async fn until_thawed(interval: Duration) {
+    let (mut last_poll, longest_gap) = (Instant::now(), (interval * 2).max(Duration::from_secs(2)));
+    std::future::poll_fn(|_| match std::mem::replace(&mut last_poll, Instant::now()).elapsed() > longest_gap {
+        true => Poll::Ready(()),
+        false => Poll::Pending,
+    })
+    .await;
 }

@@ -13,6 +13,8 @@ pub struct Config {
     pub enabled: bool,
     #[serde(deserialize_with = "setting::address::deserialize")]
     pub listen: SocketAddr,
+    /// Where users reach it.
+    pub public_url: Option<String>,
     pub tls: tls::Config,
     /// How long a merged request waits for a member to start answering.
     #[serde(with = "duration")]
@@ -38,6 +40,7 @@ impl Default for Config {
         Self {
             enabled: true,
             listen: ([0, 0, 0, 0], 9443).into(),
+            public_url: None,
             tls: tls::Config::default(),
             member_timeout: Duration::from_secs(5),
             auth: AuthConfig::default(),
@@ -54,6 +57,8 @@ impl Default for AuthConfig {
 impl Config {
     pub fn validate(&self, section: &str) -> Result<(), Invalid> {
         require(!self.member_timeout.is_zero(), &format!("{section}.member_timeout"), "must be more than zero")?;
+        let check = |url: &String| crate::members::web::check_url(url, false);
+        self.public_url.iter().try_for_each(check).map_err(setting::invalid(format!("{section}.public_url")))?;
         if self.enabled { self.tls.validate(&format!("{section}.tls")) } else { Ok(()) }
     }
 }

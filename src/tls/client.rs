@@ -23,11 +23,19 @@ pub enum Trust {
     /// The operating system's roots.
     System,
     Roots(Vec<CertificateDer<'static>>),
+    /// The CA with this [`fingerprint`](super::fingerprint), which the server must send along.
+    Pinned(String),
     /// A kubeconfig's `insecure-skip-tls-verify`.
     Anyone,
 }
 
 impl Trust {
+    pub fn pinned(text: &str) -> Result<Self, String> {
+        let digits = text.trim().trim_start_matches("sha256:").to_ascii_lowercase();
+        let is_valid = digits.len() == 64 && digits.bytes().all(|digit| digit.is_ascii_hexdigit());
+        is_valid.then_some(Self::Pinned(digits)).ok_or_else(|| "must be sha256: and 64 hex digits".to_owned())
+    }
+
     /// The certificates in a file, or without one the system's.
     pub fn from_file(path: Option<&std::path::Path>) -> Result<Self, String> {
         let Some(path) = path else { return Ok(Self::System) };
@@ -72,6 +80,11 @@ impl ServerCertVerifier for Trust {
                 return system.as_ref().map_err(Error::clone)?.verify_server_cert(leaf, intermediates, name, ocsp, now);
             }
             Self::Roots(roots) => roots,
+            Self::Pinned(wanted) => {
+                // Never the leaf: to send a certificate proves nothing about its key.
+                let is_it = |it: &&CertificateDer<'_>| *it != leaf && super::fingerprint(it).as_ref() == Some(wanted);
+                &intermediates.iter().filter(is_it).map(|root| root.clone().into_owned()).collect()
+            }
         };
         let parsed = ParsedCertificate::try_from(leaf)?;
         if roots.contains(leaf) {

@@ -20,18 +20,14 @@ use tokio::time::sleep;
 use tokio_rustls::TlsAcceptor;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-use super::{Authority, PROVIDER, peer::ProvesPossession};
+use super::{Authority, PROVIDER, SharedCa, Usage, peer::ProvesPossession};
 use crate::{
-    backoff::Backoff,
-    hub::Hub,
     setting::{Invalid, duration, require},
     supervisor::{Gate, Supervisor},
 };
 
 /// Files are polled, which also follows the symlink swaps of a mounted Secret.
 const FILE_POLL: Duration = Duration::from_secs(1);
-/// How soon a replica follows a CA that was replaced in its Secret.
-const CA_POLL: Duration = Duration::from_mins(1);
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
@@ -67,6 +63,13 @@ impl Config {
         }
     }
 
+    /// Adds the host of a URL to the names.
+    pub fn reached_at(mut self, url: Option<&str>) -> Self {
+        let url = url.and_then(|url| url.parse::<http::Uri>().ok());
+        self.names.extend(url.as_ref().and_then(|url| Some(url.host()?.trim_matches(['[', ']']).to_owned())));
+        self
+    }
+
     fn files(&self) -> Option<(&Path, &Path)> {
         Some((self.cert_file.as_deref()?, self.key_file.as_deref()?))
     }
@@ -84,18 +87,34 @@ impl ServingCertificate {
         Arc::new(Self { listener, current: ArcSwapOption::empty() })
     }
 
-    /// Has the supervisor keep a certificate current, and readiness wait for the first.
+    /// Has the supervisor follow the configured files, or else run `ca` and keep a certificate from it current. Readiness
+    /// waits for the first, unless the CA is one that is made on demand.
     pub fn spawn(
-        listener: &'static str,
         task: &'static str,
         config: Config,
-        hub: &Hub,
+        ca: &Arc<SharedCa>,
+        usage: Usage,
         supervisor: &mut Supervisor,
-    ) -> anyhow::Result<TlsAcceptor> {
-        let (certificate, hub, gate) = (Self::new(listener), hub.clone(), supervisor.health().gate(task, task));
-        let acceptor = certificate.acceptor()?;
-        supervisor.spawn(task, move || certificate.clone().maintain(config.clone(), hub.clone(), gate.clone()));
-        Ok(acceptor)
+    ) -> Arc<Self> {
+        let (certificate, gate) = (Self::new(ca.purpose), supervisor.health().gate(task, task));
+        let (kept, ca, is_awaited) = (certificate.clone(), ca.clone(), ca.is_wanted());
+        supervisor.spawn(task, move || {
+            let (kept, config, ca, gate) = (kept.clone(), config.clone(), ca.clone(), gate.clone());
+            async move {
+                match config.files() {
+                    Some((cert_file, key_file)) => kept.follow_files(cert_file, key_file, &gate).await,
+                    None => tokio::select! {
+                        never = ca.run() => Ok(never),
+                        failed = kept.issue_and_renew(&config, &ca, usage, is_awaited, &gate) => failed,
+                    },
+                }
+            }
+        });
+        certificate
+    }
+
+    pub fn current(&self) -> Option<Arc<CertifiedKey>> {
+        self.current.load_full()
     }
 
     /// Offers HTTP/2 and HTTP/1.1, and asks for a client certificate without judging it; see [`super::ClientCa`].
@@ -121,14 +140,6 @@ impl ServingCertificate {
         self.current.store(Some(pair));
     }
 
-    /// Follows the configured files, or else issues and renews from the CA in the Secret `flagship-LISTENER-ca`.
-    async fn maintain(self: Arc<Self>, config: Config, hub: Hub, gate: Gate) -> anyhow::Result<Infallible> {
-        match config.files() {
-            Some((cert_file, key_file)) => self.follow_files(cert_file, key_file, &gate).await,
-            None => self.issue_and_renew(&config, &hub, &gate).await,
-        }
-    }
-
     async fn follow_files(&self, cert_file: &Path, key_file: &Path, gate: &Gate) -> anyhow::Result<Infallible> {
         let mut reported = None;
         loop {
@@ -145,43 +156,36 @@ impl ServingCertificate {
         }
     }
 
-    async fn issue_and_renew(&self, config: &Config, hub: &Hub, gate: &Gate) -> anyhow::Result<Infallible> {
-        let secret = format!("flagship-{}-ca", self.listener);
-        let service = format!("flagship.{}.svc", hub.namespace);
+    async fn issue_and_renew(
+        &self,
+        config: &Config,
+        ca: &SharedCa,
+        usage: Usage,
+        is_awaited: bool,
+        gate: &Gate,
+    ) -> anyhow::Result<Infallible> {
         let mut names = vec!["localhost".to_owned(), "127.0.0.1".to_owned(), "::1".to_owned()];
-        names.extend([format!("{service}.cluster.local"), service].into_iter().chain(config.names.clone()));
-
-        let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
-        let mut authority = loop {
-            match Authority::shared(hub, &secret).await {
-                Ok(authority) => break authority,
-                Err(error) => {
-                    let problem = format!("the CA in Secret {}/{secret}: {error:#}", hub.namespace);
-                    tracing::warn!("waiting for {problem}");
-                    gate.set(Some(problem));
-                    backoff.pause().await;
-                }
-            }
-        };
+        for service in ["flagship".to_owned(), format!("flagship-{}", ca.purpose)] {
+            names
+                .extend([".svc", ".svc.cluster.local"].map(|suffix| format!("{service}.{}{suffix}", ca.key.namespace)));
+        }
+        names.extend(config.names.clone());
+        let mut changes = ca.subscribe();
         loop {
-            self.set(authority.issue(&names, config.lifetime)?);
-            gate.open();
+            let authority = match changes.borrow_and_update().clone() {
+                // Until there is a real one, health checks get a certificate that nobody trusts.
+                Err(_) if !is_awaited => Ok(Arc::new(Authority::generate("stand-in")?)),
+                current => current,
+            };
+            if let Ok(authority) = &authority {
+                self.set(authority.issue(&names, config.lifetime, usage)?);
+            }
+            gate.set(authority.err());
             // Renewal needs only the CA in memory, so it goes on while the hub is away.
             tokio::select! {
                 () = sleep(config.lifetime / 3) => {}
-                replacement = replaced(&authority, hub, &secret) => authority = replacement,
+                changed = changes.changed() => changed?,
             }
-        }
-    }
-}
-
-async fn replaced(current: &Authority, hub: &Hub, secret: &str) -> Authority {
-    loop {
-        sleep(CA_POLL).await;
-        match Authority::shared(hub, secret).await {
-            Ok(stored) if stored.certificate_pem() != current.certificate_pem() => return stored,
-            Ok(_) => {}
-            Err(error) => tracing::warn!(secret, error = format!("{error:#}"), "keeping the CA that is in memory"),
         }
     }
 }

@@ -101,7 +101,7 @@ impl Requestor {
             held = Contents::read(secret).map_err(malformed)?;
             self.show_expiry(&key, &held.token);
         }
-        let issuer = self.issuer(&key, &request)?;
+        let issuer = self.issuer(&key, &request).await?;
         let targets = Store::unwatched(&issuer.client, resource("v1", "Secret"));
         if let Some(target) = &request.target {
             let fetched =
@@ -168,14 +168,17 @@ impl Requestor {
         Ok(next_look(renew_at))
     }
 
-    fn issuer(&self, key: &Key, request: &Request) -> Result<Issuer, Problem> {
+    async fn issuer(&self, key: &Key, request: &Request) -> Result<Issuer, Problem> {
         let (client, title, ca, is_own_credential) = if request.cluster == HUB {
             (self.hub.client.clone(), HUB.to_owned(), self.hub.ca.clone(), false)
         } else {
             let member = self.registry.fleet().and_then(|fleet| fleet.get(&request.cluster).cloned());
             let member = member.ok_or_else(|| CallError::refused(format!("there is no member {}", request.cluster)))?;
             let is_own = key.namespace == self.hub.namespace && member.secret.as_ref() == Some(&key.name);
-            (member.link.client(), format!("{} {}", member.name, member.link.server()), member.link.ca(), is_own)
+            let asked = async { if request.injects_ca { member.link.ca().await } else { Ok(String::new()) } };
+            let ca =
+                tokio::time::timeout(Duration::from_secs(5), asked).await.ok().and_then(Result::ok).unwrap_or_default();
+            (member.link.client(), format!("{} {}", member.name, member.link.server()), ca, is_own)
         };
         if is_own_credential && request.target.is_some() {
             return Err(malformed(

@@ -33,7 +33,7 @@ impl Registry {
     async fn start(settings: &[&str]) -> Self {
         static INSTALLED: OnceCell<()> = OnceCell::const_new();
         let install = || async {
-            let (all, rbac) = (servers().await, include_str!("../../manifests/acr-pull-rbac.yaml"));
+            let (all, rbac) = (servers().await, include_str!("../../manifests/components/acr-pull/rbac.yaml"));
             tokio::join!(
                 all.east.0.install_crd(
                     "acrpull-v1beta1",

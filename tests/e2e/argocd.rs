@@ -4,8 +4,10 @@ mod auth;
 mod autonomous;
 mod faults;
 mod link;
+mod live;
 mod managed;
 mod mapping;
+mod replicas;
 
 use std::ops::Deref;
 
@@ -20,12 +22,12 @@ use tokio::sync::OnceCell;
 
 use crate::world::{DAEMON_ACCOUNT, MEMBERS, Site, Stage, flagship, linger, servers};
 
-const AGENT_ACCOUNT: &str = "system:serviceaccount:argocd:flagship-agent";
+pub const AGENT_ACCOUNT: &str = "system:serviceaccount:flagship-system:flagship-agent";
 const SOURCE_UID: &str = "argocd.argoproj.io/source-uid";
 const REFRESH: &str = "argocd.argoproj.io/refresh";
 
 /// The agents' tokens for east and west.
-async fn agent_tokens() -> &'static (String, String) {
+pub async fn agent_tokens() -> &'static (String, String) {
     static TOKENS: OnceCell<(String, String)> = OnceCell::const_new();
     let prepare = || async {
         let all = servers().await;
@@ -73,6 +75,21 @@ impl Agent {
     }
 }
 
+async fn principal(stage: &Stage, link: &argocd::Link, settings: &[&str]) -> Daemon {
+    let own = [
+        "proxy.enabled=false",
+        "principal.argocd_namespace=argo-$ns",
+        "principal.allowed_namespaces=['*-$ns']",
+        "leader_election.lease_duration=4s",
+    ];
+    let filled =
+        own.iter().chain(settings).map(|it| stage.fill(it).replace("$files", link.directory.to_str().unwrap()));
+    let all: Vec<String> = link.principal_settings().into_iter().chain(filled).collect();
+    let daemon = stage.spawn(&all.iter().map(String::as_str).collect::<Vec<_>>());
+    daemon.ready().await;
+    daemon
+}
+
 impl Fleet {
     /// In `settings`, `$files` is the link's directory.
     async fn start(mode: &'static str, settings: &[&str]) -> Self {
@@ -88,18 +105,17 @@ impl Fleet {
             stage.east.bind(Some(&stage.ns), "flagship-agent", "User", AGENT_ACCOUNT),
             stage.create_own(MEMBERS, "MemberCluster", &stage.east.name, json!({"agent": {"mode": mode}})),
         );
-        let own = [
-            "proxy.enabled=false",
-            "principal.argocd_namespace=argo-$ns",
-            "principal.allowed_namespaces=['*-$ns']",
-            "leader_election.lease_duration=4s",
-        ];
-        let filled =
-            own.iter().chain(settings).map(|it| stage.fill(it).replace("$files", link.directory.to_str().unwrap()));
-        let all: Vec<String> = link.principal_settings().into_iter().chain(filled).collect();
-        let daemon = stage.spawn(&all.iter().map(String::as_str).collect::<Vec<_>>());
-        daemon.ready().await;
+        let daemon = principal(&stage, &link, settings).await;
         Self { daemon, network: Relay::to(link.port).await, link, mode, stage }
+    }
+
+    /// Another replica, and its port for agents.
+    async fn replica(&self, settings: &[&str]) -> (Daemon, u16) {
+        let port = testbed::free_port();
+        (
+            principal(self, &self.link, &[&[&*format!("principal.listen=127.0.0.1:{port}")], settings].concat()).await,
+            port,
+        )
     }
 
     async fn spawn_agent(&self, site: &Site, settings: &[&str]) -> Daemon {

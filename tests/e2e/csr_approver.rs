@@ -13,7 +13,7 @@ use tokio::sync::{Mutex, MutexGuard};
 
 use crate::world::{Site, Stage, linger, text};
 
-const RBAC: &str = include_str!("../../manifests/csr-approver-rbac.yaml");
+const RBAC: &str = include_str!("../../manifests/components/csr-approver/rbac.yaml");
 
 /// Requests are cluster-scoped, so these tests take turns.
 struct Approver {

@@ -49,7 +49,7 @@ impl Seed {
                     true
                 ),
                 west.install_crd("fleet-cluster", "fleet.cattle.io/v1alpha1/Cluster", "Namespaced", true),
-                hub.apply(include_str!("../../manifests/gardener-rbac.yaml")),
+                hub.apply(include_str!("../../manifests/components/gardener/rbac.yaml")),
             );
         };
         let (stage, _) = tokio::join!(token_requestor::stage(), INSTALLED.get_or_init(install));

@@ -12,4 +12,5 @@ mod members;
 mod proxy;
 mod token_requestor;
 mod tools;
+mod tunnel;
 mod world;

@@ -9,7 +9,7 @@ use crate::world::{DAEMON_ACCOUNT, MEMBER_ACCOUNT, Stage, linger, restart, serve
 
 pub const PREFIX: &str = "serviceaccount.resources.gardener.cloud/";
 const RENEW_AT: &str = "serviceaccount.resources.gardener.cloud/token-renew-timestamp";
-pub const MINTING_RBAC: &str = include_str!("../../manifests/token-minting-rbac.yaml");
+pub const MINTING_RBAC: &str = include_str!("../../manifests/member/token-minting.yaml");
 
 /// Tokens may be minted on the hub and on east. West has only what every member has.
 pub async fn stage() -> Stage {
@@ -17,7 +17,7 @@ pub async fn stage() -> Stage {
     let install = || async {
         let (hub, east) = (&servers().await.hub.0, &servers().await.east.0);
         tokio::join!(
-            hub.apply(include_str!("../../manifests/token-requestor-rbac.yaml")),
+            hub.apply(include_str!("../../manifests/components/token-requestor/rbac.yaml")),
             hub.apply(MINTING_RBAC),
             east.apply(MINTING_RBAC)
         );

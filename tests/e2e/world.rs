@@ -3,11 +3,14 @@
 use std::{
     ops::Deref,
     path::Path,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    sync::{
+        OnceLock,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use serde_json::{Value, json};
-use testbed::{Client, Cluster, Daemon, Etcd, FakeMember, Relay, eventually, expect};
+use testbed::{Client, Cluster, Daemon, Etcd, FakeMember, Relay, argocd, eventually, expect, free_port};
 use tokio::sync::OnceCell;
 
 pub const MEMBERS: &str = "/apis/flagship.dev/v1alpha1/memberclusters";
@@ -78,6 +81,16 @@ pub struct Stage {
     pub hub: Site,
     pub east: Site,
     pub west: Site,
+    /// Set by `make test-tunnel`, under which east is registered as a member that only dials out.
+    tunnel: Option<Tunnel>,
+}
+
+/// East's agent uses the hub's account and relay, so that rights and faults are the same as without it.
+struct Tunnel {
+    link: argocd::Link,
+    /// Leads to whichever replica runs.
+    entrance: Relay,
+    agent: OnceLock<Daemon>,
 }
 
 impl Stage {
@@ -88,14 +101,29 @@ impl Stage {
         let (hub, east, west) =
             tokio::join!(site("hub", &servers.hub), site("east", &servers.east), site("west", &servers.west));
         hub.bind(Some(&ns), "flagship-own-namespace", "User", DAEMON_ACCOUNT).await;
-        Self { ns, hub, east, west }
+        let tunnel = match std::env::var_os("FLAGSHIP_TEST_TUNNEL") {
+            Some(_) => Some(Tunnel {
+                link: argocd::Link::default(),
+                entrance: Relay::to(free_port()).await,
+                agent: OnceLock::new(),
+            }),
+            None => None,
+        };
+        Self { ns, hub, east, west, tunnel }
     }
 
     /// Starts a replica, with short intervals unless `settings` say otherwise.
     pub fn spawn(&self, settings: &[&str]) -> Daemon {
         let selector = format!("hub.selector=test={}", self.ns);
         let quick = [&selector, "proxy.auth.cache_ttl=1s", "members.probe_interval=1s", "proxy.member_timeout=20s"];
-        Daemon::spawn(flagship(), &self.hub.relayed(), &self.ns, &[&quick, settings].concat())
+        let mut all: Vec<String> = [&quick, settings].concat().into_iter().map(str::to_owned).collect();
+        if let Some(Tunnel { link, entrance, .. }) = &self.tunnel {
+            let port = free_port();
+            all.extend(link.principal_settings());
+            all.extend([format!("principal.listen=127.0.0.1:{port}"), "principal.argocd_enabled=false".to_owned()]);
+            entrance.also(port);
+        }
+        Daemon::spawn(flagship(), &self.hub.relayed(), &self.ns, &all)
     }
 
     /// Like [`spawn`](Self::spawn), for settings that need [`fill`](Self::fill)ing. Waits until the replica leads.
@@ -112,6 +140,19 @@ impl Stage {
     }
 
     pub async fn register(&self, site: &Site) {
+        let Some(Tunnel { link, entrance, agent }) = self.tunnel.as_ref().filter(|_| site.name == self.east.name)
+        else {
+            return self.register_directly(site).await;
+        };
+        self.create_own(MEMBERS, "MemberCluster", &site.name, json!({"agent": {}})).await;
+        let own = vec!["tunnel.enabled=true".to_owned(), "argocd.enabled=false".to_owned()];
+        agent.get_or_init(|| {
+            Daemon::agent(flagship(), &site.relayed(), &[link.agent_settings(&site.name, entrance.port), own].concat())
+        });
+    }
+
+    /// For tests that are about a member's Secret.
+    pub async fn register_directly(&self, site: &Site) {
         self.hub.register(&self.ns, self.metadata(&site.name), &site.relayed(), site.token).await;
     }
 

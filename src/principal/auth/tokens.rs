@@ -5,7 +5,8 @@ use std::{convert::Infallible, time::Duration};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
 use kube::runtime::watcher;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
 use tokio::sync::watch;
 use tonic::Status;
 
@@ -20,6 +21,7 @@ use crate::{
 };
 
 const ISSUER: &str = "argocd-agent-server";
+const LIVE_VIEW: &str = "argocd-agent-server-resource-proxy";
 const SECRET: &str = "flagship-principal-jwt";
 /// Signs and verifies. To rotate, move it to [`PREVIOUS`], which only verifies; a new one appears.
 const CURRENT: &str = "current";
@@ -125,7 +127,7 @@ impl Tokens {
     pub fn issue(&self, login: &Login, purpose: Purpose) -> Result<String, Status> {
         let ((audience, lifetime), now) = (purpose.audience_and_lifetime(), jiff::Timestamp::now().as_second());
         let Login { agent: Agent { name, mode, uid }, version, namespace } = login.clone();
-        let (sub, exp) = (serde_json::json!(Subject { name, mode }).to_string(), now + lifetime.as_secs() as i64);
+        let (sub, exp) = (json!(Subject { name, mode }).to_string(), now + lifetime.as_secs() as i64);
         let claims = Claims {
             iss: ISSUER.to_owned(),
             aud: [audience],
@@ -138,24 +140,45 @@ impl Tokens {
             version,
             namespace,
         };
+        self.sign(&claims)
+    }
+
+    fn sign(&self, claims: &impl Serialize) -> Result<String, Status> {
         EncodingKey::from_secret(&self.current()?)
-            .and_then(|key| jsonwebtoken::encode(&Header::new(Algorithm::HS256), &claims, &key))
+            .and_then(|key| jsonwebtoken::encode(&Header::new(Algorithm::HS256), claims, &key))
             .map_err(|_| Status::unavailable("the token cannot be signed"))
+    }
+
+    fn read<T: DeserializeOwned>(&self, token: &str, audience: &str, required: &[&str]) -> Result<Option<T>, Status> {
+        let mut validation = Validation::new(Algorithm::HS256);
+        validation.set_issuer(&[ISSUER]);
+        validation.set_audience(&[audience]);
+        validation.set_required_spec_claims(required);
+        validation.leeway = 0;
+        let read = |key: Vec<u8>| {
+            Some(jsonwebtoken::decode(token, &DecodingKey::from_secret(&key).ok()?, &validation).ok()?.claims)
+        };
+        Ok(read(self.current()?).or_else(|| read(self.stored(PREVIOUS)?)))
+    }
+
+    /// What Argo CD shows the resource proxy. It is the same for as long as the key and the agent are.
+    pub fn issue_for_live_view(&self, agent: &Agent) -> Result<String, Status> {
+        self.sign(&json!({"iss": ISSUER, "aud": [LIVE_VIEW], "sub": agent.name, "uid": agent.uid}))
+    }
+
+    /// The agent's name and UID.
+    pub fn verify_for_live_view(&self, token: &str) -> Option<(String, String)> {
+        let claims: Value = self.read(token, LIVE_VIEW, &["iss", "aud"]).ok()??;
+        Some((claims["sub"].as_str()?.to_owned(), claims["uid"].as_str()?.to_owned()))
     }
 
     /// Also returns when the token expires.
     pub fn verify(&self, token: &str, purpose: Purpose) -> Result<(Login, i64), Status> {
-        let mut validation = Validation::new(Algorithm::HS256);
-        validation.set_issuer(&[ISSUER]);
-        validation.set_audience(&[purpose.audience_and_lifetime().0]);
-        validation.leeway = 0;
-        let read = |key: Vec<u8>| {
-            let claims = jsonwebtoken::decode(token, &DecodingKey::from_secret(&key).ok()?, &validation).ok()?.claims;
-            let Claims { sub, exp, uid, version, namespace, .. } = claims;
+        let claims = self.read(token, &purpose.audience_and_lifetime().0, &["iss", "aud", "exp"])?;
+        let verified = claims.and_then(|Claims { sub, exp, uid, version, namespace, .. }| {
             let Subject { name, mode } = serde_json::from_str(&sub).ok()?;
             Some((Login { agent: Agent { name, mode, uid }, version, namespace }, exp))
-        };
-        let verified = read(self.current()?).or_else(|| read(self.stored(PREVIOUS)?));
+        });
         verified
             .ok_or_else(|| Status::unauthenticated("the token is missing, expired or of the wrong kind; log in again"))
     }

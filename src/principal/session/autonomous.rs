@@ -12,7 +12,7 @@ use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::Streaming;
 
-use super::{Delivered, LONGEST_SILENCE, MOST_OBJECTS, Session, requests::Requests};
+use super::{Delivered, MOST_OBJECTS, Session, requests::Requests};
 use crate::{
     argocd::{
         self, Action, Event, IN_FLIGHT, Item, Kind, Receipt, Receipts, Reference, Refusal, operation,
@@ -71,7 +71,7 @@ impl<'a> Autonomous<'a> {
         let Session { link, down, up, .. } = self.session;
         self.ask_about_mirrors();
         tokio::select! {
-            why = link.receive(incoming, LONGEST_SILENCE, |event, receipt| self.note(event, receipt)) => why,
+            why = self.session.receive(incoming, |event, receipt| self.note(event, receipt)) => why,
             never = down.run(IN_FLIGHT, |item| self.push(item)) => match never {},
             never = up.run(IN_FLIGHT, |item| self.reflect(item)) => match never {},
             never = link.insist(Event::RequestList) => match never {},
@@ -155,7 +155,7 @@ impl<'a> Autonomous<'a> {
                 return Ok(());
             }
             // Every session starts by asking about all mirrors.
-            Event::RequestResync | Event::Ping | Event::CacheInfo => return Ok(()),
+            Event::RequestResync | Event::Ping => return Ok(()),
             _ => return Err(Refusal::Forbidden),
         };
         let mut sources = self.sources.lock();

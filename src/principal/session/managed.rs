@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tonic::Streaming;
 
-use super::{Delivered, LONGEST_SILENCE, MOST_OBJECTS, Session, requests::Requests};
+use super::{Delivered, MOST_OBJECTS, Session, requests::Requests};
 use crate::{
     admin::Series,
     api::AgentMode,
@@ -76,7 +76,7 @@ impl<'a> Managed<'a> {
             if item.0 == Kind::Application { self.push_application(&item).await } else { self.push_shared(&item).await }
         };
         tokio::select! {
-            why = link.receive(incoming, LONGEST_SILENCE, |event, receipt| self.note(event, receipt)) => why,
+            why = self.session.receive(incoming, |event, receipt| self.note(event, receipt)) => why,
             never = down.run(IN_FLIGHT, push) => match never {},
             never = up.run(IN_FLIGHT, |item| self.write_report(item.1)) => match never {},
             never = link.insist(Event::RequestResync) => match never {},
@@ -141,7 +141,7 @@ impl<'a> Managed<'a> {
                 Ok(())
             }
             Event::RequestUpdate(reference) => self.note_copy(reference),
-            Event::RequestList | Event::Ping | Event::CacheInfo => Ok(()),
+            Event::RequestList | Event::Ping => Ok(()),
             _ => Err(Refusal::Forbidden),
         }
     }

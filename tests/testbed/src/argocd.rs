@@ -38,14 +38,24 @@ async fn install(cluster: &Cluster) {
 
 pub async fn prepare_hub(hub: &Cluster) {
     install(hub).await;
-    hub.apply(include_str!("../../../manifests/principal-rbac.yaml")).await;
+    hub.apply(include_str!("../../../manifests/components/principal/rbac.yaml")).await;
+    hub.apply(include_str!("../../../manifests/components/argocd/rbac.yaml")).await;
 }
 
 /// Returns the agent's token.
 pub async fn prepare_member(member: &Cluster) -> String {
     install(member).await;
-    member.apply(include_str!("../../../manifests/agent-rbac.yaml")).await;
-    member.token("argocd", "flagship-agent", 86_400).await
+    // The live view's role is left unbound, as it would hide any right that the others lack.
+    let live_view =
+        include_str!("../../../manifests/agent/components/live-view/rbac.yaml").split_once("---").unwrap().0;
+    let all = [
+        include_str!("../../../manifests/agent/base/rbac.yaml"),
+        include_str!("../../../manifests/agent/components/argocd/rbac.yaml"),
+        include_str!("../../../manifests/agent/components/tunnel/rbac.yaml"),
+        live_view,
+    ];
+    member.apply(&all.join("---\n")).await;
+    member.token("flagship-system", "flagship-agent", 86_400).await
 }
 
 /// A port for a principal, and a CA for both ends.
@@ -75,8 +85,15 @@ impl Link {
             ("principal.tls.key_file", "serving.key"),
             ("principal.tls.client_ca_file", "ca.crt"),
         ];
-        [self.files(&files), vec!["principal.enabled=true".into(), format!("principal.listen=127.0.0.1:{}", self.port)]]
-            .concat()
+        [
+            self.files(&files),
+            vec![
+                "principal.enabled=true".into(),
+                format!("principal.listen=127.0.0.1:{}", self.port),
+                format!("principal.peer_listen=127.0.0.1:{}", free_port()),
+            ],
+        ]
+        .concat()
     }
 
     /// `port` is the principal's, or that of a relay to it.

@@ -143,7 +143,7 @@ impl Cluster {
 
     /// Installs what a member needs, lets `fleet-admins` do anything, and returns the token for the hub to hold.
     pub async fn prepare_as_member(&self) -> String {
-        self.apply(include_str!("../../../manifests/member-rbac.yaml")).await;
+        self.apply(include_str!("../../../manifests/member/rbac.yaml")).await;
         self.bind(None, "cluster-admin", "Group", "fleet-admins").await;
         self.token("flagship-system", "flagship-hub", 86_400).await
     }
@@ -151,7 +151,7 @@ impl Cluster {
     /// Installs the CRDs and the daemon's RBAC, and returns the daemon's token.
     pub async fn prepare_as_hub(&self, flagship: &Path) -> String {
         self.apply(&String::from_utf8(Command::new(flagship).arg("crds").output().unwrap().stdout).unwrap()).await;
-        self.apply(include_str!("../../../manifests/hub-rbac.yaml")).await;
+        self.apply(include_str!("../../../manifests/base/rbac.yaml")).await;
         self.token("flagship-system", "flagship", 86_400).await
     }
 

@@ -19,7 +19,7 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    /// `hub` is how the daemon reaches the hub, and `settings` are `KEY=VALUE` pairs. Does not wait for readiness.
+    /// `hub` is how the daemon reaches the hub, and `settings` are `key=value` pairs, or `VARIABLE=value`. Does not wait for readiness.
     pub fn spawn(binary: &Path, hub: &Client, namespace: &str, settings: &[impl AsRef<str>]) -> Self {
         let (proxy_port, admin_port) = (free_port(), free_port());
         let Kubectl { home, kubeconfig } = hub.kubectl(namespace);
@@ -53,7 +53,12 @@ impl Daemon {
         std::fs::write(home.join("flagship.yaml"), config).unwrap();
         let mut command = Command::new(binary);
         command.env_clear().args([verb, "--config"]).arg(home.join("flagship.yaml"));
-        command.args(settings.iter().flat_map(|setting| ["--set", setting.as_ref()]));
+        for setting in settings.iter().map(AsRef::as_ref) {
+            match setting.split_once('=') {
+                Some((name, value)) if name == name.to_uppercase() => command.env(name, value),
+                _ => command.args(["--set", setting]),
+            };
+        }
         Self {
             proxy_port: 0,
             admin_port,

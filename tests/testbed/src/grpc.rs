@@ -24,6 +24,8 @@ pub const PERMISSION_DENIED: u32 = 7;
 pub const RESOURCE_EXHAUSTED: u32 = 8;
 pub const UNAVAILABLE: u32 = 14;
 pub const UNAUTHENTICATED: u32 = 16;
+pub const LOGS: &str = "/principal.apis.logstreamapi.LogStreamService/StreamLogs";
+pub const TERMINAL: &str = "/terminalstreamapi.TerminalStreamService/StreamTerminal";
 pub const SUBSCRIBE: &str = "/eventstreamapi.EventStream/Subscribe";
 const TYPE_PREFIX: &str = "io.argoproj.argocd-agent.event.";
 
@@ -117,7 +119,10 @@ impl Event {
         format!(
             "{}/{}",
             self.attributes["dataschema"].uri.as_ref().unwrap(),
-            self.kind.strip_prefix(TYPE_PREFIX).unwrap()
+            self.kind
+                .strip_prefix(TYPE_PREFIX)
+                .or(["GET", "POST", "PATCH", "DELETE"].into_iter().find(|&it| it == self.kind))
+                .unwrap()
         )
     }
 
@@ -135,6 +140,23 @@ impl Event {
 }
 
 /// A token's claims, unverified, as a stock agent reads them.
+/// Part of a terminal. The first two fields are also those of part of a log.
+#[derive(Clone, Message)]
+pub struct Piece {
+    #[prost(string, tag = "1")]
+    pub uuid: String,
+    #[prost(bytes, tag = "2")]
+    pub data: Vec<u8>,
+    #[prost(string, tag = "3")]
+    pub stream_type: String,
+    #[prost(bool, tag = "4")]
+    pub resize: bool,
+    #[prost(uint32, tag = "5")]
+    pub rows: u32,
+    #[prost(uint32, tag = "6")]
+    pub cols: u32,
+}
+
 pub fn claims(token: &str) -> Value {
     serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1).unwrap()).unwrap()).unwrap()
 }
@@ -217,6 +239,14 @@ impl Call {
 
     pub fn send(&self, event: Event) {
         self.send_bytes(&Wrapper { event: Some(event) }.encode_to_vec());
+    }
+
+    pub fn send_piece(&self, piece: Piece) {
+        self.send_bytes(&piece.encode_to_vec());
+    }
+
+    pub async fn next_piece(&mut self) -> Piece {
+        Piece::decode(self.next_bytes().await.unwrap()).unwrap()
     }
 
     pub async fn next_bytes(&mut self) -> Result<Bytes, Status> {

@@ -13,6 +13,7 @@ pub mod node;
 mod pki;
 mod process;
 pub mod proxmox;
+pub mod redis;
 mod relay;
 pub mod stock_agent;
 pub mod workloads;

@@ -19,11 +19,11 @@ enum Mode {
     Cut,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct State {
     mode: Mode,
-    /// `None` makes this an HTTP CONNECT proxy for loopback ports.
-    target: Option<u16>,
+    /// Each connection goes to the first that takes it. With none, this is an HTTP CONNECT proxy for loopback ports.
+    targets: Vec<u16>,
     /// Connections from an earlier epoch are closed.
     epoch: usize,
 }
@@ -37,18 +37,18 @@ pub struct Relay {
 
 impl Relay {
     pub async fn to(port: u16) -> Self {
-        Self::start(Some(port)).await
+        Self::start(vec![port]).await
     }
 
     /// Takes any host name to mean loopback, and wants the credentials `user:secret`.
     pub async fn connect_proxy() -> Self {
-        Self::start(None).await
+        Self::start(Vec::new()).await
     }
 
-    async fn start(target: Option<u16>) -> Self {
+    async fn start(targets: Vec<u16>) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (state, connections) =
-            (watch::Sender::new(State { mode: Mode::Open, target, epoch: 0 }), Arc::<AtomicUsize>::default());
+            (watch::Sender::new(State { mode: Mode::Open, targets, epoch: 0 }), Arc::<AtomicUsize>::default());
         let (port, watched, count, mut task) =
             (listener.local_addr().unwrap().port(), state.subscribe(), connections.clone(), JoinSet::new());
         task.spawn(async move {
@@ -83,7 +83,17 @@ impl Relay {
 
     /// Closes the open connections, and sends new ones to another port.
     pub fn redirect(&self, port: u16) {
-        self.state.send_modify(|state| (state.target, state.epoch) = (Some(port), state.epoch + 1));
+        self.state.send_modify(|state| (state.targets, state.epoch) = (vec![port], state.epoch + 1));
+    }
+
+    /// Adds a port for when the others refuse, as a load balancer would.
+    pub fn also(&self, port: u16) {
+        self.state.send_modify(|state| state.targets.push(port));
+    }
+
+    /// Makes the first port the last.
+    pub fn rotate(&self) {
+        self.state.send_modify(|state| state.targets.rotate_left(1));
     }
 
     pub fn restore(&self) {
@@ -92,18 +102,19 @@ impl Relay {
 }
 
 async fn carry(mut near: TcpStream, mut state: watch::Receiver<State>) -> std::io::Result<()> {
-    let State { target, epoch, .. } = *state.borrow();
+    let State { mut targets, epoch, .. } = state.borrow().clone();
     let mut copy = std::pin::pin!(async {
-        let port = match target {
-            Some(port) => port,
-            None => accept_connect(&mut near).await?,
-        };
-        let mut far = TcpStream::connect(("127.0.0.1", port)).await?;
+        if targets.is_empty() {
+            targets.push(accept_connect(&mut near).await?);
+        }
+        let addresses: Vec<_> =
+            targets.iter().map(|&port| std::net::SocketAddr::from(([127, 0, 0, 1], port))).collect();
+        let mut far = TcpStream::connect(&addresses[..]).await?;
         near.set_nodelay(true).and_then(|()| far.set_nodelay(true))?;
         copy_bidirectional(&mut near, &mut far).await.map(drop)
     });
     loop {
-        let now = *state.borrow_and_update();
+        let now = state.borrow_and_update().clone();
         if now.mode == Mode::Cut || now.epoch != epoch {
             return Ok(());
         }

@@ -1,8 +1,4 @@
-# What the agent needs on its member. Argo CD's namespace must exist.
-apiVersion: v1
-kind: ServiceAccount
-metadata: {name: flagship-agent, namespace: argocd}
----
+# Argo CD's namespace must exist.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: flagship-agent}
@@ -14,7 +10,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata: {name: flagship-agent, namespace: argocd}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: flagship-agent}
-subjects: [{kind: ServiceAccount, name: flagship-agent, namespace: argocd}]
+subjects: [{kind: ServiceAccount, name: flagship-agent, namespace: flagship-system}]
 ---
 # Unbound. Give it a ClusterRoleBinding to use argocd.allowed_namespaces or argocd.create_namespaces.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -29,7 +29,8 @@ metadata: {name: flagship-own-namespace}
 rules:
   - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create]}
   - {apiGroups: [""], resources: [secrets], verbs: [update],
-     resourceNames: [flagship-proxy-ca, flagship-principal-ca, flagship-principal-jwt]}
+     resourceNames: [flagship-proxy-ca, flagship-principal-ca, flagship-agent-ca, flagship-replica-ca,
+                     flagship-resource-proxy-ca, flagship-principal-jwt]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

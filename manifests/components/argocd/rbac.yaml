@@ -1,7 +1,7 @@
-# What the principal needs on the hub, besides hub-rbac.yaml. Argo CD's namespace must exist.
+# Argo CD's namespace must exist.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-metadata: {name: flagship-principal}
+metadata: {name: flagship-applications}
 rules:
   - {apiGroups: [argoproj.io], resources: [applications], verbs: [get, list, watch, create, update, delete]}
   # Only for principal.create_namespaces.
@@ -9,8 +9,8 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
-metadata: {name: flagship-principal}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: flagship-principal}
+metadata: {name: flagship-applications}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: flagship-applications}
 subjects: [{kind: ServiceAccount, name: flagship, namespace: flagship-system}]
 ---
 # Bound in principal.argocd_namespace only.
@@ -24,6 +24,6 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
-metadata: {name: flagship-principal, namespace: argocd}
+metadata: {name: flagship-principal-argocd, namespace: argocd}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: flagship-principal-argocd}
 subjects: [{kind: ServiceAccount, name: flagship, namespace: flagship-system}]

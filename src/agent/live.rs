@@ -1,0 +1,67 @@
+//! Answering the hub's Argo CD about this cluster. Each request runs beside the others and beside the sync, and reaches
+//! only what this agent's own Applications manage.
+
+mod cache;
+mod resources;
+mod streams;
+mod tracking;
+
+use std::{collections::HashMap, convert::Infallible};
+
+use futures::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use parking_lot::Mutex;
+use tokio::{sync::mpsc, time::Instant};
+
+use super::{Agent, connect::Caller, wishes::Principal};
+use crate::argocd::{Link, Refusal, live::Message};
+
+/// As many as the principal lets be open. A subscription stays a little after that has let go of it.
+const MOST_AT_ONCE: usize = 4096;
+
+pub struct LiveView<'a> {
+    agent: &'a Agent,
+    link: &'a Link,
+    caller: &'a Caller,
+    principal: &'a Principal,
+    queue: mpsc::Sender<Message>,
+    /// When each Redis connection that has a subscription was last pinged.
+    pinged: Mutex<HashMap<String, Instant>>,
+}
+
+impl<'a> LiveView<'a> {
+    pub fn new(
+        agent: &'a Agent,
+        link: &'a Link,
+        caller: &'a Caller,
+        principal: &'a Principal,
+    ) -> (Self, mpsc::Receiver<Message>) {
+        let (queue, asked) = mpsc::channel(MOST_AT_ONCE);
+        (Self { agent, link, caller, principal, queue, pinged: Mutex::default() }, asked)
+    }
+
+    pub fn note(&self, message: Message) -> Result<(), Refusal> {
+        self.queue.try_send(message).map_err(|_| Refusal::TooMany)
+    }
+
+    pub async fn run(&self, mut asked: mpsc::Receiver<Message>) -> Infallible {
+        let (mut answering, mut counting) = (FuturesUnordered::new(), std::pin::pin!(self.report_counts()));
+        loop {
+            tokio::select! {
+                never = &mut counting => return never,
+                Some(message) = asked.recv(), if answering.len() < MOST_AT_ONCE => answering.push(self.answer(message)),
+                Some(()) = answering.next() => {}
+            }
+        }
+    }
+
+    /// Boxed, so that each request takes only the memory of its own kind.
+    fn answer(&self, message: Message) -> BoxFuture<'_, ()> {
+        match message {
+            Message::Resource(request) => Box::pin(self.answer_for_resource(request)),
+            Message::Logs(request) => Box::pin(self.deliver_logs(request)),
+            Message::Terminal(request) => Box::pin(self.connect_terminal(request)),
+            Message::Redis(request) => Box::pin(self.answer_from_cache(request)),
+            Message::ResourceReply(_) | Message::RedisReply(_) | Message::Counts(_) => Box::pin(async {}),
+        }
+    }
+}
