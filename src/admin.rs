@@ -1,16 +1,32 @@
-//! Metrics, health and logs.
+//! Metrics, health, the status page and logs.
 
+mod overview;
+mod page;
 mod series;
 
-use std::{convert::Infallible, io::IsTerminal, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    io::IsTerminal,
+    net::SocketAddr,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
-use axum::{Router, extract::State, routing::get};
+use axum::{
+    Router,
+    extract::{Request, State},
+    middleware::{Next, from_fn_with_state},
+    response::{Html, IntoResponse, Response},
+    routing::get,
+};
+use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{HeaderMap, StatusCode, header};
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+pub use overview::{AgentRow, Expiry, MemberRow, ModuleRow, Overview, samples};
 use serde::{Deserialize, Serialize};
 pub use series::Series;
 use tokio::task::JoinSet;
@@ -29,7 +45,7 @@ const LATENCY_BUCKETS: [f64; 12] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1
 pub struct Config {
     #[serde(deserialize_with = "setting::address::deserialize")]
     pub listen: SocketAddr,
-    /// If set, `/metrics` needs it as a bearer token, since metrics name the members.
+    /// If set, `/metrics` and the status page need it, since they name the members.
     pub token: Option<Hidden>,
 }
 
@@ -95,11 +111,15 @@ impl LogConfig {
 /// Renders series at scrape time.
 pub type Collector = Box<dyn Fn() -> String + Send + Sync>;
 
+/// Adds to an overview what lies above this layer. It is also given the text of `/metrics`.
+pub type Reporter = Box<dyn Fn(&mut Overview, &str) + Send + Sync>;
+
 pub struct Admin {
     health: Health,
     token: Option<Hidden>,
     recorder: PrometheusHandle,
     collectors: Vec<Collector>,
+    reporter: OnceLock<Reporter>,
 }
 
 impl Admin {
@@ -107,12 +127,46 @@ impl Admin {
     pub fn install(config: &Config, health: Health, collectors: Vec<Collector>) -> anyhow::Result<Arc<Self>> {
         let recorder = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS)?.install_recorder()?;
         metrics::gauge!("flagship_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
-        Ok(Arc::new(Self { health, token: config.token.clone(), recorder, collectors }))
+        Ok(Arc::new(Self { health, token: config.token.clone(), recorder, collectors, reporter: OnceLock::new() }))
+    }
+
+    /// Without one, as on an agent, the status page shows only modules and expiries.
+    pub fn report_with(&self, reporter: Reporter) {
+        self.reporter.get_or_init(|| reporter);
+    }
+
+    fn metrics(&self) -> String {
+        self.collectors.iter().fold(self.recorder.render() + &series::render(), |text, collect| text + &collect())
+    }
+
+    fn overview(&self) -> Overview {
+        let metrics = self.metrics();
+        let module = |name: &str, running, restarts, last_failure: &str| ModuleRow {
+            name: name.to_owned(),
+            running,
+            restarts,
+            last_failure: last_failure.to_owned(),
+            waiting_for: Vec::new(),
+        };
+        let mut overview = Overview {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            time: jiff::Timestamp::now(),
+            waiting_for: self.health.waiting_for(),
+            modules: self.health.map_tasks(module),
+            expiries: overview::expiries(&metrics),
+            ..Overview::default()
+        };
+        self.reporter.get().inspect(|report| report(&mut overview, &metrics));
+        overview.sort();
+        overview
     }
 
     pub async fn serve(self: Arc<Self>, listener: Listener) -> anyhow::Result<Infallible> {
         let router = Router::new()
+            .route("/", get(status_page))
+            .route("/status.json", get(status_json))
             .route("/metrics", get(metrics))
+            .route_layer(from_fn_with_state(self.clone(), guard))
             .route("/healthz", get(healthz))
             .route("/readyz", get(readyz))
             .with_state(self.clone());
@@ -132,13 +186,47 @@ impl Admin {
     }
 }
 
-async fn metrics(State(admin): State<Arc<Admin>>, headers: HeaderMap) -> Result<String, (StatusCode, &'static str)> {
-    if let Some(token) = &admin.token {
-        let presented = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
-        aws_lc_rs::constant_time::verify_slices_are_equal(presented.unwrap_or_default(), token.expose().as_bytes())
-            .map_err(|_| (StatusCode::UNAUTHORIZED, "send the value of admin.token as a bearer token\n"))?;
+/// A bearer token, or the password of any user, which is the only form that a browser asks for.
+fn presented_token(headers: &HeaderMap) -> Option<Vec<u8>> {
+    let value = headers.get(header::AUTHORIZATION)?.as_bytes();
+    if let Some(token) = value.strip_prefix(b"Bearer ") {
+        return Some(token.to_vec());
     }
-    Ok(admin.collectors.iter().fold(admin.recorder.render() + &series::render(), |text, collect| text + &collect()))
+    let pair = BASE64_STANDARD.decode(value.strip_prefix(b"Basic ")?).ok()?;
+    pair.splitn(2, |&byte| byte == b':').nth(1).map(<[u8]>::to_vec)
+}
+
+async fn guard(State(admin): State<Arc<Admin>>, request: Request, next: Next) -> Response {
+    let presented = presented_token(request.headers()).unwrap_or_default();
+    let differs = |token: &Hidden| {
+        aws_lc_rs::constant_time::verify_slices_are_equal(&presented, token.expose().as_bytes()).is_err()
+    };
+    if admin.token.as_ref().is_some_and(differs) {
+        let (challenge, advice) = (
+            "Basic realm=\"flagship\"",
+            "send the value of admin.token as a bearer token, or as any user's password\n",
+        );
+        return (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, challenge)], advice).into_response();
+    }
+    let headers = [
+        (header::CONTENT_SECURITY_POLICY, page::POLICY.as_str()),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    (headers, next.run(request).await).into_response()
+}
+
+async fn status_page(State(admin): State<Arc<Admin>>) -> Html<String> {
+    Html(page::render(&admin.overview()))
+}
+
+async fn status_json(State(admin): State<Arc<Admin>>) -> Result<impl IntoResponse, StatusCode> {
+    let json = serde_json::to_string(&admin.overview()).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    Ok(([(header::CONTENT_TYPE, "application/json")], json))
+}
+
+async fn metrics(State(admin): State<Arc<Admin>>) -> String {
+    admin.metrics()
 }
 
 /// Stays 200 while a module is failing: restarting the process would take the healthy ones down too.

@@ -1,0 +1,147 @@
+//! What the status page shows, and `/status.json` serves. Nothing in it is a credential.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+const EXPIRY_SUFFIX: &str = "_expiry_timestamp_seconds";
+
+/// One replica's view at one moment. In each list, problems come first.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub struct Overview {
+    pub version: String,
+    pub time: Timestamp,
+    /// `None` on an agent.
+    pub leader: Option<bool>,
+    /// Empty when the replica is ready.
+    pub waiting_for: Vec<String>,
+    pub modules: Vec<ModuleRow>,
+    /// `None` on an agent, and while the members are not known yet.
+    pub members: Option<Vec<MemberRow>>,
+    pub agents: Vec<AgentRow>,
+    /// The soonest first.
+    pub expiries: Vec<Expiry>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub struct ModuleRow {
+    pub name: String,
+    pub running: bool,
+    pub restarts: u64,
+    pub last_failure: String,
+    /// What keeps it from doing all of its work, although it runs.
+    pub waiting_for: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub struct MemberRow {
+    pub name: String,
+    /// `None` until it has been probed.
+    pub ready: Option<bool>,
+    /// As in the MemberCluster's `Ready` condition.
+    pub reason: String,
+    pub message: String,
+    /// `direct`, `proxy` or `tunnel`.
+    pub transport: String,
+    pub version: Option<String>,
+    /// How long the last probe took, if it succeeded.
+    pub latency_ms: Option<f64>,
+    pub labels: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub struct AgentRow {
+    pub name: String,
+    pub connected: bool,
+    pub mode: String,
+    pub version: String,
+    pub replica: String,
+    /// When the last connection began.
+    pub connected_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub struct Expiry {
+    /// From the gauge's name, such as `member_credential` or `tls_certificate`.
+    pub kind: String,
+    /// The gauge's labels.
+    pub subject: BTreeMap<String, String>,
+    pub at: Timestamp,
+}
+
+impl ModuleRow {
+    pub fn is_healthy(&self) -> bool {
+        self.running && self.waiting_for.is_empty()
+    }
+}
+
+impl Overview {
+    /// Within each state, rows keep their order, which is by name.
+    pub(super) fn sort(&mut self) {
+        self.modules.sort_by_key(|module| (module.is_healthy(), module.restarts == 0));
+        self.members.iter_mut().for_each(|all| all.sort_by_key(|it| (it.ready != Some(false), it.ready.is_some())));
+        self.agents.sort_by_key(|agent| agent.connected);
+        self.expiries.sort_by_key(|expiry| expiry.at);
+    }
+}
+
+/// One line of `/metrics`.
+pub struct Sample<'a> {
+    pub name: &'a str,
+    pub labels: BTreeMap<String, String>,
+    pub value: f64,
+}
+
+/// The samples of the metrics whose names end in `suffix`. Reading them back means that no module has to report twice.
+pub fn samples<'a>(metrics: &'a str, suffix: &'a str) -> impl Iterator<Item = Sample<'a>> {
+    metrics.lines().filter(|line| !line.starts_with('#')).filter_map(move |line| {
+        let (series, value) = line.rsplit_once(' ')?;
+        let (name, labels) = series.split_once('{').unwrap_or((series, "}"));
+        name.ends_with(suffix).then_some(())?;
+        Some(Sample { name, labels: read_labels(labels)?, value: value.parse().ok()? })
+    })
+}
+
+fn read_labels(mut rest: &str) -> Option<BTreeMap<String, String>> {
+    let mut labels = BTreeMap::new();
+    while let Some((key, quoted)) = rest.split_once("=\"") {
+        let (mut value, mut letters) = (String::new(), quoted.chars());
+        loop {
+            match letters.next()? {
+                '"' => break,
+                '\\' => value.push(letters.next().map(|escaped| if escaped == 'n' { '\n' } else { escaped })?),
+                letter => value.push(letter),
+            }
+        }
+        labels.insert(key.trim_start_matches(',').to_owned(), value);
+        rest = letters.as_str();
+    }
+    Some(labels)
+}
+
+pub(super) fn expiries(metrics: &str) -> Vec<Expiry> {
+    let expiry = |Sample { name, labels, value }| {
+        let kind = name.strip_prefix("flagship_")?.strip_suffix(EXPIRY_SUFFIX)?.to_owned();
+        Some(Expiry { kind, subject: labels, at: Timestamp::from_second(value as i64).ok()? })
+    };
+    samples(metrics, EXPIRY_SUFFIX).filter_map(expiry).collect()
+}
+
+#[test]
+fn every_expiry_gauge_is_read_back() {
+    let metrics = r#"# TYPE flagship_a_expiry_timestamp_seconds gauge
+flagship_a_expiry_timestamp_seconds{x="q\"=\", {\\\n",y=""} 60
+flagship_member_up{member="_expiry_timestamp_seconds"} 1
+flagship_b_c_expiry_timestamp_seconds 1.2e2"#;
+    let expected = serde_json::json!([
+        {"kind": "a", "subject": {"x": "q\"=\", {\\\n", "y": ""}, "at": "1970-01-01T00:01:00Z"},
+        {"kind": "b_c", "subject": {}, "at": "1970-01-01T00:02:00Z"},
+    ]);
+    assert_eq!(serde_json::json!(expiries(metrics)), expected);
+}

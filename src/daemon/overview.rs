@@ -1,0 +1,87 @@
+//! The parts of the status page that only the hub's daemon has.
+
+use tokio::sync::watch;
+
+use crate::{
+    admin::{AgentRow, MemberRow, Overview, Reporter, samples},
+    api::MemberCluster,
+    hub::Mirrored,
+    members::{Health, Member, Registry},
+    supervisor::Leadership,
+};
+
+pub fn reporter(
+    registry: &Registry,
+    clusters: watch::Receiver<Mirrored<MemberCluster>>,
+    leadership: &Leadership,
+) -> Reporter {
+    let (registry, leadership) = (registry.clone(), leadership.clone());
+    Box::new(move |overview, metrics| {
+        // A copy, so that the watch is not held up.
+        let objects = clusters.borrow().objects.clone();
+        let cluster = |name: &String| objects.get(name)?.0.as_ref().ok();
+        let row = |member: &Member| member_row(member, member.link.health(), cluster(&member.name));
+        overview.leader = Some(leadership.is_leader());
+        overview.members = registry.fleet().map(|fleet| fleet.values().map(|member| row(member)).collect());
+        overview.agents = objects.keys().filter_map(|name| agent_row(cluster(name)?)).collect();
+        note_waiting_importers(overview, metrics);
+    })
+}
+
+fn member_row(member: &Member, health: Health, cluster: Option<&MemberCluster>) -> MemberRow {
+    let is_tunnelled = cluster.is_some_and(|it| it.spec.server.is_none() && it.spec.secret_ref.is_none());
+    let status = cluster.and_then(|cluster| cluster.status.as_ref());
+    let (version, latency) = match &health {
+        Health::Ready { version, .. } => (Some(version.to_string()), member.link.latency()),
+        _ => (status.and_then(|status| status.kubernetes_version.clone()), None),
+    };
+    let (ready, reason, message) = match (member.duplicate_message(), health) {
+        (Some(message), _) => (Some(false), "Duplicate", message),
+        (_, Health::Unknown) => (None, "Probing", String::new()),
+        (_, Health::Ready { .. }) => (Some(true), "Connected", String::new()),
+        // With no way to its API server, its agent is all that there is to judge.
+        (_, Health::Down(_)) if is_tunnelled && !member.is_routable => match status.and_then(|it| it.agent.as_ref()) {
+            Some(agent) if agent.connected => (Some(true), "AgentConnected", String::new()),
+            _ => (Some(false), "AgentDisconnected", "its agent is not connected; see the agent's log".to_owned()),
+        },
+        (_, Health::Down(failure)) => (Some(false), failure.reason, failure.message),
+    };
+    let transport = match (is_tunnelled, member.link.is_proxied()) {
+        (true, _) => "tunnel",
+        (false, true) => "proxy",
+        (false, false) => "direct",
+    };
+    MemberRow {
+        name: member.name.clone(),
+        ready,
+        reason: reason.to_owned(),
+        message,
+        transport: transport.to_owned(),
+        version,
+        latency_ms: latency.map(|latency| latency.as_micros() as f64 / 1000.0),
+        labels: member.labels.clone(),
+    }
+}
+
+fn agent_row(cluster: &MemberCluster) -> Option<AgentRow> {
+    let mode = cluster.spec.agent.as_ref()?.mode;
+    let status = cluster.status.as_ref().and_then(|status| status.agent.clone()).unwrap_or_default();
+    Some(AgentRow {
+        name: cluster.metadata.name.clone()?,
+        connected: status.connected,
+        mode: mode.as_str().to_owned(),
+        version: status.version,
+        replica: status.replica,
+        connected_at: status.connected_at.parse().ok(),
+    })
+}
+
+/// An importer that lacks its CRD or its rights neither fails nor makes the replica unready, so it would look healthy.
+fn note_waiting_importers(overview: &mut Overview, metrics: &str) {
+    let Some(module) = overview.modules.iter_mut().find(|module| module.name == "importers") else { return };
+    let waiting = samples(metrics, "flagship_importer_synced").filter(|sample| sample.value == 0.0);
+    module.waiting_for.extend(waiting.filter_map(|sample| {
+        let (importer, namespace) = (sample.labels.get("importer")?, sample.labels.get("namespace")?);
+        Some(format!("a list of {importer} objects in {namespace} (the log says why)"))
+    }));
+}
