@@ -11,7 +11,7 @@ pub use enrolment::{Enrolment, EnrolmentToken};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
 pub use member_cluster::{
-    AgentMode, AgentStatus, IdentityMapping, MemberCluster, MemberClusterSpec, MemberClusterStatus,
+    AgentMode, AgentStatus, ClusterIdentity, IdentityMapping, MemberCluster, MemberClusterSpec, MemberClusterStatus,
 };
 
 /// The annotation that names a merged object's member. As a label in a selector, it picks members.
@@ -19,6 +19,10 @@ pub const CLUSTER_KEY: &str = "flagship.dev/cluster";
 
 /// The label, with the value `flagship`, on objects that flagship made and may change or delete.
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
+
+/// Keys of a member's Secret under which an importer says why it has no credential to put there.
+pub const UNSUPPORTED_KEY: &str = "unsupported";
+pub const INVALID_KEY: &str = "invalid";
 
 pub fn crds() -> Vec<CustomResourceDefinition> {
     vec![MemberCluster::crd(), ClusterView::crd()]

@@ -5,6 +5,7 @@ pub mod agent;
 pub mod config;
 #[cfg(feature = "proxy")]
 pub mod local;
+mod overview;
 mod signals;
 
 use std::sync::Arc;
@@ -66,11 +67,17 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     if config.gardener.enabled {
         crate::gardener::spawn(&config.gardener, &hub, &mut supervisor, &leadership).await?;
     }
+    #[cfg(feature = "importers")]
+    if config.importers.enabled {
+        crate::importers::spawn(&config.importers, &hub, &mut supervisor, &leadership);
+    }
     #[cfg(feature = "token_requestor")]
     if config.token_requestor.enabled {
         crate::token_requestor::spawn(&config.token_requestor, &hub, &registry, &mut supervisor, &leadership);
     }
-    HubSource::new(&hub, &config.members, &registry, tunnels).spawn(&mut supervisor, &leadership);
+    let source = HubSource::new(&hub, &config.members, &registry, tunnels);
+    admin.report_with(overview::reporter(&registry, source.clusters(), &leadership));
+    source.spawn(&mut supervisor, &leadership);
     let election = Election::new(&hub, &config.leader_election, leadership);
     supervisor.spawn_server("leader-election", move |draining| election.clone().run(draining));
     run_until_stopped(supervisor, admin, admin_listener, signals, &config.shutdown).await;

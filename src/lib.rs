@@ -16,6 +16,8 @@ mod agent;
 mod csr_approver;
 #[cfg(feature = "gardener")]
 mod gardener;
+#[cfg(feature = "importers")]
+mod importers;
 #[cfg(feature = "principal")]
 mod principal;
 #[cfg(feature = "proxy")]

@@ -6,6 +6,7 @@
 mod context_names;
 mod dial;
 mod direct;
+mod duplicates;
 mod endpoint;
 mod exec_plugin;
 mod from_hub;
@@ -80,6 +81,8 @@ pub struct Member {
     pub identity: IdentityMapping,
     /// False for a member whose agent has never offered a tunnel, or is another one under a second name. It is in no view.
     pub is_routable: bool,
+    /// The older member that is the same cluster.
+    pub duplicate_of: Option<String>,
     /// The Secret in `hub.namespace` that holds flagship's credential for it.
     pub secret: Option<String>,
     pub link: Arc<Link>,
@@ -147,6 +150,7 @@ pub fn fleet_of(names: &[&str]) -> Fleet {
         labels: BTreeMap::new(),
         identity: IdentityMapping::default(),
         is_routable: true,
+        duplicate_of: None,
         secret: None,
         link: Link::new(String::new(), Box::new(Failure::new("Unreachable", "it is made up"))),
     };

@@ -115,8 +115,18 @@ pub struct MemberClusterStatus {
     pub observed_generation: Option<i64>,
     /// The version that the API server last reported.
     pub kubernetes_version: Option<String>,
+    /// Which cluster it was last seen to be. Of two members with the same UID, the younger is a duplicate.
+    pub cluster: Option<ClusterIdentity>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub agent: Option<AgentStatus>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct ClusterIdentity {
+    /// Of the namespace `kube-system`.
+    pub uid: String,
+    /// Where that was read.
+    pub server: String,
 }
 
 /// The agent's connection, as the replica that holds or last held it saw it.

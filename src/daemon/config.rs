@@ -32,6 +32,10 @@ pub struct Config {
     pub gardener: crate::gardener::Config,
     #[cfg(not(feature = "gardener"))]
     pub gardener: compiled_out::CompiledOut,
+    #[cfg(feature = "importers")]
+    pub importers: crate::importers::Config,
+    #[cfg(not(feature = "importers"))]
+    pub importers: compiled_out::CompiledOut,
     #[cfg(feature = "token_requestor")]
     pub token_requestor: crate::token_requestor::Config,
     #[cfg(not(feature = "token_requestor"))]
@@ -60,6 +64,7 @@ impl Config {
         self.acr_pull.validate("acr_pull")?;
         self.csr_approver.validate("csr_approver")?;
         self.gardener.validate("gardener")?;
+        self.importers.validate("importers")?;
         self.token_requestor.validate("token_requestor")?;
         self.principal.validate("principal")?;
         self.proxy.validate("proxy")

@@ -106,6 +106,10 @@ impl<L: Login> Transport for Direct<L> {
         Box::pin(async { self.login.credential().await.map(drop) })
     }
 
+    fn is_proxied(&self) -> bool {
+        self.pool.load().dialer.endpoint.proxy.is_some()
+    }
+
     fn ca(&self) -> BoxFuture<'_, Result<String, Failure>> {
         let pool = self.pool.load();
         let pem =

@@ -14,11 +14,12 @@ use secrecy::ExposeSecret;
 
 use super::Failure;
 use crate::{
+    api::{INVALID_KEY, UNSUPPORTED_KEY},
     setting::tidy,
     tls::{self, Trust},
 };
 
-pub const SECRET_KEYS: [&str; 3] = ["token", "ca.crt", "kubeconfig"];
+pub const SECRET_KEYS: [&str; 5] = ["token", "ca.crt", "kubeconfig", UNSUPPORTED_KEY, INVALID_KEY];
 
 #[derive(Clone)]
 pub struct Endpoint {
@@ -57,6 +58,10 @@ pub fn from_secret(
             return Err(invalid("its kubeconfig's user has neither a token nor a client certificate"));
         }
         return Ok((Endpoint::from_cluster(&cluster)?, credential));
+    }
+    let unsupported = text(UNSUPPORTED_KEY).map(|problem| Failure::new("UnsupportedCredential", problem));
+    if let Some(failure) = unsupported.or_else(|| text(INVALID_KEY).map(invalid)) {
+        return Err(failure);
     }
     let token = text("token").ok_or_else(|| invalid("it needs the keys token and ca.crt, or kubeconfig"))?;
     let server = server.ok_or_else(|| invalid("it holds a token but no address; set spec.server"))?;

@@ -9,6 +9,7 @@ use tokio::task::JoinSet;
 use super::{
     Config, Failure, Fleet, Health, Link, Member, Registry, Transport,
     direct::Direct,
+    duplicates::Duplicates,
     endpoint::{self, SECRET_KEYS},
     link::Probing,
 };
@@ -55,6 +56,10 @@ impl HubSource {
         }
     }
 
+    pub fn clusters(&self) -> tokio::sync::watch::Receiver<Mirrored<MemberCluster>> {
+        self.clusters.subscribe()
+    }
+
     pub fn spawn(self, supervisor: &mut Supervisor, leadership: &Leadership) {
         let source = self.clone();
         supervisor.spawn_on_leader("member-status", leadership, move || {
@@ -76,18 +81,21 @@ impl HubSource {
     async fn follow(&self, gate: &Gate) -> anyhow::Result<Infallible> {
         let (mut clusters, mut secrets) = (self.clusters.subscribe(), self.secrets.subscribe());
         let (mut routes, mut monitors) = (BTreeMap::new(), JoinSet::new());
+        let mut duplicates = Duplicates::new(&self.registry);
         loop {
             {
                 let (clusters, secrets) = (clusters.borrow_and_update(), secrets.borrow_and_update());
                 let waiting_for = clusters.waiting_for.clone().or_else(|| secrets.waiting_for.clone());
                 if waiting_for.is_none() {
-                    self.registry.publish(self.build_fleet(&clusters, &secrets, &mut routes, &mut monitors));
+                    let fleet = self.build_fleet(&clusters, &secrets, &mut routes, &mut monitors);
+                    self.registry.publish(duplicates.mark(fleet, &clusters));
                 }
                 gate.set(waiting_for);
             }
             tokio::select! {
                 changed = clusters.changed() => changed?,
                 changed = secrets.changed() => changed?,
+                () = duplicates.changed(self.clusters()) => {}
                 Some(ended) = monitors.join_next() => ended?,
             }
         }
@@ -131,6 +139,7 @@ impl HubSource {
                 labels: object.labels().clone(),
                 identity: spec.and_then(|spec| spec.identity.clone()).unwrap_or_default(),
                 is_routable,
+                duplicate_of: None,
                 secret: spec.and_then(|spec| Some(spec.secret_ref.as_ref()?.name.clone())),
                 link: link.clone(),
             };

@@ -65,6 +65,7 @@ impl KubeconfigSource {
                 identity: Default::default(),
                 // Contexts that differ only in their namespace would make every object its own twin.
                 is_routable: ways_in.insert(context.context.as_ref().map(|it| (&it.cluster, &it.user))),
+                duplicate_of: None,
                 secret: None,
                 link,
             };

@@ -39,6 +39,7 @@ pub struct Link {
     server: String,
     transport: ArcSwap<Box<dyn Transport>>,
     health: watch::Sender<Health>,
+    latency: parking_lot::Mutex<Option<Duration>>,
     in_doubt: Notify,
     woken: Notify,
     closed: CancellationToken,
@@ -50,6 +51,7 @@ impl Link {
             server,
             transport: ArcSwap::from_pointee(transport),
             health: watch::Sender::new(Health::Unknown),
+            latency: Default::default(),
             in_doubt: Notify::new(),
             woken: Notify::new(),
             closed: CancellationToken::new(),
@@ -62,6 +64,15 @@ impl Link {
 
     pub fn health(&self) -> Health {
         self.health.borrow().clone()
+    }
+
+    /// How long the last successful probe took.
+    pub fn latency(&self) -> Option<Duration> {
+        *self.latency.lock()
+    }
+
+    pub fn is_proxied(&self) -> bool {
+        self.transport.load().is_proxied()
     }
 
     pub fn subscribe(&self) -> watch::Receiver<Health> {
@@ -183,7 +194,9 @@ impl Link {
         let attempt = async {
             transport.log_in().await?;
             let silent = |_| Failure::new("Unreachable", format!("no answer within {limit:?}"));
-            timeout(limit, probe(&**transport)).await.map_err(silent)?
+            let started = tokio::time::Instant::now();
+            let health = timeout(limit, probe(&**transport)).await.map_err(silent)?;
+            health.inspect(|_| *self.latency.lock() = Some(started.elapsed()))
         };
         match (attempt.await, self.health()) {
             // A throttled probe must not make the cluster look like another one.

@@ -26,7 +26,8 @@ pub async fn keep_current(
         let fleet = registry.fleet().unwrap_or_default();
         let wanted = objects.iter().filter_map(|object| {
             let cluster = object.0.as_ref().ok()?;
-            let status = status_of(cluster, &fleet.get(cluster.metadata.name.as_ref()?)?.link.health())?;
+            let member = fleet.get(cluster.metadata.name.as_ref()?)?;
+            let status = super::duplicates::record(status_of(cluster, &member.link.health())?, cluster, member);
             (cluster.status.as_ref() != Some(&status)).then_some((cluster, status))
         });
         if hub.write_statuses(wanted.collect()).await {

@@ -35,6 +35,11 @@ pub trait Transport: Send + Sync {
         Box::pin(async { Ok(String::new()) })
     }
 
+    /// Whether connections go through an HTTP or SOCKS proxy.
+    fn is_proxied(&self) -> bool {
+        false
+    }
+
     /// When flagship's credential ends, if it says.
     fn expires(&self) -> Option<jiff::Timestamp> {
         None

@@ -69,6 +69,11 @@ impl Health {
         self.0.lock().tasks.iter().map(line).collect()
     }
 
+    /// Calls `row` with each task's name, whether it runs, how often it has failed, and why it last did.
+    pub fn map_tasks<T>(&self, row: impl Fn(&str, bool, u64, &str) -> T) -> Vec<T> {
+        self.0.lock().tasks.iter().map(|(name, it)| row(name, it.running, it.failures, &it.last_failure)).collect()
+    }
+
     pub(super) fn task_started(&self, name: &'static str) {
         self.0.lock().tasks.entry(name).or_default().running = true;
         metrics::gauge!("flagship_module_up", "module" => name).set(1);
