@@ -1,4 +1,4 @@
-.PHONY: demo test test-tunnel test-node bench lint tools
+.PHONY: demo test test-tunnel test-node bench crds lint tools
 
 # Most of a test's time goes to waiting for API servers, so run more of them than there are cores.
 TEST_THREADS ?= 6
@@ -20,6 +20,9 @@ test-node: tools
 
 bench: tools
 	cargo bench --locked --bench budgets -- $(ONLY)
+
+crds:
+	cargo run --locked --quiet --no-default-features -- crds >manifests/base/crds.yaml
 
 lint:
 	cargo fmt --all --check

@@ -8,8 +8,9 @@ principal:
   # Without this, the system's roots are trusted.
   # ca_file: /etc/flagship/ca.crt
 
-# One of these, as the principal's auth.method says. With neither, a proxy on the way must set the identity header.
+# One of these. With none, a proxy on the way must set the identity header.
 auth:
+  # enrolment: {token_file: /etc/flagship/token}   # from `flagship join --agent`
   # userpass_file: /etc/flagship/userpass   # NAME:PASSWORD
   # cert_file: /etc/flagship/tls.crt
   # key_file: /etc/flagship/tls.key
@@ -17,6 +18,10 @@ auth:
 argocd:
   mode: managed # or autonomous; it must be what the MemberCluster says
   namespace: argocd
+
+# Lets the hub reach this cluster's API server, with this agent's rights.
+tunnel:
+  enabled: false
 
 admin:
   listen: "0.0.0.0:8080"

@@ -18,10 +18,12 @@ log:
 proxy:
   enabled: true
   listen: "0.0.0.0:9443"
+  # Where users reach it. The name goes into its certificate.
+  # public_url: https://fleet.example:9443
   # How long a merged request waits for a member to start answering.
   member_timeout: 5s
   tls:
-    # The names under which users reach the proxy, for certificates from the daemon's own CA.
+    # Further names for certificates from the daemon's own CA.
     names: []
     # Or bring your own. The files are read again when they change.
     # cert_file: /etc/flagship/tls/tls.crt
@@ -31,10 +33,12 @@ proxy:
     cache_ttl: 10s
     grace_period: 0s
 
-# Agents dial this, to sync Argo CD. See docs/argocd.md.
+# Agents dial this, to tunnel and to sync Argo CD. See docs/tunnel.md and docs/argocd.md.
 principal:
   enabled: false
   listen: "0.0.0.0:8443"
+  # public_url: https://fleet.example:8443
+  argocd_enabled: true
   argocd_namespace: argocd
   auth:
     method: mtls # or userpass, with userpass_file; or header

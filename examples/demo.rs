@@ -1,4 +1,4 @@
-//! A hub, two members and flagship on this machine. Run it with `make demo`.
+//! A hub, a member that it dials, a member that dials it, and flagship on this machine. Run it with `make demo`.
 
 use serde_json::json;
 use testbed::{Cluster, Daemon, Etcd, Kubectl, argocd, eventually, expect, tool, workloads};
@@ -25,8 +25,10 @@ async fn demo(once: bool) {
 
     println!("Adding sample workloads (there are no nodes, so nothing really runs) and starting flagship...");
     let daemon_token = hub.prepare_as_hub(&flagship).await;
-    add_member(&hub, "east", "prod", &east, &[("shop", "cart"), ("shop", "web"), ("payments", "ledger")]).await;
-    add_member(&hub, "west", "staging", &west, &[("shop", "search"), ("shop", "web")]).await;
+    hub.register(NAMESPACE, json!({"name": "east", "labels": {"env": "prod"}}), &east, &east.prepare_as_member().await)
+        .await;
+    add_workloads(&east, &[("shop", "cart"), ("shop", "web"), ("payments", "ledger")]).await;
+    add_workloads(&west, &[("shop", "search"), ("shop", "web")]).await;
     hub.apply(
         "{apiVersion: flagship.dev/v1alpha1, kind: ClusterView, metadata: {name: fleet}, spec: {names: Qualified}}",
     )
@@ -36,18 +38,21 @@ async fn demo(once: bool) {
     let daemon = Daemon::spawn(&flagship, &hub.with_token(&daemon_token), NAMESPACE, &link.principal_settings());
     daemon.ready().await;
 
-    println!("Starting an agent on west, and giving it an Argo CD Application...");
-    hub.patch("/apis/flagship.dev/v1alpha1/memberclusters/west", &json!({"spec": {"agent": {"mode": "managed"}}}))
-        .await;
+    println!(
+        "Starting an agent on west, which the hub reaches only through its tunnel, and giving it an Application..."
+    );
+    hub.apply("{apiVersion: flagship.dev/v1alpha1, kind: MemberCluster, metadata: {name: west, labels: {env: staging}}, spec: {agent: {}}}").await;
+    west.bind(None, "cluster-admin", "Group", "fleet-admins").await;
     hub.create_namespace("west").await;
     hub.create(&argocd::applications("west"), &argocd::application("shop")).await;
-    let _agent = Daemon::agent(&flagship, &west.with_token(&agent_token), &link.agent_settings("west", link.port));
+    let settings = [link.agent_settings("west", link.port), vec!["tunnel.enabled=true".to_owned()]].concat();
+    let _agent = Daemon::agent(&flagship, &west.with_token(&agent_token), &settings);
     west.until(&format!("{}/shop", argocd::applications("argocd")), |_| true).await;
 
     let kubectl = contexts(&hub, &daemon).await;
     eventually("both members to be ready", async || {
         let members = kubectl.run("--context hub get memberclusters").await;
-        expect(members.out.matches("True").count() == 2, members)
+        expect(members.out.matches(" Connected").count() == 2, members)
     })
     .await;
     for command in ["--context hub get memberclusters", "get pods -A", "get applications -A"] {
@@ -75,9 +80,7 @@ async fn demo(once: bool) {
     }
 }
 
-async fn add_member(hub: &Cluster, name: &str, env: &str, member: &Cluster, apps: &[(&str, &str)]) {
-    let token = member.prepare_as_member().await;
-    hub.register(NAMESPACE, json!({"name": name, "labels": {"env": env}}), member, &token).await;
+async fn add_workloads(member: &Cluster, apps: &[(&str, &str)]) {
     for namespace in ["shop", "payments"] {
         member.create_namespace(namespace).await;
     }

@@ -36,7 +36,7 @@ use crate::{
     work::Queue,
 };
 
-pub const CRDS: &str = include_str!("acr_pull/crds.yaml");
+pub const CRDS: &str = include_str!("../manifests/components/acr-pull/crds.yaml");
 const CONCURRENCY: usize = 32;
 
 /// The module's work on one cluster.

@@ -139,7 +139,7 @@ impl Admin {
         self.collectors.iter().fold(self.recorder.render() + &series::render(), |text, collect| text + &collect())
     }
 
-    fn overview(&self) -> Overview {
+    pub fn overview(&self) -> Overview {
         let metrics = self.metrics();
         let module = |name: &str, running, restarts, last_failure: &str| ModuleRow {
             name: name.to_owned(),

@@ -3,6 +3,7 @@
 mod cluster_view;
 mod condition;
 mod enrolment;
+pub mod installation;
 mod member_cluster;
 
 pub use cluster_view::{ClusterView, ClusterViewSpec, ClusterViewStatus, Names, OnMemberFailure};
@@ -23,6 +24,19 @@ pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 /// Keys of a member's Secret under which an importer says why it has no credential to put there.
 pub const UNSUPPORTED_KEY: &str = "unsupported";
 pub const INVALID_KEY: &str = "invalid";
+
+/// The annotation, with the value `true`, on a MemberCluster whose spec `flagship join` wrote.
+pub const JOINED: &str = "flagship.dev/joined";
+
+/// Names that carry privileges on a member by default. `hub:` is among them so that no hub name can pose as one that
+/// was prefixed.
+const RESERVED_PREFIXES: [&str; 4] = ["system:", "kubeadm:", "eks:", "hub:"];
+
+/// What a member calls a user or group of the hub, unless its [`IdentityMapping`] says otherwise.
+pub fn name_on_member<'a>(name: &'a str, more_reserved: &[String]) -> std::borrow::Cow<'a, str> {
+    let mut reserved = RESERVED_PREFIXES.into_iter().chain(more_reserved.iter().map(String::as_str));
+    if reserved.any(|prefix| name.starts_with(prefix)) { format!("hub:{name}").into() } else { name.into() }
+}
 
 pub fn crds() -> Vec<CustomResourceDefinition> {
     vec![MemberCluster::crd(), ClusterView::crd()]

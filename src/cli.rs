@@ -1,12 +1,16 @@
 //! Arguments and output.
 
+mod inspect;
 #[cfg(feature = "proxy")]
 mod local;
+mod membership;
+mod output;
 
-use std::{io::Write, path::PathBuf, process::ExitCode};
+use std::{path::PathBuf, process::ExitCode};
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 
+use self::output::{Format, print};
 use crate::daemon::{
     self, Config,
     config::{ConfigError, Layers, Setting},
@@ -34,12 +38,48 @@ enum Command {
     /// Serve the contexts of your own kubeconfig as one cluster, with no hub
     #[cfg(feature = "proxy")]
     Local(local::Arguments),
+    /// Add a cluster to the fleet, or repair its credential
+    Join(Box<membership::Join>),
+    /// Remove a cluster from the fleet, and flagship's account from it
+    Leave(membership::Leave),
+    /// Print contexts for the members and views, with your own hub credential
+    Kubeconfig(inspect::Kubeconfig),
+    /// Show modules, members, agents and credentials near their end
+    #[command(after_help = "Example:\n  flagship status --context hub -o json")]
+    Status(HubArguments),
+    /// Check the installation and every member, and say how to mend what fails
+    Doctor(inspect::Doctor),
     /// Print the CustomResourceDefinitions that flagship owns
     #[command(after_help = "Example:\n  flagship crds | kubectl apply -f -")]
     Crds,
     /// Inspect a config without starting anything; one that sets principal.url is an agent's
     #[command(subcommand)]
     Config(ConfigCommand),
+    /// Print a script that completes flagship's arguments
+    #[command(after_help = "Example:\n  source <(flagship completions bash)")]
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+struct HubArguments {
+    /// The kubeconfig that has the hub [default: as kubectl]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The hub's context [default: the current one]
+    #[arg(long)]
+    context: Option<String>,
+    /// Where flagship runs on the hub
+    #[arg(long, short, default_value = "flagship-system")]
+    namespace: String,
+    /// Print the result for programs
+    #[arg(long, short, value_name = "FORMAT")]
+    output: Option<Format>,
+}
+
+impl HubArguments {
+    async fn open(&self) -> anyhow::Result<crate::operate::Hub> {
+        crate::operate::Hub::open(self.kubeconfig.as_deref(), self.context.as_deref(), &self.namespace).await
+    }
 }
 
 #[derive(Subcommand)]
@@ -100,6 +140,16 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         }
         #[cfg(feature = "proxy")]
         Command::Local(arguments) => return local::run(arguments),
+        Command::Join(arguments) => return membership::join(*arguments),
+        Command::Leave(arguments) => return membership::leave(arguments),
+        Command::Kubeconfig(arguments) => return inspect::kubeconfig(arguments),
+        Command::Status(hub) => return inspect::status(&hub),
+        Command::Doctor(arguments) => return inspect::doctor(arguments),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "flagship", &mut script);
+            print(&String::from_utf8_lossy(&script))?;
+        }
         Command::Crds => print(&daemon::crds()?)?,
         Command::Config(ConfigCommand::Check(sources)) => {
             sources.settings()?;
@@ -119,12 +169,4 @@ fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     outcome
-}
-
-/// Unlike `print!`, does not panic when the reader is `head`.
-fn print(text: &str) -> std::io::Result<()> {
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
-        written => written,
-    }
 }

@@ -176,6 +176,15 @@ impl<'a> Approver<'a> {
             Some("Approved") => self.requests.inform(&request, reason, &message).await,
             _ => self.requests.warn(&request, reason, &message).await,
         }
-        if decision == "unknown" { Err(CallError::unanswered(message)) } else { Ok(None) }
+        // An inventory can be behind without showing it, as with a Machine that has only some of its addresses yet.
+        let age =
+            request.metadata.creation_timestamp.as_ref().map(|made| jiff::Timestamp::now().duration_since(made.0));
+        let may_change =
+            decision == "mismatch" && reason.starts_with("Foreign") && age.is_some_and(|age| age.as_mins() < 15);
+        if decision == "unknown" {
+            Err(CallError::unanswered(message))
+        } else {
+            Ok(may_change.then_some(std::time::Duration::from_mins(1)))
+        }
     }
 }

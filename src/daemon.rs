@@ -6,6 +6,7 @@ pub mod config;
 #[cfg(feature = "proxy")]
 pub mod local;
 mod overview;
+mod publish;
 mod signals;
 
 use std::sync::Arc;
@@ -16,6 +17,7 @@ pub use signals::Signals;
 
 use crate::{
     admin::Admin,
+    api::installation::Installation,
     hub::Hub,
     listener::Listener,
     members::{HubSource, Registry},
@@ -41,20 +43,43 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
         Admin::install(&config.admin, supervisor.health().clone(), vec![Box::new(move || members.render_metrics())])?;
     let admin_listener = Listener::bind("admin.listen", config.admin.listen).await?;
 
+    let installation = Installation {
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        modules: config.enabled_modules(),
+        selector: config.hub.selector.to_string(),
+        ..Installation::default()
+    };
+    let (mut tunnels, mut publisher) = (
+        None,
+        publish::Publisher {
+            hub: hub.clone(),
+            admin: admin.clone(),
+            installation,
+            proxy: None,
+            principal: None,
+            keeps_api_service: false,
+        },
+    );
+
     #[cfg(feature = "proxy")]
     if config.proxy.enabled {
-        crate::proxy::spawn(&config.proxy, &hub, &registry, &mut supervisor, &leadership).await?;
+        publisher.proxy =
+            Some(crate::proxy::spawn(&config.proxy, &hub, &registry, &mut supervisor, &leadership).await?);
+        publisher.installation.proxy.url = config.proxy.public_url.clone();
+        publisher.installation.reserved_prefixes = config.proxy.auth.reserved_prefixes.clone();
+        publisher.keeps_api_service = config.proxy.api_service;
     }
     #[cfg(feature = "principal")]
-    let tunnels = match config.principal.enabled {
-        true => Some(
-            crate::principal::spawn(&config.principal, &config.members, &hub, &registry, &mut supervisor, &leadership)
-                .await?,
-        ),
-        false => None,
-    };
-    #[cfg(not(feature = "principal"))]
-    let tunnels = None;
+    if config.principal.enabled {
+        let principal = &config.principal;
+        let (transports, certificate) =
+            crate::principal::spawn(principal, &config.members, &hub, &registry, &mut supervisor, &leadership).await?;
+        // Without TLS of its own, it is behind something whose certificate the system's roots vouch for.
+        publisher.installation.principal.trust = certificate.is_none().then(Default::default);
+        publisher.installation.principal.url = principal.public_url.clone();
+        publisher.installation.argocd_namespace = principal.argocd_enabled.then(|| principal.argocd_namespace.clone());
+        (tunnels, publisher.principal) = (Some(transports), certificate);
+    }
     #[cfg(feature = "acr_pull")]
     if config.acr_pull.enabled {
         crate::acr_pull::spawn(&config.acr_pull, &hub, &registry, &mut supervisor, &leadership)?;
@@ -78,6 +103,8 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     let source = HubSource::new(&hub, &config.members, &registry, tunnels);
     admin.report_with(overview::reporter(&registry, source.clusters(), &leadership));
     source.spawn(&mut supervisor, &leadership);
+    let publisher = Arc::new(publisher);
+    supervisor.spawn_on_leader("publisher", &leadership, move || publisher.clone().run());
     let election = Election::new(&hub, &config.leader_election, leadership);
     supervisor.spawn_server("leader-election", move |draining| election.clone().run(draining));
     run_until_stopped(supervisor, admin, admin_listener, signals, &config.shutdown).await;

@@ -129,7 +129,7 @@ pub async fn client_config(kubeconfig: Option<&Path>, key: &str) -> anyhow::Resu
     Ok(config)
 }
 
-async fn from_kubeconfig(read: Result<Kubeconfig, KubeconfigError>) -> anyhow::Result<kube::Config> {
+pub async fn from_kubeconfig(read: Result<Kubeconfig, KubeconfigError>) -> anyhow::Result<kube::Config> {
     let kubeconfig = read.map_err(kubeconfig_problem)?;
     let names_a_proxy =
         kubeconfig.clusters.iter().any(|it| it.cluster.as_ref().is_some_and(|it| it.proxy_url.is_some()));

@@ -7,6 +7,7 @@
 pub mod cli;
 
 mod daemon;
+mod operate;
 
 #[cfg(feature = "acr_pull")]
 mod acr_pull;

@@ -24,7 +24,9 @@ pub mod web;
 
 use std::{collections::BTreeMap, fmt::Write, sync::Arc, time::Duration};
 
+pub use context_names::member_names;
 pub use dial::Protocol;
+pub use endpoint::context;
 pub use from_hub::{HubSource, Tunnels};
 pub use from_kubeconfig::{KubeconfigSource, LocalMember};
 pub use health::{Failure, Health};
@@ -32,7 +34,7 @@ pub use http2::{Connection, MOST_TUNNELLED_STREAMS};
 use ipnet::IpNet;
 pub use kubeconfig_files::read_kubeconfig;
 pub use link::Link;
-pub use others::{connect, mutual_tls, own_cluster};
+pub use others::{client_from_secret, connect, mutual_tls, own_cluster};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 pub use transport::{Io, Late, Transport, Upgrade};

@@ -76,14 +76,14 @@ pub async fn spawn(
     registry: &Registry,
     supervisor: &mut Supervisor,
     leadership: &Leadership,
-) -> anyhow::Result<Tunnels> {
+) -> anyhow::Result<(Tunnels, Option<Arc<ServingCertificate>>)> {
     let listener = Listener::bind("principal.listen", config.listen).await?;
     let peer_listener = Listener::bind("principal.peer_listen", config.peer_listen).await?;
     let members = Arc::new(hub.member_clusters());
     let (cas, tls) = (Cas::new(hub, &members), config.tls.serving().reached_at(config.public_url.as_deref()));
     let certificate =
         (!config.h2c).then(|| ServingCertificate::spawn("principal-tls", tls, &cas.serving, Usage::Server, supervisor));
-    let acceptor = certificate.map(|certificate| certificate.acceptor()).transpose()?;
+    let acceptor = certificate.as_ref().map(|certificate| certificate.acceptor()).transpose()?;
     let principal = Arc::new(Principal {
         config: config.clone(),
         hub: hub.clone(),
@@ -114,10 +114,11 @@ pub async fn spawn(
     supervisor
         .spawn_server("principal-peers", move |draining| peers::serve(shared.clone(), peer_listener.clone(), draining));
     live::spawn(&principal, supervisor).await?;
-    Ok(Arc::new(move |name| {
+    let tunnels: Tunnels = Arc::new(move |name| {
         let (principal, name) = (principal.clone(), name.to_owned());
         Box::new(Late(move || principal.reach(&name, Service::Tunnel)))
-    }))
+    });
+    Ok((tunnels, certificate))
 }
 
 impl Principal {

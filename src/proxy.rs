@@ -85,14 +85,14 @@ pub async fn spawn(
     registry: &Registry,
     supervisor: &mut Supervisor,
     leadership: &Leadership,
-) -> anyhow::Result<()> {
+) -> anyhow::Result<Arc<ServingCertificate>> {
     let listener = Listener::bind("proxy.listen", config.listen).await?;
     let (tls, ca) = (config.tls.clone().reached_at(config.public_url.as_deref()), SharedCa::new("proxy", hub));
-    let acceptor = ServingCertificate::spawn("proxy-tls", tls, &ca, Usage::Server, supervisor).acceptor()?;
+    let certificate = ServingCertificate::spawn("proxy-tls", tls, &ca, Usage::Server, supervisor);
     let gatekeeper = Gatekeeper::Hub(Box::new(HubGate::spawn(hub, &config.auth, supervisor)));
     let views = Views::spawn(hub, registry, supervisor, leadership);
-    Proxy::new(config, gatekeeper, registry, views).serve(listener, acceptor, supervisor);
-    Ok(())
+    Proxy::new(config, gatekeeper, registry, views).serve(listener, certificate.acceptor()?, supervisor);
+    Ok(certificate)
 }
 
 /// How to reach a local proxy. None of it outlives the process.

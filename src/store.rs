@@ -256,6 +256,12 @@ impl Store {
         Ok(self.write(key, decide).await?.unwrap_or_else(|| key.blank().into()))
     }
 
+    /// A server-side apply, which takes over the fields that it sets.
+    pub async fn apply(&self, object: &Object) -> Result<(), CallError> {
+        let (key, params) = (object.key(), PatchParams::apply("flagship").force());
+        call(self.api_for(&key)?.patch(&key.name, &params, &Patch::Apply(object))).await.map(drop)
+    }
+
     /// Merges `status` into the status subresource, provided that the object is still as it was read.
     pub async fn patch_status(&self, object: &Object, status: Value) -> Result<Arc<Object>, CallError> {
         let patch =

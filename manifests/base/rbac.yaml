@@ -1,7 +1,9 @@
 # What the daemon needs on the hub.
 apiVersion: v1
 kind: Namespace
-metadata: {name: flagship-system}
+metadata:
+  name: flagship-system
+  labels: {pod-security.kubernetes.io/enforce: restricted}
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -31,6 +33,8 @@ rules:
   - {apiGroups: [""], resources: [secrets], verbs: [update],
      resourceNames: [flagship-proxy-ca, flagship-principal-ca, flagship-agent-ca, flagship-replica-ca,
                      flagship-resource-proxy-ca, flagship-principal-jwt]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [list, watch, create]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, update], resourceNames: [flagship-info, flagship-status]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 const EXPIRY_SUFFIX: &str = "_expiry_timestamp_seconds";
@@ -75,6 +75,18 @@ pub struct Expiry {
     pub at: Timestamp,
 }
 
+impl Expiry {
+    /// Tokens that renew themselves are always within hours of their end.
+    pub fn is_near(&self, now: Timestamp) -> bool {
+        let notice = if self.kind.ends_with("token") {
+            SignedDuration::from_mins(5)
+        } else {
+            SignedDuration::from_hours(7 * 24)
+        };
+        self.at.duration_since(now) < notice
+    }
+}
+
 impl ModuleRow {
     pub fn is_healthy(&self) -> bool {
         self.running && self.waiting_for.is_empty()
@@ -83,7 +95,7 @@ impl ModuleRow {
 
 impl Overview {
     /// Within each state, rows keep their order, which is by name.
-    pub(super) fn sort(&mut self) {
+    pub fn sort(&mut self) {
         self.modules.sort_by_key(|module| (module.is_healthy(), module.restarts == 0));
         self.members.iter_mut().for_each(|all| all.sort_by_key(|it| (it.ready != Some(false), it.ready.is_some())));
         self.agents.sort_by_key(|agent| agent.connected);

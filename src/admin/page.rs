@@ -7,7 +7,7 @@ use std::{
 
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 
 use super::{AgentRow, Expiry, MemberRow, ModuleRow, Overview};
 use crate::errors::truncate;
@@ -154,12 +154,9 @@ fn agent(it: &AgentRow, now: Timestamp) -> Row {
 }
 
 fn expiry(it: &Expiry, now: Timestamp) -> Row {
-    // Tokens that renew themselves often last only an hour, so for them a near expiry is normal.
-    let notice =
-        if it.kind.ends_with("token") { SignedDuration::from_mins(5) } else { SignedDuration::from_hours(7 * 24) };
     let (level, state) = match it.at.duration_since(now) {
         left if !left.is_positive() => (Level::Bad, "Expired"),
-        left if left < notice => (Level::Warning, "Expiring"),
+        _ if it.is_near(now) => (Level::Warning, "Expiring"),
         _ => (Level::Good, "Valid"),
     };
     let cells = vec![it.kind.replace('_', " "), relative(it.at, now), utc(it.at)];

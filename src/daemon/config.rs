@@ -55,6 +55,12 @@ impl Config {
         layers.extract(Self::validate)
     }
 
+    pub fn enabled_modules(&self) -> Vec<String> {
+        let sections = serde_json::to_value(self).unwrap_or_default();
+        let enabled = sections.as_object().into_iter().flatten().filter(|(_, section)| section["enabled"] == true);
+        enabled.map(|(name, _)| name.clone()).collect()
+    }
+
     fn validate(&self) -> Result<(), Invalid> {
         self.hub.validate()?;
         self.admin.validate()?;

@@ -15,7 +15,6 @@ pub const IMPORTER: &str = "flagship.dev/importer";
 const SOURCE_NAMESPACE: &str = "flagship.dev/source-namespace";
 const IMPORTED_FROM: &str = "flagship.dev/imported-from";
 const IMPORTED_BY: &str = "flagship.dev/imported-by";
-const JOINED: &str = "flagship.dev/joined";
 
 /// The object that a member is made from.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
@@ -86,7 +85,7 @@ pub fn is_from(imported: &Object, tool: Tool, namespace: &str) -> bool {
 
 /// Whether `flagship join` has given the member a credential of its own.
 pub fn is_joined(member: &Object) -> bool {
-    member.annotation(JOINED) == Some("true")
+    member.annotation(crate::api::JOINED) == Some("true")
 }
 
 pub fn is_reserved(label: &str) -> bool {

@@ -1,16 +1,17 @@
 //! The registry's ways of connecting, for servers that are not in it.
 
-use std::{path::Path, sync::Arc};
+use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use anyhow::Context;
 use http::Uri;
 use hyper_util::client::proxy::matcher::Matcher;
+use k8s_openapi::ByteString;
 use kube::config::Kubeconfig;
 use rustls::sign::CertifiedKey;
 use serde_json::json;
 
 use super::{
-    Config, Failure, Io, Transport,
+    Config, Failure, Io, Link, Transport,
     dial::{Dialer, Protocol},
     direct::Direct,
     endpoint::{Credential, Endpoint, host},
@@ -23,6 +24,12 @@ const ACCOUNT_FILES: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 fn unusable() -> Failure {
     Failure::new("InvalidServer", "its address is neither a DNS name nor an IP address")
+}
+
+/// A client that acts as flagship's account on a member, from that member's Secret.
+pub fn client_from_secret(server: Option<&str>, data: &BTreeMap<String, ByteString>) -> Result<kube::Client, Failure> {
+    let (endpoint, credential) = super::endpoint::from_secret(server, data)?;
+    Ok(Link::new(String::new(), Box::new(Direct::new(endpoint, Arc::new(credential), Arc::default()))).client())
 }
 
 /// A pool of connections to `address`, whose certificate must be for `name`.

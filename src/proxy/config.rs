@@ -15,6 +15,8 @@ pub struct Config {
     pub listen: SocketAddr,
     /// Where users reach it.
     pub public_url: Option<String>,
+    /// Keeps the `caBundle` of the hub's APIService current.
+    pub api_service: bool,
     pub tls: tls::Config,
     /// How long a merged request waits for a member to start answering.
     #[serde(with = "duration")]
@@ -41,6 +43,7 @@ impl Default for Config {
             enabled: true,
             listen: ([0, 0, 0, 0], 9443).into(),
             public_url: None,
+            api_service: false,
             tls: tls::Config::default(),
             member_timeout: Duration::from_secs(5),
             auth: AuthConfig::default(),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use crate::{
-    api::IdentityMapping,
+    api::{IdentityMapping, name_on_member},
     kube_http::{
         ApiError,
         headers::{IMPERSONATE_GROUP, IMPERSONATE_USER, extra_header, extra_key},
@@ -13,9 +13,6 @@ use crate::{
 };
 
 pub const AUTHENTICATED: &str = "system:authenticated";
-/// Names that carry privileges on a member by default. `hub:` is among them so that no hub name can pose as one that
-/// was prefixed.
-const RESERVED_PREFIXES: [&str; 4] = ["system:", "kubeadm:", "eks:", "hub:"];
 
 #[derive(Clone, Debug, Default, Eq, Hash, PartialEq)]
 pub struct Identity {
@@ -66,13 +63,9 @@ impl Identity {
         more_reserved: &[String],
         headers: &mut HeaderMap,
     ) -> Result<(), ApiError> {
-        let on_member = |name: &str, mapped: &BTreeMap<String, String>| {
-            let mut reserved = RESERVED_PREFIXES.into_iter().chain(more_reserved.iter().map(String::as_str));
-            match mapped.get(name) {
-                Some(mapped) => exact_value(mapped),
-                None if reserved.any(|prefix| name.starts_with(prefix)) => exact_value(&format!("hub:{name}")),
-                None => exact_value(name),
-            }
+        let on_member = |name: &str, mapped: &BTreeMap<String, String>| match mapped.get(name) {
+            Some(mapped) => exact_value(mapped),
+            None => exact_value(&name_on_member(name, more_reserved)),
         };
         headers.insert(IMPERSONATE_USER, on_member(&self.user, &mapping.users)?);
         for group in &self.groups {

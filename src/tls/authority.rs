@@ -13,7 +13,10 @@ use time::OffsetDateTime;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 use super::{ClientCa, Trust, certificates, fingerprint, new_key, to_pem};
-use crate::store::{Object, ObjectExt, set};
+use crate::{
+    api::installation::Voucher,
+    store::{Object, ObjectExt, set},
+};
 
 /// On a CA's Secret: `trust`, then `issue`, then `retire`.
 const ROTATION: &str = "flagship.dev/rotation";
@@ -52,6 +55,11 @@ impl Authority {
 
     pub fn bundle_pem(&self) -> &str {
         &self.bundle_pem
+    }
+
+    pub fn voucher(&self) -> Voucher {
+        let issuer = certificates(self.certificate_pem.as_bytes()).unwrap_or_default();
+        Voucher { ca: self.bundle_pem.clone(), fingerprint: issuer.first().and_then(|der| fingerprint(der)) }
     }
 
     pub fn trust(&self) -> Trust {

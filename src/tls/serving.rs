@@ -22,6 +22,7 @@ use x509_parser::prelude::{FromDer, X509Certificate};
 
 use super::{Authority, PROVIDER, SharedCa, Usage, peer::ProvesPossession};
 use crate::{
+    api::installation::Voucher,
     setting::{Invalid, duration, require},
     supervisor::{Gate, Supervisor},
 };
@@ -79,12 +80,13 @@ impl Config {
 pub struct ServingCertificate {
     listener: &'static str,
     current: ArcSwapOption<CertifiedKey>,
+    voucher: ArcSwapOption<Voucher>,
 }
 
 impl ServingCertificate {
     /// Handshakes fail until a certificate is set.
     pub fn new(listener: &'static str) -> Arc<Self> {
-        Arc::new(Self { listener, current: ArcSwapOption::empty() })
+        Arc::new(Self { listener, current: ArcSwapOption::empty(), voucher: ArcSwapOption::empty() })
     }
 
     /// Has the supervisor follow the configured files, or else run `ca` and keep a certificate from it current. Readiness
@@ -117,6 +119,11 @@ impl ServingCertificate {
         self.current.load_full()
     }
 
+    /// Whom clients should trust.
+    pub fn voucher(&self) -> Option<Voucher> {
+        self.voucher.load().as_deref().cloned()
+    }
+
     /// Offers HTTP/2 and HTTP/1.1, and asks for a client certificate without judging it; see [`super::ClientCa`].
     pub fn acceptor(self: &Arc<Self>) -> anyhow::Result<TlsAcceptor> {
         let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
@@ -144,7 +151,11 @@ impl ServingCertificate {
         let mut reported = None;
         loop {
             let (cert_file, key_file) = (cert_file.to_owned(), key_file.to_owned());
-            let read = tokio::task::spawn_blocking(move || read_files(&cert_file, &key_file)).await?;
+            // cert-manager puts the CA beside the certificate.
+            let read = move || (read_files(&cert_file, &key_file), std::fs::read(cert_file.with_file_name("ca.crt")));
+            let (read, ca) = tokio::task::spawn_blocking(read).await?;
+            let ca = super::to_pem(super::certificates(&ca.unwrap_or_default()).unwrap_or_default());
+            self.voucher.store(Some(Arc::new(Voucher { ca, fingerprint: None })));
             let problem = read.map(|pair| self.set(pair)).err().map(|error| format!("{error:#}"));
             if let Some(problem) = problem.as_ref().filter(|&problem| Some(problem) != reported.as_ref()) {
                 tracing::warn!(listener = self.listener, problem, "keeping the last good certificate");
@@ -172,7 +183,9 @@ impl ServingCertificate {
         names.extend(config.names.clone());
         let mut changes = ca.subscribe();
         loop {
-            let authority = match changes.borrow_and_update().clone() {
+            let current = changes.borrow_and_update().clone();
+            self.voucher.store(current.as_ref().ok().map(|authority| Arc::new(authority.voucher())));
+            let authority = match current {
                 // Until there is a real one, health checks get a certificate that nobody trusts.
                 Err(_) if !is_awaited => Ok(Arc::new(Authority::generate("stand-in")?)),
                 current => current,

@@ -213,6 +213,11 @@ async fn an_extension_alone_leads_to_fleet_and_the_merged_list_and_its_deletion_
         ["project", "region", "provider", "purpose"].map(|key| text(&labels[key])).join(" "),
         seed.fill("my-$ns eu aws production")
     );
+    // The shoot is also the member on which its tokens are minted, and of two such the older is in views.
+    seed.hub.delete(&seed.fill(&format!("{MEMBERS}/$east"))).await;
+    seed.hub.send("DELETE", &seed.fill(&seed.path("secrets/$east")), &Value::Null).await;
+    linger().await;
+    seed.register(&seed.east).await;
     let (all, pods) = (
         seed.daemon.client(&seed.hub).await.under("/clusters/*"),
         seed.fill(&seed.path("pods?labelSelector=flagship.dev/cluster=my-$ns--web")),

@@ -9,6 +9,7 @@ mod csr_approver;
 mod daemon;
 mod gardener;
 mod importers;
+mod install;
 mod members;
 mod monitoring;
 mod proxy;

@@ -53,7 +53,7 @@ async fn kubeconfigs_may_use_certificates_server_names_and_proxies() {
     cluster["proxy-url"] = format!("http://user:secret@127.0.0.1:{}", proxy.port).into();
     for (name, kubeconfig) in [("certificate", by_certificate), ("proxied", by_proxy)] {
         let name = world.add_member(name, json!({}), json!({"kubeconfig": format!("\u{feff}{kubeconfig}\r\n")})).await;
-        world.reason(&name, "Connected").await;
+        crate::world::until_code(&world.one(&name), "/version", 200).await;
         world.one(&name).get(&world.path("configmaps/a")).await.ok();
     }
     assert_eq!(proxy.connections(), 1);

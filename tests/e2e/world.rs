@@ -151,8 +151,7 @@ impl Stage {
         });
     }
 
-    /// For tests that are about a member's Secret.
-    pub async fn register_directly(&self, site: &Site) {
+    async fn register_directly(&self, site: &Site) {
         self.hub.register(&self.ns, self.metadata(&site.name), &site.relayed(), site.token).await;
     }
 
@@ -262,7 +261,15 @@ pub struct World {
 
 impl World {
     pub async fn start(settings: &[&str]) -> Self {
-        let stage = Stage::new().await;
+        Self::on(Stage::new().await, settings).await
+    }
+
+    /// For a test that is about a member's Secret, of which a tunnel has none.
+    pub async fn start_without_tunnel(settings: &[&str]) -> Self {
+        Self::on(Stage { tunnel: None, ..Stage::new().await }, settings).await
+    }
+
+    async fn on(stage: Stage, settings: &[&str]) -> Self {
         tokio::join!(stage.register(&stage.east), stage.register(&stage.west));
         let daemon = stage.spawn(settings);
         daemon.ready().await;

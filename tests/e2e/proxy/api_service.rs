@@ -1,7 +1,7 @@
 //! The proxy behind the hub's own API server.
 
 use serde_json::json;
-use testbed::{Cluster, Daemon, Etcd, base64};
+use testbed::{Cluster, Daemon, Etcd, Output};
 
 use super::access::seen_as;
 use crate::world::{Stage, World, change, flagship, until_code};
@@ -15,16 +15,14 @@ async fn users_reach_the_fleet_through_the_hub_with_their_usual_credentials() {
         hub.register("flagship-system", json!({"name": site.name}), site, site.token).await;
         stage.put(site, &["a"]).await;
     }
-    let daemon = Daemon::spawn(flagship(), &hub.with_token(&token), "flagship-system", &["proxy.member_timeout=20s"]);
-    daemon.ready().await;
-    let (ca, port) = (base64(daemon.client(&hub).await.ca), daemon.proxy_port);
+    let settings = ["proxy.member_timeout=20s", "proxy.api_service=true"];
+    let daemon = Daemon::spawn(flagship(), &hub.with_token(&token), "flagship-system", &settings);
+    let shipped = include_str!("../../../manifests/components/api-service/api-service.yaml");
     hub.apply(&format!(
-        "---\n{{apiVersion: v1, kind: Service, metadata: {{name: flagship, namespace: flagship-system}},
+        "{}---\n{{apiVersion: v1, kind: Service, metadata: {{name: flagship, namespace: flagship-system}},
           spec: {{type: ExternalName, externalName: localhost}}}}\n---\n\
-         {{apiVersion: apiregistration.k8s.io/v1, kind: APIService, metadata: {{name: v1alpha1.proxy.flagship.dev}},
-          spec: {{group: proxy.flagship.dev, version: v1alpha1, groupPriorityMinimum: 1000, versionPriority: 10,
-                 caBundle: {ca}, service: {{name: flagship, namespace: flagship-system, port: {port}}}}}}}\n---\n\
-         {{apiVersion: flagship.dev/v1alpha1, kind: ClusterView, metadata: {{name: all}}, spec: {{names: Qualified}}}}"
+         {{apiVersion: flagship.dev/v1alpha1, kind: ClusterView, metadata: {{name: all}}, spec: {{names: Qualified}}}}",
+        shipped.replace("9443", &daemon.proxy_port.to_string()),
     ))
     .await;
     let under = |scope: &str| hub.under(&format!("/apis/proxy.flagship.dev/v1alpha1/{scope}/proxy"));
@@ -38,6 +36,12 @@ async fn users_reach_the_fleet_through_the_hub_with_their_usual_credentials() {
     let mut watch = under("clusters/*").watch(&stage.path("configmaps?watch=1&labelSelector=name=b")).await;
     stage.put(&stage.west, &["b"]).await;
     assert_eq!(change(&watch.next().await), "ADDED west/b");
+
+    let mut home = hub.kubectl(&stage.ns);
+    let printed = Output::of(home.command(flagship(), "kubeconfig"), "").await.stdout();
+    home.kubeconfig.set_extension("fleet");
+    std::fs::write(&home.kubeconfig, printed).unwrap();
+    assert_eq!(home.run(&stage.fill("--context views/all -n $ns get configmap b@$west -o name")).await.code, Some(0));
 
     east.with_certificate(hub.ca.client("nobody", "team")).get("/version").await.failure(403);
     assert_eq!(hub.kubectl("default").run("api-resources").await.err, "", "the hub's discovery stays whole");

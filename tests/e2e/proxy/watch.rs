@@ -79,7 +79,7 @@ async fn every_event_resumes_on_another_replica_with_no_gap_and_no_duplicate() {
 
 #[tokio::test]
 async fn a_version_that_cannot_be_honoured_gives_410() {
-    let world = World::start(&[]).await;
+    let world = World::start_without_tunnel(&[]).await;
     world.put(&world.east, &["a", "b"]).await;
     let initial = watch(&world, &world.all, "").await.next().await;
     let listed = version(&world.all.get(&world.path("configmaps")).await.ok());

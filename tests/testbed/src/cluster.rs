@@ -52,12 +52,12 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// In `flags`, `$files` is the directory that holds `ca.crt`.
+    /// `flags` replace the usual ones of their names. In them, `$files` is the directory that holds `ca.crt`.
     pub async fn start(name: &str, etcd: &Arc<Etcd>, flags: &[&str]) -> Self {
         let (name, port) = (unique(name), free_port());
         let (directory, ca, front_proxy_ca) = (scratch(&name), Ca::new(&name), Ca::new("front proxy"));
         ca.0.write(&directory, "ca");
-        ca.server(&["127.0.0.1", "localhost", "api.internal"]).write(&directory, "serving");
+        ca.server(&["127.0.0.1", "localhost", "api.internal", "10.96.0.1"]).write(&directory, "serving");
         front_proxy_ca.0.write(&directory, "front-proxy-ca");
         front_proxy_ca.client("front-proxy", "-").write(&directory, "front-proxy");
         let signing_key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
@@ -83,6 +83,7 @@ impl Cluster {
         );
         let command: Vec<String> = standard
             .split_whitespace()
+            .filter(|usual| flags.iter().all(|flag| flag.split('=').next() != usual.split('=').next()))
             .chain(flags.iter().copied())
             .map(|flag| flag.replace("$files", &files.to_string()))
             .collect();

@@ -88,15 +88,7 @@ impl Daemon {
 
     /// The status and body of a GET on the admin port. `headers` are whole lines.
     pub async fn admin(&self, path: &str, headers: &str) -> Result<(u16, String), String> {
-        let mut reply = String::new();
-        let exchange = async {
-            let mut socket = TcpStream::connect(("127.0.0.1", self.admin_port)).await?;
-            socket.write_all(format!("GET {path} HTTP/1.0\r\n{headers}\r\n").as_bytes()).await?;
-            socket.read_to_string(&mut reply).await
-        };
-        exchange.await.map_err(|error| error.to_string())?;
-        let (head, body) = reply.split_once("\r\n\r\n").ok_or("no reply")?;
-        Ok((head[9..12].parse().unwrap(), body.to_owned()))
+        admin(self.admin_port, path, headers).await
     }
 
     /// The value of a series, given with its labels.
@@ -128,4 +120,16 @@ impl Deref for Daemon {
     fn deref(&self) -> &Process {
         &self.process
     }
+}
+
+pub async fn admin(port: u16, path: &str, headers: &str) -> Result<(u16, String), String> {
+    let mut reply = String::new();
+    let exchange = async {
+        let mut socket = TcpStream::connect(("127.0.0.1", port)).await?;
+        socket.write_all(format!("GET {path} HTTP/1.0\r\n{headers}\r\n").as_bytes()).await?;
+        socket.read_to_string(&mut reply).await
+    };
+    exchange.await.map_err(|error| error.to_string())?;
+    let (head, body) = reply.split_once("\r\n\r\n").ok_or("no reply")?;
+    Ok((head[9..12].parse().unwrap(), body.to_owned()))
 }

@@ -7,6 +7,7 @@ pub mod azure;
 mod client;
 mod cluster;
 mod daemon;
+pub mod deployments;
 mod fake;
 pub mod grpc;
 pub mod node;

@@ -1,6 +1,6 @@
 //! A real kubelet on real containerd. It runs only inside `scripts/sandbox.sh`.
 
-use std::process::Command;
+use std::{path::Path, process::Command};
 
 use serde_json::{Value, json};
 
@@ -10,20 +10,35 @@ pub const NAME: &str = "node";
 pub const ADDRESS: &str = "192.0.2.10";
 pub const IMAGE: &str = "localhost/busybox:test";
 
-/// Makes an image from the host's static busybox, since no registry is in reach.
-const BUILD_IMAGE: &str = r#"
+/// Images are made from the host's files, since no registry is in reach.
+const BUSYBOX: &str = r#"
 mkdir -p root/bin root/tmp
 cp "$(command -v busybox)" root/bin/
 for applet in sh sleep cat echo tar httpd sha256sum mkdir test; do ln -s busybox root/bin/$applet; done
+config='"Cmd":["sleep","86400"]'
+"#;
+const PROGRAM: &str = r#"
+mkdir -p root/bin
+cp "$1" root/bin/program
+cp --parents --dereference $(ldd "$1" | grep -o '/[^ ]*') root
+config='"Entrypoint":["/bin/program"]'
+"#;
+const IMPORT: &str = r#"
 tar -C root -cf layer.tar .
 layer=$(sha256sum layer.tar | cut -d' ' -f1)
 arch=$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')
-echo '{"architecture":"'$arch'","os":"linux","config":{"Env":["PATH=/bin"],"Cmd":["sleep","86400"]},
+echo '{"architecture":"'$arch'","os":"linux","config":{"Env":["PATH=/bin"],'$config'},
        "rootfs":{"type":"layers","diff_ids":["sha256:'$layer'"]}}' >config.json
 echo '[{"Config":"config.json","RepoTags":["'$0'"],"Layers":["layer.tar"]}]' >manifest.json
 tar -cf image.tar config.json manifest.json layer.tar
 ctr -n k8s.io images import --snapshotter native image.tar
 "#;
+
+async fn import(image: &str, contents: &str, argument: &Path) {
+    let mut build = Command::new("sh");
+    build.args(["-ec", &format!("{contents}{IMPORT}"), image]).arg(argument).current_dir(scratch("image"));
+    Output::of(build, "").await.stdout();
+}
 
 pub struct Node {
     _kubelet: Process,
@@ -51,9 +66,7 @@ impl Node {
         let containerd =
             Process::spawn("containerd", Command::new("containerd").arg("-c").arg(directory.join("containerd.toml")));
         containerd.logged("containerd successfully booted").await;
-        let mut build = Command::new("sh");
-        build.args(["-ec", BUILD_IMAGE, IMAGE]).current_dir(scratch("image"));
-        Output::of(build, "").await.stdout();
+        import(IMAGE, BUSYBOX, Path::new("")).await;
 
         let config = json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
@@ -78,6 +91,11 @@ impl Node {
             Process::spawn("kubelet", kubelet.arg("--kubeconfig").arg(identity.kubectl("default").kubeconfig));
         kubelet.logged("Successfully registered node").await;
         Self { _kubelet: kubelet, _containerd: containerd }
+    }
+
+    /// Makes an image of a program and its libraries.
+    pub async fn import_program(&self, image: &str, program: &Path) {
+        import(image, PROGRAM, program).await;
     }
 
     /// Runs a shell script as a pod, and waits until it has started.

@@ -37,16 +37,20 @@ pub struct Relay {
 
 impl Relay {
     pub async fn to(port: u16) -> Self {
-        Self::start(vec![port]).await
+        Self::at("127.0.0.1:0", port).await
+    }
+
+    pub async fn at(address: &str, port: u16) -> Self {
+        Self::start(address, vec![port]).await
     }
 
     /// Takes any host name to mean loopback, and wants the credentials `user:secret`.
     pub async fn connect_proxy() -> Self {
-        Self::start(Vec::new()).await
+        Self::start("127.0.0.1:0", Vec::new()).await
     }
 
-    async fn start(targets: Vec<u16>) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    async fn start(address: &str, targets: Vec<u16>) -> Self {
+        let listener = TcpListener::bind(address).await.unwrap();
         let (state, connections) =
             (watch::Sender::new(State { mode: Mode::Open, targets, epoch: 0 }), Arc::<AtomicUsize>::default());
         let (port, watched, count, mut task) =

@@ -1,0 +1,21 @@
+# Needs the component argocd. Your config must set principal.redis; see docs/live-view.md.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources: [service.yaml]
+patches:
+  - patch: |
+      apiVersion: apps/v1
+      kind: Deployment
+      metadata: {name: flagship, namespace: flagship-system}
+      spec:
+        template:
+          spec:
+            containers:
+              - name: flagship
+                env:
+                  - {name: FLAGSHIP_PRINCIPAL__RESOURCE_PROXY__LISTEN, value: "0.0.0.0:9090"}
+                  - {name: FLAGSHIP_PRINCIPAL__RESOURCE_PROXY__URL, value: "https://flagship-live-view.flagship-system.svc:9090"}
+                  - {name: FLAGSHIP_PRINCIPAL__REDIS_PROXY_LISTEN, value: "0.0.0.0:6379"}
+                ports:
+                  - {name: resources, containerPort: 9090}
+                  - {name: redis, containerPort: 6379}

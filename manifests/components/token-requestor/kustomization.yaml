@@ -1,0 +1,16 @@
+# Renews members' credentials, and other tokens on request.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources: [rbac.yaml]
+patches:
+  - patch: |
+      apiVersion: apps/v1
+      kind: Deployment
+      metadata: {name: flagship, namespace: flagship-system}
+      spec:
+        template:
+          spec:
+            containers:
+              - name: flagship
+                env:
+                  - {name: FLAGSHIP_TOKEN_REQUESTOR__ENABLED, value: "true"}

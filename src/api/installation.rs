@@ -1,0 +1,51 @@
+//! What the daemon tells the commands about itself, in two ConfigMaps of its namespace.
+
+use serde::{Deserialize, Serialize};
+
+/// Holds an [`Installation`], which every user of the hub may read.
+pub const INFO: &str = "flagship-info";
+/// Holds the leader's modules and the expiries that are near.
+pub const STATUS: &str = "flagship-status";
+/// The one key of each.
+pub const DOCUMENT: &str = "json";
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub struct Installation {
+    pub version: String,
+    /// The config sections that are enabled.
+    pub modules: Vec<String>,
+    /// The daemon's user name on the hub.
+    pub account: String,
+    /// Which MemberClusters are this installation's.
+    pub selector: String,
+    pub reserved_prefixes: Vec<String>,
+    /// `None` unless the principal syncs Argo CD.
+    pub argocd_namespace: Option<String>,
+    pub proxy: Entrance,
+    pub principal: Entrance,
+}
+
+/// How to reach a listener from outside.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub struct Entrance {
+    pub url: Option<String>,
+    /// `None` while it has no certificate.
+    pub trust: Option<Voucher>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub struct Voucher {
+    /// As PEM. Empty for the system's roots.
+    pub ca: String,
+    /// Set if the CA is the daemon's own.
+    pub fingerprint: Option<String>,
+}
+
+impl Installation {
+    pub fn has(&self, module: &str) -> bool {
+        self.modules.iter().any(|enabled| enabled == module)
+    }
+}

@@ -1,0 +1,168 @@
+//! `join` and `leave`.
+
+use std::{path::PathBuf, process::ExitCode, time::Duration};
+
+use clap::Args;
+use serde_json::json;
+
+use super::{
+    HubArguments, block_on,
+    output::{Format, plain, print, say, warn},
+};
+use crate::{
+    api::AgentMode,
+    operate::{
+        join::{self, AgentOptions, Module},
+        leave,
+    },
+};
+
+#[derive(Args)]
+#[command(after_help = "Examples:
+  flagship join east --member-context east --label env=prod --with acr-pull
+  flagship join --member-context 'prod-*' --label env=prod
+  flagship join edge --agent | kubectl --context edge apply -f -
+  flagship join east --member-context east --rotate")]
+pub struct Join {
+    /// The member's name [default: made from its context]
+    #[arg(required_unless_present = "member_context")]
+    name: Option<String>,
+    /// A context with admin rights on the member; with * and ?, every context that matches
+    #[arg(long, value_name = "CONTEXT", required_unless_present = "agent")]
+    member_context: Option<String>,
+    /// The kubeconfig that has that context [default: the hub's]
+    #[arg(long, value_name = "FILE", requires = "member_context")]
+    member_kubeconfig: Option<PathBuf>,
+    /// A label for the MemberCluster; may be repeated
+    #[arg(long, short, value_name = "KEY=VALUE", value_parser = label)]
+    label: Vec<(String, String)>,
+    /// Also give the rights that this module needs on the member; may be repeated
+    #[arg(long, value_name = "MODULE", value_delimiter = ',')]
+    with: Vec<Module>,
+    /// A hub group to bind to cluster-admin on the member; may be repeated [default: those that have it on the hub]
+    #[arg(long, value_name = "GROUP")]
+    admin_group: Vec<String>,
+    /// Bind no group to cluster-admin
+    #[arg(long, conflicts_with = "admin_group")]
+    no_admin_binding: bool,
+    /// Let the hub act only as these users; may be repeated [default: anybody, which is root on the member]
+    #[arg(long, value_name = "USER")]
+    impersonate_user: Vec<String>,
+    /// The groups that those users may be in, besides the admin groups; may be repeated
+    #[arg(long, value_name = "GROUP", requires = "impersonate_user")]
+    impersonate_group: Vec<String>,
+    /// Run an agent that dials the hub; without --member-context, print its manifests
+    #[arg(long)]
+    agent: bool,
+    /// Where Argo CD's Applications are written: on the hub, or on the member [default: managed]
+    #[arg(long, requires = "agent")]
+    mode: Option<AgentMode>,
+    /// The agent's image [default: the hub's]
+    #[arg(long, requires = "agent")]
+    image: Option<String>,
+    /// How long the enrolment token lasts unused
+    #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = duration)]
+    token_ttl: Duration,
+    /// The URL at which the hub reaches the member, or with --agent the agent reaches the hub
+    #[arg(long, value_name = "URL")]
+    server: Option<String>,
+    /// Revoke every earlier token or certificate of this member
+    #[arg(long)]
+    rotate: bool,
+    /// Print what would be written, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// How long to wait for the member to be ready; 0s does not wait
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = duration)]
+    timeout: Duration,
+    #[command(flatten)]
+    hub: HubArguments,
+}
+
+fn label(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("write it as KEY=VALUE")
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    crate::setting::duration::deserialize(json!(text)).map_err(|error| error.to_string())
+}
+
+pub fn join(arguments: Join) -> anyhow::Result<ExitCode> {
+    let Join { hub, mode, image, token_ttl: token_lifetime, .. } = arguments;
+    let names_admins = arguments.no_admin_binding || !arguments.admin_group.is_empty();
+    let options = join::Options {
+        name: arguments.name,
+        member_context: arguments.member_context,
+        member_kubeconfig: arguments.member_kubeconfig,
+        labels: arguments.label.into_iter().collect(),
+        modules: arguments.with,
+        admin_groups: names_admins.then_some(arguments.admin_group),
+        users: arguments.impersonate_user,
+        groups: arguments.impersonate_group,
+        agent: arguments.agent.then_some(AgentOptions { mode, image, token_lifetime }),
+        server: arguments.server,
+        rotate: arguments.rotate,
+        dry_run: arguments.dry_run,
+        timeout: arguments.timeout,
+    };
+    let outcomes = block_on(async { join::run(&hub.open().await?, &options, &say).await })?;
+    for outcome in &outcomes {
+        outcome.warnings.iter().for_each(|warning| warn(&format!("{}: {warning}", outcome.name)));
+        outcome.error.iter().for_each(|error| say(&format!("error: {}: {error}", outcome.name)));
+    }
+    let joined = outcomes.iter().filter(|outcome| outcome.error.is_none());
+    let objects: Vec<_> = joined.clone().flat_map(|outcome| &outcome.objects).collect();
+    match hub.output {
+        Some(Format::Json) if !objects.is_empty() => {
+            Format::Json.print(&json!({"apiVersion": "v1", "kind": "List", "items": objects}))?
+        }
+        _ if !objects.is_empty() => {
+            print(&objects.into_iter().map(crate::kubeconfig::yaml).collect::<Vec<_>>().join("---\n"))?
+        }
+        Some(format) => format.print(&outcomes)?,
+        None => print(
+            &joined
+                .map(|it| format!("membercluster/{} {}\n", it.name, if it.ready { "is ready" } else { "joined" }))
+                .collect::<String>(),
+        )?,
+    }
+    Ok(ExitCode::from(u8::from(outcomes.iter().any(|outcome| outcome.error.is_some()))))
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  flagship leave east\n  flagship leave edge --member-context edge\n  flagship leave lost --force"
+)]
+pub struct Leave {
+    name: String,
+    /// A context with admin rights on the member [default: the one that it was joined through]
+    #[arg(long, value_name = "CONTEXT")]
+    member_context: Option<String>,
+    /// The kubeconfig that has that context [default: the hub's]
+    #[arg(long, value_name = "FILE")]
+    member_kubeconfig: Option<PathBuf>,
+    /// Remove it from the hub even if the member cannot be reached
+    #[arg(long)]
+    force: bool,
+    /// List what would be deleted, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    hub: HubArguments,
+}
+
+pub fn leave(
+    Leave { name, member_context, member_kubeconfig, force, dry_run, hub }: Leave,
+) -> anyhow::Result<ExitCode> {
+    let options = leave::Options { name, member_context, member_kubeconfig, force, dry_run };
+    let outcome = block_on(async { leave::run(&hub.open().await?, &options, &say).await })?;
+    outcome.warnings.iter().for_each(|warning| warn(&format!("{}: {warning}", outcome.name)));
+    match hub.output {
+        Some(format) => format.print(&outcome)?,
+        None if dry_run => print(
+            &outcome.deleted.iter().map(|title| format!("would delete the {}\n", plain(title))).collect::<String>(),
+        )?,
+        None => print(&format!("membercluster/{} left\n", outcome.name))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

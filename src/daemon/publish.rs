@@ -1,0 +1,103 @@
+//! The leader's account of this installation, for the commands and for the hub's API server. Only changes are written.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use k8s_openapi::{ByteString, api::authentication::v1::SelfSubjectReview};
+use kube::{Api, api::PostParams, runtime::watcher};
+use serde_json::json;
+
+use crate::{
+    admin::{Admin, Overview},
+    api::installation::{DOCUMENT, INFO, Installation, STATUS},
+    hub::{CallError, Hub, call},
+    store::{Key, Store, resource, set},
+    tls::ServingCertificate,
+    work::{Queue, Revisit},
+};
+
+const API_SERVICE: &str = "v1alpha1.proxy.flagship.dev";
+const INTERVAL: Duration = Duration::from_secs(2);
+const MOST_EXPIRIES: usize = 100;
+
+pub struct Publisher {
+    pub hub: Hub,
+    pub admin: Arc<Admin>,
+    /// All but what is learned while running.
+    pub installation: Installation,
+    pub proxy: Option<Arc<ServingCertificate>>,
+    pub principal: Option<Arc<ServingCertificate>>,
+    pub keeps_api_service: bool,
+}
+
+impl Publisher {
+    pub async fn run(self: Arc<Self>) -> anyhow::Result<Infallible> {
+        let Hub { client, namespace, .. } = &self.hub;
+        let maps = Store::new(client, resource("v1", "ConfigMap"), namespace, watcher::Config::default());
+        let by_name = watcher::Config::default().fields(&format!("metadata.name={API_SERVICE}"));
+        let services = Store::new(client, resource("apiregistration.k8s.io/v1", "APIService"), "", by_name);
+        let (queue, account) = (Queue::default(), tokio::sync::OnceCell::new());
+        [INFO, STATUS]
+            .into_iter()
+            .chain(self.keeps_api_service.then_some(API_SERVICE))
+            .for_each(|name| queue.mark(name));
+
+        let work = async |name| {
+            let document = match name {
+                API_SERVICE => return self.keep_ca_bundle(&services).await,
+                INFO => json!(self.installation(account.get_or_try_init(|| self.account()).await?)),
+                _ => json!(self.status()),
+            };
+            maps.synced(|_| ()).await;
+            maps.ensure(&Key::new(namespace, name), |map| {
+                set(&mut map.data, &["data", DOCUMENT], format!("{document:#}"))
+            })
+            .await?;
+            Ok(Some(INTERVAL))
+        };
+        tokio::select! {
+            never = maps.run(|_, _| ()) => Ok(never),
+            never = services.run(|_, _| ()), if self.keeps_api_service => Ok(never),
+            never = queue.run(3, work) => Ok(never),
+        }
+    }
+
+    /// Empty on a hub that is too old to say.
+    async fn account(&self) -> Result<String, CallError> {
+        match call(Api::all(self.hub.client.clone()).create(&PostParams::default(), &SelfSubjectReview::default()))
+            .await
+        {
+            Err(error) if error.is_transient() => Err(error),
+            review => Ok(review.ok().and_then(|review| review.status?.user_info?.username).unwrap_or_default()),
+        }
+    }
+
+    fn installation(&self, account: &str) -> Installation {
+        let mut installation = Installation { account: account.to_owned(), ..self.installation.clone() };
+        installation.proxy.trust = self.proxy.as_ref().and_then(|certificate| certificate.voucher());
+        if let Some(certificate) = &self.principal {
+            installation.principal.trust = certificate.voucher();
+        }
+        installation
+    }
+
+    /// Members and agents have their own objects, and the time would make every look a change.
+    fn status(&self) -> Overview {
+        let Overview { version, time, modules, expiries, .. } = self.admin.overview();
+        let expiries = expiries.into_iter().filter(|expiry| expiry.is_near(time)).take(MOST_EXPIRIES).collect();
+        Overview { version, modules, expiries, ..Overview::default() }
+    }
+
+    async fn keep_ca_bundle(&self, services: &Store) -> Result<Revisit, CallError> {
+        services.synced(|_| ()).await;
+        if let Some(voucher) = self.proxy.as_ref().and_then(|it| it.voucher()).filter(|voucher| !voucher.ca.is_empty())
+        {
+            let bundle = json!(ByteString(voucher.ca.into_bytes()));
+            services
+                .edit(&Key::new("", API_SERVICE), |service| {
+                    set(&mut service.data, &["spec", "caBundle"], bundle.clone())
+                })
+                .await?;
+        }
+        Ok(Some(INTERVAL))
+    }
+}
