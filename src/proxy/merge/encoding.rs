@@ -3,7 +3,7 @@
 use std::{io::Write, time::Duration};
 
 use bytes::{Buf, Bytes};
-use flate2::{Compression, Decompress, FlushDecompress, write::GzEncoder};
+use flate2::{Compression, Decompress, FlushDecompress, Status, write::GzEncoder};
 use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use http::{HeaderValue, header};
 use http_body_util::BodyExt;
@@ -73,10 +73,15 @@ impl Decoded {
         };
         let (taken, before) = (gzip.total_in(), buffer.len());
         buffer.reserve(BATCH);
-        (gzip.decompress_vec(&self.unread, buffer, FlushDecompress::None))
+        let status = (gzip.decompress_vec(&self.unread, buffer, FlushDecompress::None))
             .map_err(|_| ApiError::bad_gateway("its reply is not valid gzip"))?;
-        self.unread.advance((gzip.total_in() - taken) as usize);
-        Ok(buffer.len() > before || gzip.total_in() > taken)
+        let taken = (gzip.total_in() - taken) as usize;
+        self.unread.advance(taken);
+        // A body may be several gzip streams in a row.
+        if status == Status::StreamEnd {
+            *gzip = Decompress::new_gzip(15);
+        }
+        Ok(buffer.len() > before || taken > 0)
     }
 }
 
@@ -112,4 +117,22 @@ fn gzipped(chunks: impl Stream<Item = Result<Bytes, ApiError>> + Send + 'static)
         std::io::Result::Ok(Bytes::from(std::mem::take(encoder.get_mut())))
     });
     Body::from_stream(compressed.try_filter(|chunk| std::future::ready(!chunk.is_empty())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn gzip_streams_in_a_row_are_all_read() {
+        let mut body = Vec::new();
+        for part in ["one", "", "two"] {
+            let mut encoder = GzEncoder::new(&mut body, Compression::fast());
+            encoder.write_all(part.as_bytes()).and_then(|()| encoder.try_finish()).unwrap();
+        }
+        let response = http::Response::builder().header(header::CONTENT_ENCODING, "gzip").body(body.into()).unwrap();
+        let (mut decoded, mut buffer) = (Decoded::new(response), Vec::new());
+        while decoded.fill(&mut buffer, None).await.unwrap() {}
+        assert_eq!(buffer, b"onetwo");
+    }
 }
