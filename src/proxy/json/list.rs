@@ -140,7 +140,7 @@ impl ListParser {
                 None => return Err(Malformed("it is not a list")),
                 Some(key @ (b"items" | b"rows")) => {
                     let state = match json.peek()? {
-                        b'n' => json.value().map(|_| next_field)?,
+                        b'n' => json.parsed().map(|()| next_field)?,
                         _ => json.expect(b'[').map(|()| State::Items { is_first: true })?,
                     };
                     if std::mem::replace(&mut self.has_items_field, true) {
@@ -228,6 +228,11 @@ mod tests {
             assert!(matches!(read(input.as_bytes(), 3), Err(Malformed(_))), "{input}");
         }
         assert!(read(br#"{"rows":null}"#, 1).is_ok_and(|(rows, envelope)| rows.is_empty() && envelope.is_table));
+    }
+
+    #[test]
+    fn only_null_stands_for_no_items() {
+        assert_eq!(read(br#"{"items":nope}"#, 1).err(), Some(Malformed("a field has the wrong type")));
     }
 
     #[test]
