@@ -6,8 +6,10 @@ pub struct Query(Vec<(String, String)>);
 
 impl Query {
     pub fn parse(raw: &str) -> Self {
-        // Go drops any pair that has a bare semicolon.
-        let pairs = raw.split('&').filter(|pair| !pair.contains(';'));
+        // Go drops any pair that has a bare semicolon or a broken escape.
+        let is_escape =
+            |rest: &str| matches!(rest.as_bytes(), [a, b, ..] if a.is_ascii_hexdigit() && b.is_ascii_hexdigit());
+        let pairs = raw.split('&').filter(|pair| !pair.contains(';') && pair.split('%').skip(1).all(is_escape));
         Self(pairs.flat_map(|pair| form_urlencoded::parse(pair.as_bytes()).into_owned()).collect())
     }
 
@@ -22,7 +24,8 @@ impl Query {
 
     /// True if `key` is present with any value but `0` or `false`, even an empty one.
     pub fn flag(&self, key: &str) -> bool {
-        self.first(key).is_some_and(|value| value != "0" && !value.eq_ignore_ascii_case("false"))
+        // Go ignores case by Unicode's rules, which make `ſ` an `s`.
+        self.first(key).is_some_and(|value| value != "0" && value.to_uppercase() != "FALSE")
     }
 
     /// Replaces the values of `key`. An empty value removes it.
@@ -47,5 +50,22 @@ impl fmt::Display for Query {
             return Ok(());
         }
         write!(out, "?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(&self.0).finish())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pair_with_a_broken_escape_does_not_count() {
+        assert_eq!(Query::parse("a=%&b=%4&c%zz=1&d=%%41&e=%41").to_string(), "?e=A");
+        assert!(Query::parse("watch=%&watch=1").flag("watch"));
+        assert!(!Query::parse("watch=%&watch=0").flag("watch"));
+    }
+
+    #[test]
+    fn false_is_false_in_any_case() {
+        assert!(!Query::parse("watch=fAl%C5%BFe").flag("watch"));
     }
 }
