@@ -86,6 +86,10 @@ impl ApiRequest {
                 }
                 verb = Verb::Watch;
                 plural = segments.next()?;
+                // A path rebuilt from this resource would start with a verb, and mean another resource.
+                if let Some(plural @ ("watch" | "proxy")) = plural.as_deref() {
+                    return Err(ApiError::not_found(format!("no resource is called {plural}")));
+                }
             }
             resource = plural.map(|plural| segments.resource(group, version, plural)).transpose()?;
         }
@@ -268,13 +272,18 @@ mod tests {
         assert_eq!(read("TRACE", "/api"), Err(405));
     }
 
+    #[test]
+    fn a_legacy_verb_is_not_taken_for_a_resource() {
+        assert_eq!(read("GET", "/api/v1/watch/watch/secrets"), Err(404));
+        assert_eq!(read("GET", "/api/v1/watch/proxy/nodes"), Err(404));
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
 
         #[test]
         fn a_rebuilt_path_means_the_same(path in "/api(s/g)?/v1(/(namespaces|watch|status|proxy|%2[0-9eEF]|[a.@%?é]{0,3})){0,7}") {
             if let Ok(ApiRequest { resource: Some(resource), .. }) = ApiRequest::parse(&Method::GET, &path, "")
-                && !matches!(resource.plural.as_str(), "watch" | "proxy")
             {
                 let again = ApiRequest::parse(&Method::GET, &resource.path(), "").unwrap();
                 prop_assert_eq!(again.resource, Some(resource));
