@@ -2,6 +2,7 @@
 
 /// Starts every protobuf body in the Kubernetes API. An envelope follows, whose field 2 is the object.
 pub const MAGIC: &[u8] = b"k8s\0";
+const LARGEST_FIELD_NUMBER: u64 = (1 << 29) - 1;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("not a valid protobuf message")]
@@ -21,6 +22,10 @@ pub fn fields(mut message: &[u8]) -> Result<Vec<Field<'_>>, Malformed> {
     while !message.is_empty() {
         let start = message;
         let tag = take_varint(&mut message)?;
+        // Go cuts a larger number to 32 bits, and would see a field where we see another.
+        if !(1..=LARGEST_FIELD_NUMBER).contains(&(tag >> 3)) {
+            return Err(Malformed);
+        }
         let length = match tag & 7 {
             0 => take_varint(&mut message).map(|_| 0)?,
             1 => 8,
@@ -83,7 +88,8 @@ pub fn take_varint(input: &mut &[u8]) -> Result<u64, Malformed> {
         let byte = *input.split_off_first().ok_or(Malformed)?;
         value |= u64::from(byte & 0x7f) << shift;
         if byte < 0x80 {
-            return Ok(value);
+            // A tenth byte has room for one bit.
+            return if shift == 63 && byte > 1 { Err(Malformed) } else { Ok(value) };
         }
     }
     Err(Malformed)
@@ -106,6 +112,17 @@ mod tests {
         assert_eq!(longer, [0x08, 0x96, 0x01, 0x12, 7, 0x0a, 3, b'a', b'b', b'c', 0x10, 7]);
         assert_eq!(rewrite(&message, &[2, 1], &mut |_| None).unwrap(), [0x08, 0x96, 0x01, 0x12, 2, 0x10, 7]);
         assert_eq!(rewrite(&message[..8], &[2, 1], &mut |_| None), Err(Malformed));
+    }
+
+    #[test]
+    fn numbers_out_of_range_are_refused() {
+        for (number, is_valid) in [(0, false), ((1 << 29) - 1, true), (1 << 29, false), ((1 << 32) + 1, false)] {
+            let mut message = Vec::new();
+            put_field(&mut message, number, b"name");
+            assert_eq!(fields(&message).is_ok(), is_valid, "{number}");
+        }
+        let ending_in = |last| take_varint(&mut [&[0xff; 9][..], &[last]].concat().as_slice());
+        assert_eq!((ending_in(1), ending_in(2)), (Ok(u64::MAX), Err(Malformed)));
     }
 
     proptest! {
