@@ -32,7 +32,7 @@ impl Guest {
         let read = |guest: &Value| {
             let (kind, id) =
                 (guest["type"].as_str().filter(|kind| matches!(*kind, "qemu" | "lxc"))?, guest["vmid"].as_u64()?);
-            let host = utf8_percent_encode(guest["node"].as_str()?, HOST).to_string();
+            let host = utf8_percent_encode(guest["node"].as_str().filter(|host| is_segment(host))?, HOST).to_string();
             Some(Self {
                 title: format!("guest {id}"),
                 path: format!("/nodes/{host}/{kind}/{id}"),
@@ -62,6 +62,11 @@ impl Guest {
     }
 }
 
+/// Encoding is not enough: a server may decode a path before it splits it.
+fn is_segment(host: &str) -> bool {
+    !matches!(host, "" | "." | "..") && !host.contains('/')
+}
+
 pub fn reported_addresses(reply: &Value) -> impl Iterator<Item = IpAddr> {
     let entries = reply["result"]
         .as_array()
@@ -71,14 +76,32 @@ pub fn reported_addresses(reply: &Value) -> impl Iterator<Item = IpAddr> {
         .flatten();
     entries
         .filter_map(|entry| entry["ip-address"].as_str()?.parse::<IpAddr>().ok())
-        .filter(|address| !address.is_loopback())
+        .filter(|address| !address.to_canonical().is_loopback())
 }
 
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_hosts_name_cannot_change_the_shape_of_the_path() {
+        let path = |host| {
+            let listed = json!([{"name": "web", "status": "running", "type": "qemu", "vmid": 1, "node": host}]);
+            Guest::find(&listed, "web", "", "").ok().map(|guest| guest.path)
+        };
+        assert_eq!(path("pve-1").as_deref(), Some("/nodes/pve-1/qemu/1"));
+        assert_eq!(["", "..", "a/qemu/2"].map(path), [None, None, None]);
+    }
+
+    #[test]
+    fn loopback_does_not_count_in_any_notation() {
+        let entries = ["127.0.0.1", "::1", "::ffff:127.0.0.1", "10.0.0.5"].map(|it| json!({"ip-address": it}));
+        let reply = json!({"result": [{"ip-addresses": entries}]});
+        assert_eq!(Vec::from_iter(reported_addresses(&reply)), [IpAddr::from([10, 0, 0, 5])]);
+    }
 
     proptest! {
         #![proptest_config(crate::seeded())]
@@ -89,7 +112,7 @@ mod tests {
             index in 0..32, is_vm: bool, has_dhcp: bool,
         ) {
             let (own, other) = if is_vm { ("ipconfig", "net") } else { ("net", "ipconfig") };
-            let mut config = serde_json::json!({format!("{own}{index}"): settings.join(","), format!("{other}0"): "ip=10.0.0.7/24"});
+            let mut config = json!({format!("{own}{index}"): settings.join(","), format!("{other}0"): "ip=10.0.0.7/24"});
             config[format!("{own}{}", (index + 1) % 32)] = if has_dhcp { "ip=dhcp,ip6=auto" } else { "" }.into();
             let (mut addresses, is_complete) = Guest { title: String::new(), path: String::new(), is_vm }.static_addresses(&config);
             addresses.sort();
