@@ -15,6 +15,8 @@ use std::{collections::HashMap, convert::Infallible, sync::Arc};
 pub use config::Config;
 use kube::runtime::watcher;
 use parking_lot::Mutex;
+#[cfg(fuzzing)]
+pub use proxmox::{Guest, reported_addresses};
 use serde_json::json;
 
 use self::{

@@ -4,6 +4,8 @@
 
 #![cfg_attr(not(feature = "default"), allow(unused, reason = "the shared layers serve modules that this build lacks"))]
 
+// Without it, a fuzz build generates code for the parsers only.
+#[cfg(not(fuzzing))]
 pub mod cli;
 
 mod daemon;
@@ -52,6 +54,18 @@ mod listener;
 mod selector;
 mod setting;
 mod work;
+
+/// The parsers that `fuzz/` checks.
+#[cfg(fuzzing)]
+pub mod fuzzing {
+    pub use crate::{
+        api::CLUSTER_KEY,
+        argocd::{Event, websocket, wire},
+        csr_approver::{Guest, reported_addresses},
+        kube_http::*,
+        proxy::fuzzing::*,
+    };
+}
 
 /// Property tests are quick and repeat exactly.
 #[cfg(test)]

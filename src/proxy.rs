@@ -41,6 +41,11 @@ use crate::{
 /// The one named view of a local proxy.
 pub const QUALIFIED_VIEW: &str = "all-qualified";
 
+#[cfg(fuzzing)]
+pub mod fuzzing {
+    pub use super::{json::*, merge::fuzzing::*, route::*};
+}
+
 /// What all requests share.
 struct Proxy {
     gatekeeper: Gatekeeper,

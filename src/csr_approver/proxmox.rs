@@ -9,7 +9,10 @@ use futures::future::BoxFuture;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use self::{client::Client, guest::Guest};
+use self::client::Client;
+pub use self::guest::Guest;
+#[cfg(fuzzing)]
+pub use self::guest::reported_addresses;
 use super::{
     claim::{Claim, canonical},
     inventory::{Doubt, Inventory, Machine, for_cluster},

@@ -38,6 +38,11 @@ use crate::{
     members::Member,
 };
 
+#[cfg(fuzzing)]
+pub mod fuzzing {
+    pub use super::{paging::*, reader::*, version::*, watch::EventReader};
+}
+
 /// A request for a resource in a view.
 struct Merge {
     call: Arc<Call>,

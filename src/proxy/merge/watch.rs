@@ -12,6 +12,8 @@ mod websocket;
 use std::{collections::HashMap, future::pending, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+#[cfg(fuzzing)]
+pub use events::EventReader;
 use http::{Method, StatusCode};
 use tokio::{
     sync::mpsc,

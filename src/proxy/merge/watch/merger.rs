@@ -37,6 +37,11 @@ impl Item {
         Self { json, is_row }
     }
 
+    #[cfg(fuzzing)]
+    pub fn into_parts(self) -> (Vec<u8>, bool) {
+        (self.json, self.is_row)
+    }
+
     fn version(&self) -> Scan<String> {
         Cursor::new(&self.json).find_text(&["object", "metadata", "resourceVersion"][usize::from(!self.is_row)..])
     }
