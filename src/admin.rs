@@ -136,6 +136,8 @@ impl Admin {
     }
 
     fn metrics(&self) -> String {
+        let tasks = tokio::runtime::Handle::try_current().map_or(0, |runtime| runtime.metrics().num_alive_tasks());
+        metrics::gauge!("flagship_runtime_tasks").set(tasks as f64);
         self.collectors.iter().fold(self.recorder.render() + &series::render(), |text, collect| text + &collect())
     }
 

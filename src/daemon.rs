@@ -35,6 +35,7 @@ pub fn crds() -> anyhow::Result<String> {
 /// Runs the daemon until it is told to stop. An error means that it could not start.
 pub async fn serve(config: Config) -> anyhow::Result<()> {
     let signals = Signals::listen()?;
+    crate::listener::allow_many_descriptors();
     let hub = Hub::connect(&config.hub).await?;
     let (mut supervisor, registry, leadership) = (Supervisor::default(), Registry::default(), Leadership::default());
 

@@ -1,9 +1,14 @@
 //! A bound TCP port that outlives restarts of the task that serves it.
 
+mod lobby;
+mod rationed;
+
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use arc_swap::ArcSwapOption;
+pub use lobby::{Guest, Lobby};
+pub use rationed::Rationed;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -48,6 +53,15 @@ impl Listener {
                 }
             }
         }
+    }
+}
+
+/// Each member and each agent takes a descriptor, and the usual soft limit is 1,024.
+pub fn allow_many_descriptors() {
+    use rustix::process::{Resource::Nofile, Rlimit, getrlimit, setrlimit};
+    let Rlimit { maximum, .. } = getrlimit(Nofile);
+    if let Err(error) = setrlimit(Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::debug!(%error, "cannot raise the limit on descriptors");
     }
 }
 

@@ -13,6 +13,7 @@ mod handler;
 mod identity;
 mod json;
 mod merge;
+mod quota;
 mod route;
 mod server;
 mod streams;
@@ -28,6 +29,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use self::{
     access::{Gatekeeper, HubGate},
     merge::Handles,
+    quota::Quotas,
     views::Views,
 };
 use crate::{
@@ -52,6 +54,7 @@ struct Proxy {
     registry: Registry,
     views: Views,
     handles: Handles,
+    quotas: Quotas,
     config: Config,
     /// Connections and streams, which the drain waits for.
     tasks: TaskTracker,
@@ -65,6 +68,7 @@ impl Proxy {
             registry: registry.clone(),
             views,
             handles: Handles::default(),
+            quotas: Quotas::new(&config.limits),
             config: config.clone(),
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),

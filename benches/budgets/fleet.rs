@@ -31,6 +31,12 @@ pub fn flagship() -> &'static Path {
     Path::new(env!("CARGO_BIN_EXE_flagship"))
 }
 
+/// So that the Lease is free at once.
+pub async fn stop(daemon: Daemon) {
+    daemon.signal("TERM");
+    daemon.exited().await;
+}
+
 impl Fleet {
     pub async fn start(with_pods: bool) -> Self {
         assert!(
@@ -68,7 +74,9 @@ impl Fleet {
     }
 
     pub async fn daemon_with(&self, settings: &[String]) -> Daemon {
-        let daemon = Daemon::spawn(flagship(), &self.hub.with_token(&self.daemon_token), NAMESPACE, settings);
+        let more = std::env::var("FLAGSHIP_BENCH_SET").unwrap_or_default();
+        let settings: Vec<&str> = settings.iter().map(String::as_str).chain(more.split_whitespace()).collect();
+        let daemon = Daemon::spawn(flagship(), &self.hub.with_token(&self.daemon_token), NAMESPACE, &settings);
         daemon.ready().await;
         eprintln!("  flagship is process {}", daemon.id());
         daemon
@@ -95,7 +103,7 @@ async fn create_pods(member: &Cluster, index: usize) {
 }
 
 /// About 3.6 kB as the API server returns it, with its managed fields.
-fn pod(number: usize) -> Value {
+pub fn pod(number: usize) -> Value {
     let app = format!("service-{}", number % 50);
     let variables: Vec<Value> = (0..9).map(|index| json!({"name": format!("SETTING_{index}"), "value": format!("{:x}", (number + 1) * (index + 7) * 2_654_435_761)})).collect();
     json!({

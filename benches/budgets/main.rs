@@ -1,11 +1,12 @@
 //! The budgets, measured side by side with direct access and nginx in one run. Run it with `make bench`, or one part
-//! with `make bench ONLY=list` (or `memory`, `get`, `watch`, `tunnel`, `argocd`, `acr`, `csr`). `docs/performance.md` explains the method.
+//! with `make bench ONLY=list` (or `memory`, `get`, `watch`, `tunnel`, `argocd`, `acr`, `csr`, `scale`, `agents`). `docs/performance.md` explains the method.
 
 mod argocd;
 mod fleet;
 mod measure;
 mod reconcilers;
 mod report;
+mod scale;
 mod tunnel;
 
 use std::time::{Duration, Instant};
@@ -23,6 +24,11 @@ const LIST: &str = "/api/v1/pods";
 
 #[tokio::main]
 async fn main() {
+    let most = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
+    _ = (rustix::process::setrlimit(
+        rustix::process::Resource::Nofile,
+        rustix::process::Rlimit { current: most, maximum: most },
+    ));
     let only: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with("--")).collect();
     let wanted = |part: &str| only.is_empty() || only.iter().any(|name| name == part);
     let (fleet, mut report) =
@@ -53,6 +59,14 @@ async fn main() {
         reconcilers::certificates(&fleet, &mut report).await;
     }
     println!("\n{report}");
+    let mut growth = report::Growth::default();
+    if wanted("scale") {
+        scale::members(&fleet, &mut growth).await;
+    }
+    if wanted("agents") {
+        scale::agents(&fleet, &mut growth).await;
+    }
+    println!("\n{growth}");
     drop(fleet);
     testbed::clean_up();
 }

@@ -5,25 +5,20 @@ use std::time::{Duration, Instant};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 use testbed::{
-    Daemon, Events,
+    Events,
     azure::{Azure, binding},
     proxmox::{Proxmox, REQUESTS, as_node, signing_request},
 };
 
 use crate::{
     argocd::{WRITERS, send, watch_from_now},
-    fleet::Fleet,
+    fleet::{Fleet, stop},
     measure::resident_memory,
     report::Report,
 };
 
 const BINDINGS: usize = 1000;
 const NODES: usize = 500;
-
-async fn stop(daemon: Daemon) {
-    daemon.signal("TERM");
-    daemon.exited().await;
-}
 
 /// Resident memory in MiB, once the daemon leads and has settled.
 pub async fn with_every_module(fleet: &Fleet) -> f64 {

@@ -73,16 +73,54 @@ impl Report {
     }
 }
 
+fn table<const N: usize>(out: &mut fmt::Formatter<'_>, header: [&str; N], rows: &[[String; N]]) -> fmt::Result {
+    let header = header.map(String::from);
+    let width = |column: usize| rows.iter().chain([&header]).map(|row| row[column].chars().count()).max().unwrap();
+    let rule = std::array::from_fn(|column| "-".repeat(width(column)));
+    for row in [&header, &rule].into_iter().chain(rows).filter(|_| !rows.is_empty()) {
+        row.iter().enumerate().try_for_each(|(column, cell)| write!(out, "| {cell:0$} ", width(column)))?;
+        writeln!(out, "|")?;
+    }
+    Ok(())
+}
+
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let header = ["Work", "Direct", "nginx", "flagship", "Compared", "Budget"].map(String::from);
-        let width =
-            |column: usize| self.0.iter().chain([&header]).map(|row| row[column].chars().count()).max().unwrap();
-        let rule = std::array::from_fn(|column| "-".repeat(width(column)));
-        for row in [&header, &rule].into_iter().chain(&self.0) {
-            row.iter().enumerate().try_for_each(|(column, cell)| write!(out, "| {cell:0$} ", width(column)))?;
-            writeln!(out, "|")?;
-        }
-        Ok(())
+        table(out, ["Work", "Direct", "nginx", "flagship", "Compared", "Budget"], &self.0)
+    }
+}
+
+pub enum Budget {
+    AtMost(f64),
+    AtLeast(f64),
+    Unset,
+}
+
+/// Each figure at a tenth of the size, and then at the whole.
+#[derive(Default)]
+pub struct Growth(Vec<[String; 4]>);
+
+impl Growth {
+    pub fn add(&mut self, load: &str, unit: &str, value: f64, budget: Budget) {
+        let with_unit =
+            |number: String| format!("{number}{}{unit}", if unit.starts_with(char::is_alphabetic) { " " } else { "" });
+        let shown =
+            with_unit(if value >= 20.0 || value == 0.0 { format!("{value:.0}") } else { format!("{value:.2}") });
+        eprintln!("  {load}: {shown}");
+        let Some(row) = self.0.iter_mut().find(|row| row[0] == load) else {
+            return self.0.push([load.into(), shown, String::new(), String::new()]);
+        };
+        row[2] = shown;
+        row[3] = match budget {
+            Budget::AtMost(limit) => verdict(with_unit(limit.to_string()), value <= limit),
+            Budget::AtLeast(limit) => verdict(with_unit(limit.to_string()), value >= limit).replace('≤', "≥"),
+            Budget::Unset => String::new(),
+        };
+    }
+}
+
+impl fmt::Display for Growth {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        table(out, ["Simulated load", "A tenth", "Whole", "Budget"], &self.0)
     }
 }

@@ -53,7 +53,7 @@ spec:
             limits: {memory: 512Mi}
       volumes:
         - name: config
-          configMap: {name: flagship}
+          configMap: {name: flagship-config}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -2,6 +2,7 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [crds.yaml, rbac.yaml, roles.yaml, deployment.yaml, service.yaml]
 configMapGenerator:
-  - name: flagship
+  # Not `flagship`: kustomize would rename that in the roles' resourceNames too.
+  - name: flagship-config
     namespace: flagship-system
     files: [hub.yaml]

@@ -33,6 +33,10 @@ const NEXT_KEY: &str = "next.key";
 const BUNDLE: &str = "ca.crt";
 /// The member and the enrolment id, with a dot between them.
 const ENROLMENT: &str = "enrolment";
+/// Another enrolment and the key for it, which replace the above only once the hub has accepted them.
+const NEW_ENROLMENT: &str = "new.enrolment";
+const NEW_KEY: &str = "new.key";
+const RETRY: Duration = Duration::from_mins(10);
 
 pub struct Identity {
     secrets: Store,
@@ -43,6 +47,8 @@ pub struct Identity {
     is_outdated: Mutex<bool>,
     /// When this process may next renew on a schedule, however wrong its clock.
     not_before: Mutex<Instant>,
+    /// When renewing, having failed, is worth another link.
+    retry_at: Mutex<Instant>,
 }
 
 fn text(secret: &Object, key: &str) -> String {
@@ -60,6 +66,40 @@ fn due(pair: &CertifiedKey) -> Option<(Timestamp, Duration)> {
     Some((issued.checked_add(third).ok()?, third))
 }
 
+fn new_key() -> Result<String, String> {
+    Ok(tls::new_key().map_err(|error| error.to_string())?.serialize_pem())
+}
+
+/// A certificate for the first of `keys` that the hub takes, and that key.
+async fn certify<'k>(
+    config: &Config,
+    credentials: &Credentials,
+    enrolment: &str,
+    token: &Result<EnrolmentToken, String>,
+    keys: &'k [String],
+) -> Result<(String, &'k str), String> {
+    let Some((member, id)) = enrolment.split_once('.') else {
+        return Err(token.as_ref().err().cloned().unwrap_or_default());
+    };
+    let mut hub = EnrolmentClient::with_origin(credentials.channel(config).await?, credentials.url.clone());
+    let mut problem = String::new();
+    for pem in keys {
+        let Ok(key) = KeyPair::from_pem(pem) else { continue };
+        let request = CertifyRequest {
+            member: member.to_owned(),
+            enrolment_id: id.to_owned(),
+            secret: token.as_ref().map(|token| token.secret.clone()).unwrap_or_default(),
+            public_key: key.subject_public_key_info().into(),
+        };
+        match hub.certify(request).await {
+            Ok(reply) => return Ok((reply.into_inner().certificate, pem)),
+            Err(status) if status.code() == Code::Unauthenticated => problem = status.message().to_owned(),
+            Err(status) => return Err(status.message().to_owned()),
+        }
+    }
+    Err(problem)
+}
+
 impl Identity {
     pub fn new(config: &Config, client: &kube::Client) -> Option<Self> {
         let enrolment = &config.auth.enrolment;
@@ -69,6 +109,7 @@ impl Identity {
             held: Mutex::default(),
             is_outdated: Mutex::default(),
             not_before: Mutex::new(Instant::now()),
+            retry_at: Mutex::new(Instant::now()),
         })
     }
 
@@ -93,26 +134,34 @@ impl Identity {
     /// Gives `credentials` a certificate and the hub's bundle, after enrolling or renewing if that is due.
     pub async fn complete(&self, config: &Config, credentials: &mut Credentials) -> Result<(), String> {
         let token = config.auth.enrolment.read_token();
+        let wanted = token.as_ref().ok().map(|token| format!("{}.{}", token.member, token.id));
+        let is_other = |secret: &Object| wanted.clone().filter(|wanted| *wanted != text(secret, ENROLMENT));
         let start = |secret: &mut Object| {
-            let wanted = token.as_ref().ok().map(|token| format!("{}.{}", token.member, token.id));
-            // A token of another enrolment may be from another hub.
-            if let Some(wanted) = wanted.filter(|wanted| *wanted != text(secret, ENROLMENT)) {
+            if let Some(wanted) = is_other(secret).filter(|_| pair_in(secret).is_none()) {
                 set(&mut secret.data, &["data"], Value::Null);
                 secret.set_secret(ENROLMENT, wanted);
             }
         };
         let read = self.change(start).await;
         let mut secret = read.or_else(|problem| self.held.lock().clone().ok_or(problem))?;
+        // The token may be for another hub, so this is tried with nothing of the old identity. It may also be stale.
+        if let Some(wanted) = is_other(&secret) {
+            match self.switch(config, credentials, &wanted, &token).await {
+                Ok(switched) => secret = switched,
+                Err(problem) => tracing::warn!(problem, "cannot enrol with the token; keeping the earlier identity"),
+            }
+        }
         credentials.adopt(&secret);
         if self.renewal(&secret) <= Instant::now() {
             let is_usable =
                 |pair: &Arc<CertifiedKey>| tls::expiry(&pair.cert[0]).is_some_and(|at| at > Timestamp::now());
-            match self.renew(config, credentials, &secret, token).await {
+            match self.renew(config, credentials, &secret, &token).await {
                 Ok(renewed) => secret = renewed,
                 Err(problem) if pair_in(&secret).as_ref().is_some_and(is_usable) => {
                     tracing::warn!(problem, "cannot renew the certificate");
                     *self.is_outdated.lock() = false;
-                    *self.not_before.lock() = Instant::now() + Duration::from_mins(10);
+                    *self.not_before.lock() = Instant::now() + RETRY;
+                    *self.retry_at.lock() = Instant::now() + RETRY;
                 }
                 Err(problem) => return Err(problem),
             }
@@ -126,43 +175,55 @@ impl Identity {
         config: &Config,
         credentials: &Credentials,
         secret: &Object,
-        token: Result<EnrolmentToken, String>,
+        token: &Result<EnrolmentToken, String>,
     ) -> Result<Arc<Object>, String> {
-        let enrolment = text(secret, ENROLMENT);
-        let Some((member, id)) = enrolment.split_once('.') else { return Err(token.err().unwrap_or_default()) };
-        let fresh = tls::new_key().map_err(|error| error.to_string())?.serialize_pem();
+        let (enrolment, fresh) = (text(secret, ENROLMENT), new_key()?);
         let add_key = |secret: &mut Object| {
             if KeyPair::from_pem(&text(secret, NEXT_KEY)).is_err() {
                 secret.set_secret(NEXT_KEY, &fresh);
             }
         };
-        let (secret, mut problem) = (self.change(add_key).await?, String::new());
-        let channel = credentials.channel(config).await?;
-        let mut hub = EnrolmentClient::with_origin(channel, credentials.url.clone());
+        let secret = self.change(add_key).await?;
         // Without a current certificate, only the key on the hub's record is taken, which may be either.
-        for name in [NEXT_KEY, KEY] {
-            let Ok(key) = KeyPair::from_pem(&text(&secret, name)) else { continue };
-            let request = CertifyRequest {
-                member: member.to_owned(),
-                enrolment_id: id.to_owned(),
-                secret: token.as_ref().map(|token| token.secret.clone()).unwrap_or_default(),
-                public_key: key.subject_public_key_info().into(),
-            };
-            match hub.certify(request).await {
-                Ok(reply) => return self.store(&reply.into_inner().certificate, &key.serialize_pem()).await,
-                Err(status) if status.code() == Code::Unauthenticated => problem = status.message().to_owned(),
-                Err(status) => return Err(status.message().to_owned()),
-            }
-        }
-        Err(problem)
+        let keys = [NEXT_KEY, KEY].map(|name| text(&secret, name));
+        let (certificate, key) = certify(config, credentials, &enrolment, token, &keys).await?;
+        self.store(&certificate, key, |secret| set(&mut secret.data, &["data", NEXT_KEY], Value::Null)).await
     }
 
-    async fn store(&self, certificate: &str, key: &str) -> Result<Arc<Object>, String> {
+    async fn switch(
+        &self,
+        config: &Config,
+        credentials: &Credentials,
+        enrolment: &str,
+        token: &Result<EnrolmentToken, String>,
+    ) -> Result<Arc<Object>, String> {
+        let fresh = new_key()?;
+        let add_key = |secret: &mut Object| {
+            if text(secret, NEW_ENROLMENT) != enrolment {
+                secret.set_secret(NEW_ENROLMENT, enrolment);
+                secret.set_secret(NEW_KEY, &fresh);
+            }
+        };
+        let keys = [text(&*self.change(add_key).await?, NEW_KEY)];
+        let (certificate, key) = certify(config, credentials, enrolment, token, &keys).await?;
+        let forget = |secret: &mut Object| {
+            set(&mut secret.data, &["data"], Value::Null);
+            secret.set_secret(ENROLMENT, enrolment);
+        };
+        self.store(&certificate, key, forget).await
+    }
+
+    async fn store(
+        &self,
+        certificate: &str,
+        key: &str,
+        tidy: impl Fn(&mut Object) + Sync,
+    ) -> Result<Arc<Object>, String> {
         let pair = tls::key_pair(certificate.as_bytes(), key.as_bytes()).map_err(|error| error.to_string())?;
         let fill = |secret: &mut Object| {
+            tidy(secret);
             secret.set_secret(CERTIFICATE, certificate);
             secret.set_secret(KEY, key);
-            set(&mut secret.data, &["data", NEXT_KEY], Value::Null);
         };
         let secret = self.change(fill).await?;
         tracing::info!(expires = ?tls::expiry(&pair.cert[0]), "received a certificate");
@@ -196,12 +257,16 @@ impl Identity {
         let mut changes = hub.follow(request).await.map_err(describe)?.into_inner();
         while let Some(Authorities { serving_bundle, agent_issuer }) = changes.message().await.map_err(describe)? {
             let has_bundle = tls::certificates(serving_bundle.as_bytes()).is_ok();
-            let keep =
-                |secret: &mut Object| has_bundle.then(|| secret.set_secret(BUNDLE, &serving_bundle)).unwrap_or(());
+            let keep = |secret: &mut Object| {
+                if has_bundle {
+                    secret.set_secret(BUNDLE, &serving_bundle);
+                }
+            };
             let held = pair_in(&*self.change(keep).await?).zip(ClientCa::from_pem(agent_issuer.as_bytes()).ok());
             if held.is_some_and(|(pair, issuer)| issuer.verify(&pair.cert).is_none()) {
-                // If renewing fails, this must not turn into a loop of new links.
-                sleep_until(started + Duration::from_secs(2)).await;
+                // This must not turn into a loop of new links.
+                let retry_at = *self.retry_at.lock();
+                sleep_until(retry_at.max(started + Duration::from_secs(2))).await;
                 return Ok(());
             }
         }

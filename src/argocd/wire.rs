@@ -24,7 +24,7 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 pub const LARGEST_MESSAGE: usize = 200 << 20;
 /// Also the most that an event can find ahead of it from a busy tunnel.
 pub const STREAM_WINDOW: u32 = 2 << 20;
-/// Room for the events and the tunnel, however many logs and terminals go unread.
+/// Room for the events and the tunnel, beside as many unread logs and terminals as an agent may have.
 pub const CONNECTION_WINDOW: u32 = STREAM_WINDOW * 128;
 pub const LARGEST_FRAME: u32 = 256 << 10;
 

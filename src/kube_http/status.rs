@@ -47,6 +47,11 @@ impl ApiError {
         timeout: GATEWAY_TIMEOUT "Timeout",
     }
 
+    /// A 429 that clients try again after a second.
+    pub fn busy(message: impl Into<String>) -> Self {
+        Self::too_many_requests(message).with_details(json!({"retryAfterSeconds": 1}))
+    }
+
     pub fn with_details(self, details: Value) -> Self {
         Self { details: Some(Box::new(details)), ..self }
     }

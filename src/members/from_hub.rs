@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, convert::Infallible, sync::Arc};
 
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{Api, ResourceExt, runtime::watcher};
-use tokio::task::JoinSet;
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep},
+};
 
 use super::{
     Config, Failure, Fleet, Health, Link, Member, Registry, Transport,
@@ -83,6 +86,7 @@ impl HubSource {
         let (mut routes, mut monitors) = (BTreeMap::new(), JoinSet::new());
         let mut duplicates = Duplicates::new(&self.registry);
         loop {
+            let started = Instant::now();
             {
                 let (clusters, secrets) = (clusters.borrow_and_update(), secrets.borrow_and_update());
                 let waiting_for = clusters.waiting_for.clone().or_else(|| secrets.waiting_for.clone());
@@ -92,6 +96,8 @@ impl HubSource {
                 }
                 gate.set(waiting_for);
             }
+            // A rebuild takes time in step with the fleet's size, so a large fleet's bursts are taken together.
+            sleep(started.elapsed() * 4).await;
             tokio::select! {
                 changed = clusters.changed() => changed?,
                 changed = secrets.changed() => changed?,

@@ -30,7 +30,13 @@ pub struct Connection {
     sender: SendRequest<Bytes>,
     open_streams: AtomicUsize,
     most_streams: usize,
-    is_closed: Arc<AtomicBool>,
+    pulse: Arc<Pulse>,
+}
+
+#[derive(Default)]
+struct Pulse {
+    is_closed: AtomicBool,
+    has_delivered: AtomicBool,
 }
 
 /// One of a connection's streams, reserved until it is dropped.
@@ -53,21 +59,21 @@ impl Connection {
             ended = &mut connection => return Err(ended.err().unwrap_or(Reason::NO_ERROR.into())),
             pong = pings.ping(Ping::opaque()) => pong?,
         };
-        let is_closed = Arc::new(AtomicBool::new(false));
-        let (closed, interval, limit) = (is_closed.clone(), config.probe_interval, config.probe_timeout);
+        let pulse = Arc::new(Pulse::default());
+        let (watched, interval, limit) = (pulse.clone(), config.probe_interval, config.probe_timeout);
         // Ends by itself once the last handle to the connection is gone.
         tokio::spawn(async move {
             tokio::select! {
                 _ = &mut connection => {}
-                () = until_silent(pings, interval, limit) => {}
+                () = until_silent(pings, &watched.has_delivered, interval, limit) => {}
             }
-            closed.store(true, Relaxed);
+            watched.is_closed.store(true, Relaxed);
         });
-        Ok(Arc::new(Self { sender, open_streams: AtomicUsize::new(0), most_streams: most_streams as usize, is_closed }))
+        Ok(Arc::new(Self { sender, open_streams: AtomicUsize::new(0), most_streams: most_streams as usize, pulse }))
     }
 
     pub fn is_closed(&self) -> bool {
-        self.is_closed.load(Relaxed)
+        self.pulse.is_closed.load(Relaxed)
     }
 
     pub fn is_idle(&self) -> bool {
@@ -81,14 +87,20 @@ impl Connection {
     }
 }
 
-async fn until_silent(mut pings: PingPong, interval: Duration, limit: Duration) {
+async fn until_silent(mut pings: PingPong, has_delivered: &AtomicBool, interval: Duration, limit: Duration) {
     loop {
         sleep(interval).await;
-        match timeout(limit, pings.ping(Ping::opaque())).await {
-            Ok(Ok(_)) => {}
-            // The connection is closing by itself; let it deliver what it has.
-            Ok(Err(_)) => return sleep(limit).await,
-            Err(_) => return,
+        has_delivered.store(false, Relaxed);
+        let mut pong = std::pin::pin!(pings.ping(Ping::opaque()));
+        loop {
+            match timeout(limit, &mut pong).await {
+                Ok(Ok(_)) => break,
+                // The connection is closing by itself; let it deliver what it has.
+                Ok(Err(_)) => return sleep(limit).await,
+                // On a slow line, the pong waits behind replies that are still arriving.
+                Err(_) if has_delivered.swap(false, Relaxed) => {}
+                Err(_) => return,
+            }
         }
     }
 }
@@ -106,7 +118,7 @@ impl Slot {
         let (reply, stream) = match self.0.sender.clone().send_request(http::Request::from_parts(head, ()), !has_body) {
             Ok(sent) => sent,
             Err(error) => {
-                self.0.is_closed.store(true, Relaxed);
+                self.0.pulse.is_closed.store(true, Relaxed);
                 return Err(SendError::Unsent(error, body));
             }
         };
@@ -114,7 +126,7 @@ impl Slot {
             tokio::spawn(upload(body, stream));
         }
         let response = reply.await.map_err(SendError::Failed)?;
-        Ok(response.map(|stream| Body::new(Download { stream, _slot: self })))
+        Ok(response.map(|stream| Body::new(Download { stream, slot: self })))
     }
 }
 
@@ -152,7 +164,7 @@ async fn upload(mut body: Body, mut stream: SendStream<Bytes>) -> Result<(), h2:
 
 struct Download {
     stream: RecvStream,
-    _slot: Slot,
+    slot: Slot,
 }
 
 impl hyper::body::Body for Download {
@@ -163,6 +175,7 @@ impl hyper::body::Body for Download {
         let data = ready!(self.stream.poll_data(cx));
         Poll::Ready(data.map(|data| {
             let data = data?;
+            self.slot.0.pulse.has_delivered.store(true, Relaxed);
             self.stream.flow_control().release_capacity(data.len())?;
             Ok(Frame::data(data))
         }))

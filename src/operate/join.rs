@@ -2,12 +2,14 @@
 
 mod agent;
 mod credential;
+mod rights;
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use futures::{StreamExt, stream};
 use kube::{ResourceExt, config::Kubeconfig};
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
@@ -17,12 +19,11 @@ pub use credential::secret_name;
 pub use super::manifests::Module;
 use super::{
     Connection, Hub, Progress, Readiness,
-    manifests::{self, AGENT_ACCOUNT, DIRECT_ACCOUNT, JOINED_AS, NAMESPACE, RIGHTS, Rights},
+    manifests::{self, AGENT_ACCOUNT, DIRECT_ACCOUNT, JOINED_AS, Rights},
 };
 use crate::{
-    api::{AgentMode, JOINED, installation::Installation, is_dns_label, name_on_member},
+    api::{AgentMode, JOINED, installation::Installation, is_dns_label},
     members::member_names,
-    setting::Labels,
     store::{Key, Object, ObjectExt, set},
 };
 
@@ -73,6 +74,8 @@ struct Join<'a> {
     installation: Option<&'a Installation>,
     /// The hub's MemberClusters, as they were at the start.
     known: &'a [Object],
+    /// The names that this run has given, by the cluster's UID.
+    claimed: &'a Mutex<BTreeMap<String, String>>,
     name: String,
     member: Option<Connection>,
     progress: Progress<'a>,
@@ -83,6 +86,7 @@ pub async fn run(hub: &Hub, options: &Options, progress: Progress<'_>) -> anyhow
     let kubeconfig = hub.member_kubeconfig(options.member_kubeconfig.as_ref())?;
     let targets = targets(&kubeconfig, options)?;
     let (known, installation) = (hub.list("MemberCluster", "").await?, hub.installation().await?);
+    let claimed = Mutex::default();
     let one = async |(name, context): (String, Option<String>)| {
         let outcome = Outcome { name: name.clone(), ..Outcome::default() };
         let mut join = Join {
@@ -90,6 +94,7 @@ pub async fn run(hub: &Hub, options: &Options, progress: Progress<'_>) -> anyhow
             options,
             installation: installation.as_ref(),
             known: &known,
+            claimed: &claimed,
             name,
             member: None,
             progress,
@@ -168,6 +173,14 @@ impl Join<'_> {
     async fn check_identity(&self) -> anyhow::Result<()> {
         let is_gardeners = self.existing().is_some_and(|member| member.label("flagship.dev/shoot").is_some());
         ensure!(!is_gardeners, "the gardener module keeps that member");
+        let is_tunnelled = |member: &Object| {
+            member.data["spec"]["agent"].get("enrolment").is_some() && member.data["spec"].get("secretRef").is_none()
+        };
+        ensure!(
+            self.options.agent.is_some() || !self.existing().is_some_and(is_tunnelled),
+            "it is joined through an agent; add --agent, or run `flagship leave {}` first",
+            self.name
+        );
         let Some(member) = &self.member else { return Ok(()) };
         let uid = member.cluster_uid().await?;
         let is_it = |known: &Object| known.text("/status/cluster/uid") == uid;
@@ -181,88 +194,9 @@ impl Join<'_> {
         {
             bail!("that cluster is already the member {}", twin.name_any());
         }
+        let first = self.claimed.lock().entry(uid).or_insert_with(|| self.name.clone()).clone();
+        ensure!(first == self.name, "that cluster is already the member {first}");
         Ok(())
-    }
-
-    async fn rights(&self, account: &str) -> anyhow::Result<Rights> {
-        let mut earlier: Option<Rights> = None;
-        if let Some(member) = &self.member {
-            let held = member.store("v1", "ServiceAccount").fetch(&Key::new(NAMESPACE, account)).await?;
-            earlier = held.and_then(|account| serde_json::from_str(account.annotation(RIGHTS)?).ok());
-        }
-        let (options, reserved) = (self.options, self.installation.map_or(&[][..], |it| &it.reserved_prefixes));
-        let seen = |names: &[String], kind: &str| {
-            let mapped =
-                |name: &String| self.existing()?.data["spec"]["identity"][kind][name].as_str().map(str::to_owned);
-            names
-                .iter()
-                .map(|name| mapped(name).unwrap_or_else(|| name_on_member(name, reserved).into_owned()))
-                .collect()
-        };
-        let mut rights = earlier.clone().unwrap_or_default();
-        rights.modules.extend(&options.modules);
-        if rights.modules.contains(&Module::LiveView) {
-            rights.modules.insert(Module::Argocd);
-        }
-        if !options.users.is_empty() {
-            (rights.users, rights.groups) = (seen(&options.users, "users"), seen(&options.groups, "groups"));
-        }
-        match &options.admin_groups {
-            Some(groups) => rights.admin_groups = seen(groups, "groups"),
-            None if earlier.is_none() => rights.admin_groups = seen(&self.hub_admin_groups().await, "groups"),
-            None => {}
-        }
-        Ok(rights)
-    }
-
-    /// Those that are bound to cluster-admin there.
-    async fn hub_admin_groups(&self) -> Vec<String> {
-        let bindings =
-            self.hub.connection.store("rbac.authorization.k8s.io/v1", "ClusterRoleBinding").search("", "").await;
-        let bindings = bindings.unwrap_or_default();
-        let subjects = bindings
-            .iter()
-            .filter(|it| it.text("/roleRef/name") == "cluster-admin")
-            .flat_map(|it| it.list("/subjects"));
-        let groups = subjects.filter(|it| it["kind"] == "Group").filter_map(|it| it["name"].as_str());
-        // A hub that is a member too has bound such groups itself.
-        let own = groups
-            .filter(|name| !name.starts_with("hub:") && *name != "system:authenticated")
-            .chain(["system:masters"]);
-        own.map(str::to_owned).collect::<std::collections::BTreeSet<_>>().into_iter().collect()
-    }
-
-    fn warn_about(&mut self, rights: &Rights) {
-        let mut warnings = Vec::new();
-        if rights.users.is_empty() {
-            warnings.push(
-                "the hub may impersonate anybody on it, which is root there; --impersonate-user narrows that"
-                    .to_owned(),
-            );
-        }
-        if !rights.admin_groups.is_empty() {
-            self.say(&format!("cluster-admin there goes to the groups {}", rights.admin_groups.join(", ")));
-        }
-        match self.installation {
-            None => warnings.push(format!(
-                "no daemon has run in the namespace {}, so nothing will renew its credential yet",
-                self.hub.namespace
-            )),
-            Some(installation) => {
-                if self.options.agent.is_none() && !installation.has("token_requestor") {
-                    warnings.push("nothing will renew its credential, which lasts 30 days at most; enable token_requestor on the hub".to_owned());
-                }
-                let mut labels = self.existing().map(|it| it.labels().clone()).unwrap_or_default();
-                labels.extend(self.options.labels.clone());
-                if Labels::try_from(installation.selector.clone()).is_ok_and(|selector| !selector.matches(&labels)) {
-                    warnings.push(format!(
-                        "the daemon serves only members with the labels {}; add them with --label",
-                        installation.selector
-                    ));
-                }
-            }
-        }
-        self.outcome.warnings.extend(warnings);
     }
 
     /// Applies objects to the member, or keeps them for the user if there is no way to it or this is a dry run.

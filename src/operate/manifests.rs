@@ -16,7 +16,7 @@ pub const DIRECT_ACCOUNT: &str = "flagship-hub";
 pub const AGENT_ACCOUNT: &str = "flagship-agent";
 /// On all that `join` makes on a member. The value is the member's name.
 pub const JOINED_AS: &str = "flagship.dev/joined-as";
-/// On the account: its [`Rights`], so that repeating `join` without its flags never widens them.
+/// On the account, and on an agent's MemberCluster: the [`Rights`], so that repeating `join` without its flags never widens them.
 pub const RIGHTS: &str = "flagship.dev/rights";
 pub const AGENT_DEPLOYMENT: &str = shipped!("agent/base/deployment.yaml");
 

@@ -17,7 +17,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::{
-    sync::{mpsc, watch},
+    sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch},
     time::timeout,
 };
 use tokio_util::sync::CancellationToken;
@@ -27,7 +27,7 @@ use crate::{
     api::AgentMode,
     argocd::{
         Link, Refusal,
-        live::{Counts, Message},
+        live::{Counts, Message, RedisReply, ResourceReply},
     },
     kube_http::{ApiError, ApiRequest, Request, Response},
     listener::Listener,
@@ -38,6 +38,8 @@ use crate::{
 
 /// Requests, logs, terminals and subscriptions that one agent may have open.
 const MOST_OPEN: usize = 1024;
+/// Of those, logs and terminals. Each is a call of its own, whose window comes out of the link's.
+const MOST_STREAMS: usize = 64;
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
 pub async fn spawn(principal: &Arc<Principal>, supervisor: &mut Supervisor) -> anyhow::Result<()> {
@@ -65,7 +67,8 @@ pub async fn spawn(principal: &Arc<Principal>, supervisor: &mut Supervisor) -> a
 }
 
 enum Answer {
-    Event(Message),
+    Resource(ResourceReply),
+    Redis(RedisReply),
     Logs(logs::Delivery),
     Terminal(terminal::Line),
 }
@@ -77,6 +80,7 @@ pub struct LiveView {
     closed: CancellationToken,
     /// By uuid.
     asked: Arc<Mutex<HashMap<String, mpsc::Sender<Answer>>>>,
+    streams: Arc<Semaphore>,
     counts: watch::Sender<Counts>,
 }
 
@@ -85,6 +89,7 @@ struct Question {
     view: LiveView,
     uuid: String,
     answers: mpsc::Receiver<Answer>,
+    stream: Option<OwnedSemaphorePermit>,
 }
 
 impl Drop for Question {
@@ -122,6 +127,7 @@ impl LiveView {
             mode,
             closed: closed.clone(),
             asked: Arc::default(),
+            streams: Arc::new(Semaphore::new(MOST_STREAMS)),
             counts: Default::default(),
         })
     }
@@ -130,10 +136,17 @@ impl LiveView {
         let uuid = tls::random_id().map_err(|error| ApiError::unavailable(error.to_string()))?;
         let ((sender, answers), mut asked) = (mpsc::channel(2), self.asked.lock());
         if asked.len() >= MOST_OPEN {
-            return Err(ApiError::too_many_requests(format!("the agent has {MOST_OPEN} requests open already")));
+            return Err(ApiError::busy(format!("the agent has {MOST_OPEN} requests open already")));
         }
         asked.insert(uuid.clone(), sender);
-        Ok(Question { view: self.clone(), uuid, answers })
+        Ok(Question { view: self.clone(), uuid, answers, stream: None })
+    }
+
+    fn question_for_a_stream(&self) -> Result<Question, ApiError> {
+        let full = |_| ApiError::busy(format!("the agent has {MOST_STREAMS} logs and terminals open already"));
+        let mut question = self.question()?;
+        question.stream = Some(self.streams.clone().try_acquire_owned().map_err(full)?);
+        Ok(question)
     }
 
     /// Returns whether anybody is waiting for it.
@@ -142,13 +155,13 @@ impl LiveView {
     }
 
     pub fn note(&self, message: Message) -> Result<(), Refusal> {
-        match &message {
+        match message {
             Message::Counts(counts) => {
-                _ = self.counts.send_if_modified(|held| std::mem::replace(held, *counts) != *counts)
+                _ = self.counts.send_if_modified(|held| std::mem::replace(held, counts) != counts)
             }
             // Pushes go on for a while after a subscription has ended, and one that is unread stands for any number.
-            Message::RedisReply(reply) => _ = self.answer(&reply.connection_uuid.clone(), Answer::Event(message)),
-            Message::ResourceReply(reply) => _ = self.answer(&reply.uuid.clone(), Answer::Event(message)),
+            Message::RedisReply(reply) => _ = self.answer(&reply.connection_uuid, Answer::Redis(reply.body)),
+            Message::ResourceReply(reply) => _ = self.answer(&reply.uuid.clone(), Answer::Resource(reply)),
             _ => return Err(Refusal::Forbidden),
         }
         Ok(())

@@ -4,6 +4,7 @@ use std::{convert::Infallible, net::SocketAddr, pin::pin, sync::Arc, time::Durat
 
 use futures::FutureExt;
 use http::{Request, Response, header};
+use http_body_util::BodyExt;
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
@@ -23,13 +24,15 @@ use super::{
 use crate::{
     argocd::wire::{CONNECTION_WINDOW, LARGEST_FRAME, STREAM_WINDOW},
     errors::BoxError,
-    listener::Listener,
+    listener::{Guest, Listener, Lobby},
 };
 
 /// For the handshake, and then for the first byte of HTTP.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 /// A session's last words get this long to leave. Health watches would otherwise hold the drain up to its deadline.
 const FAREWELL: Duration = Duration::from_secs(1);
+/// Connections without a token, and their calls. Room for a large fleet that connects all at once.
+const MOST_UNPROVEN: usize = 4096;
 const OPEN_TO_ALL: [&str; 4] =
     ["/authapi.Authentication/", "/flagship.v1.Enrolment/Certify", "/versionapi.Version/", "/grpc.health.v1.Health/"];
 
@@ -39,6 +42,7 @@ pub struct Dispatcher {
     pub principal: Arc<Principal>,
     routes: Routes,
     peer: Arc<Peer>,
+    pub guest: Arc<Guest>,
 }
 
 impl Dispatcher {
@@ -50,10 +54,18 @@ impl Dispatcher {
                 Ok((login, _)) => request.extensions_mut().insert(login),
                 Err(status) => return status.into_http(),
             };
+            self.guest.leave();
         }
         request.extensions_mut().insert(self.peer);
+        let place = self.guest.companion();
         let Ok(response) = self.routes.oneshot(request).await;
-        response
+        let Some(place) = place else { return response };
+        response.map(|body| {
+            Body::new(body.map_frame(move |frame| {
+                let _held_until_the_reply_is_sent = &place;
+                frame
+            }))
+        })
     }
 
     async fn answer(self, request: Request<Incoming>) -> Response<Body> {
@@ -71,12 +83,23 @@ pub async fn serve(
     acceptor: Option<TlsAcceptor>,
     draining: CancellationToken,
 ) -> anyhow::Result<()> {
-    let routes = services::routes(&principal)?;
+    let (routes, lobby) = (services::routes(&principal)?, Lobby::new(MOST_UNPROVEN));
     while let Some((socket, address)) = draining.run_until_cancelled(listener.accept()).await {
-        let serving =
-            serve_connection(principal.clone(), routes.clone(), acceptor.clone(), socket, address, draining.clone());
-        principal.tasks.spawn(serving.map(move |ended| {
-            ended.unwrap_or_else(|error| tracing::debug!(%address, %error, "an agent's connection ended badly"));
+        let guest = lobby.enter();
+        let evicted = guest.evicted.clone();
+        let serving = serve_connection(
+            principal.clone(),
+            routes.clone(),
+            acceptor.clone(),
+            socket,
+            address,
+            guest,
+            draining.clone(),
+        );
+        principal.tasks.spawn(evicted.run_until_cancelled_owned(serving).map(move |ended| {
+            ended
+                .unwrap_or(Ok(()))
+                .unwrap_or_else(|error| tracing::debug!(%address, %error, "an agent's connection ended badly"));
         }));
     }
     listener.close();
@@ -92,6 +115,7 @@ async fn serve_connection(
     acceptor: Option<TlsAcceptor>,
     socket: TcpStream,
     address: SocketAddr,
+    guest: Guest,
     draining: CancellationToken,
 ) -> Result<(), BoxError> {
     let (stream, chain) = match acceptor {
@@ -102,6 +126,7 @@ async fn serve_connection(
             (Either::Right(stream), chain)
         }
     };
+    let stream = guest.ration(stream);
     let (interval, mut http) = (principal.config.keepalive_interval, auto::Builder::new(TokioExecutor::new()));
     http.http1().timer(TokioTimer::new());
     http.http2()
@@ -112,8 +137,10 @@ async fn serve_connection(
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_frame_size(LARGEST_FRAME);
 
-    let (dispatcher, has_called) =
-        (Dispatcher { principal, routes, peer: Arc::new(Peer { address, chain }) }, CancellationToken::new());
+    let (dispatcher, has_called) = (
+        Dispatcher { principal, routes, peer: Arc::new(Peer { address, chain }), guest: guest.into() },
+        CancellationToken::new(),
+    );
     let service = service_fn(|request| {
         has_called.cancel();
         dispatcher.clone().answer(request).map(Ok::<_, Infallible>)

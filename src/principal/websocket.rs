@@ -43,7 +43,8 @@ pub fn accept(dispatcher: Dispatcher, mut request: Request<Incoming>) -> Respons
 
     let upgraded = hyper::upgrade::on(&mut request);
     dispatcher.principal.tasks.clone().spawn(async move {
-        if let Err(error) = carry(dispatcher, request.map(drop), upgraded).await {
+        let evicted = dispatcher.guest.evicted.clone();
+        if let Some(Err(error)) = evicted.run_until_cancelled(carry(dispatcher, request.map(drop), upgraded)).await {
             tracing::debug!(%error, "a call over WebSocket ended badly");
         }
     });

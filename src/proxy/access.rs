@@ -3,6 +3,7 @@
 mod certificates;
 mod decisions;
 mod hub_gate;
+mod refusals;
 
 use std::sync::Arc;
 

@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 
 use super::{
     access::{Caller, Peer},
+    quota::Place,
     route::Scope,
 };
 use crate::{
@@ -37,9 +38,15 @@ struct NotesInner {
     members: BTreeSet<String>,
     left_out: BTreeSet<String>,
     warnings: Vec<HeaderValue>,
+    place: Option<Place>,
 }
 
 impl Notes {
+    /// The notes last until both the reply's body and any task that works for it are gone.
+    pub fn hold(&self, place: Place) {
+        self.0.lock().place = Some(place);
+    }
+
     pub fn served_by<'a>(&self, members: impl IntoIterator<Item = &'a str>) {
         self.0.lock().members = members.into_iter().map(str::to_owned).collect();
     }

@@ -43,6 +43,13 @@ impl Call {
             .ok_or_else(|| ApiError::unavailable("the members have not been read from the hub yet"))
     }
 
+    /// Counts `cost` against the caller's limit of streams or of requests, for as long as this call lasts.
+    pub async fn count(&self, cost: usize, is_upgrade: bool) -> Result<(), ApiError> {
+        let quotas = &self.proxy.quotas;
+        let quota = if is_upgrade || self.api.is_long_running() { &quotas.streams } else { &quotas.requests };
+        quota.take(&self.caller, cost.max(1)).await.map(|place| self.notes.hold(place))
+    }
+
     /// The caller's request with all its harmless headers, for a reply that goes back unchanged.
     pub fn relayed(&self, member: &Member, target: String, body: Body) -> Result<Request, ApiError> {
         let mut relayed = self.head.headers.clone();

@@ -2,6 +2,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use super::quota::Limits;
 use crate::{
     setting::{self, Invalid, duration, require},
     tls,
@@ -22,6 +23,7 @@ pub struct Config {
     #[serde(with = "duration")]
     pub member_timeout: Duration,
     pub auth: AuthConfig,
+    pub limits: Limits,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -47,6 +49,7 @@ impl Default for Config {
             tls: tls::Config::default(),
             member_timeout: Duration::from_secs(5),
             auth: AuthConfig::default(),
+            limits: Limits::default(),
         }
     }
 }
@@ -60,6 +63,14 @@ impl Default for AuthConfig {
 impl Config {
     pub fn validate(&self, section: &str) -> Result<(), Invalid> {
         require(!self.member_timeout.is_zero(), &format!("{section}.member_timeout"), "must be more than zero")?;
+        let Limits { requests, streams, connections } = self.limits;
+        for (key, limit) in [("requests", requests), ("streams", streams), ("connections", connections)] {
+            require(
+                (1..=10_000_000).contains(&limit),
+                &format!("{section}.limits.{key}"),
+                "must be from 1 to 10000000",
+            )?;
+        }
         let check = |url: &String| crate::members::web::check_url(url, false);
         self.public_url.iter().try_for_each(check).map_err(setting::invalid(format!("{section}.public_url")))?;
         if self.enabled { self.tls.validate(&format!("{section}.tls")) } else { Ok(()) }

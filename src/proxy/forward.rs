@@ -19,6 +19,8 @@ use crate::{
 
 /// A little over the API server's own limit, so that its more precise error comes first.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(70);
+/// API servers end a watch that is not read, too. A log may wait in a pager for as long as it likes.
+const LONGEST_UNREAD_WATCH: Duration = Duration::from_mins(1);
 
 /// `target` is the path and query on the member, and `resource` what they mean there.
 pub async fn forward(
@@ -56,8 +58,13 @@ fn while_allowed(call: Arc<Call>, member: Arc<Member>, resource: Option<Resource
         let relay = async {
             while let Some(frame) = body.frame().await {
                 let frame = frame.map_err(|error| ApiError::bad_gateway(error.to_string()))?;
-                if chunks.send(frame.into_data().unwrap_or_default()).await.is_err() {
-                    break;
+                match timeout(LONGEST_UNREAD_WATCH, chunks.reserve()).await {
+                    Ok(Ok(room)) => room.send(frame.into_data().unwrap_or_default()),
+                    Ok(Err(_)) => break,
+                    Err(_) if call.api.verb == Verb::Watch => {
+                        return Err(ApiError::timeout("the caller has stopped reading"));
+                    }
+                    Err(_) => drop(chunks.send(frame.into_data().unwrap_or_default()).await),
                 }
             }
             Ok(None)

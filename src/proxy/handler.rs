@@ -8,18 +8,19 @@ use serde_json::json;
 
 use super::{
     Proxy,
-    access::{Grant, Peer},
+    access::Grant,
     audit::Audit,
     call::{Call, Payload},
     forward::forward,
     merge,
     route::{self, API_SERVICE_PATH, GROUP, Scope},
+    server::Visit,
 };
 use crate::kube_http::{ApiError, ApiRequest, Body, Response, Verb, headers, reply};
 
-pub async fn handle(proxy: Arc<Proxy>, peer: Arc<Peer>, request: http::Request<Incoming>) -> Response {
-    let mut audit = Audit::begin(&request, &peer);
-    let mut response = answer(proxy, peer, request, &mut audit).await.unwrap_or_else(|error| {
+pub async fn handle(proxy: Arc<Proxy>, visit: Arc<Visit>, request: http::Request<Incoming>) -> Response {
+    let mut audit = Audit::begin(&request, &visit.peer);
+    let mut response = answer(proxy, &visit, request, &mut audit).await.unwrap_or_else(|error| {
         audit.error = Some(error.message.clone());
         error.into_response()
     });
@@ -31,15 +32,16 @@ pub async fn handle(proxy: Arc<Proxy>, peer: Arc<Peer>, request: http::Request<I
 
 async fn answer(
     proxy: Arc<Proxy>,
-    peer: Arc<Peer>,
+    visit: &Visit,
     mut request: http::Request<Incoming>,
     audit: &mut Audit,
 ) -> Result<Response, ApiError> {
     let upgrade =
         headers::upgrade_protocol(request.headers()).map(|protocol| (protocol, hyper::upgrade::on(&mut request)));
     let (head, body) = request.into_parts();
-    let caller = proxy.gatekeeper.authenticate(&peer, &head.headers).await?;
+    let caller = proxy.gatekeeper.authenticate(&visit.peer, &head.headers).await?;
     audit.caller = Some(caller.clone());
+    visit.belongs_to(&caller, &proxy).await?;
 
     let Some((scope, path)) = route::split(head.uri.path())? else { return about_the_proxy(head.uri.path()) };
     let api = ApiRequest::parse(&head.method, path, head.uri.query().unwrap_or_default())?;
@@ -52,7 +54,7 @@ async fn answer(
     let grant = Grant { scope, verb };
     proxy.gatekeeper.authorize(&caller, &grant).await?;
 
-    let call = Arc::new(Call { proxy, peer, caller, grant, head, api, notes: audit.notes.clone() });
+    let call = Arc::new(Call { proxy, peer: visit.peer.clone(), caller, grant, head, api, notes: audit.notes.clone() });
     let payload = Payload { body: Body::new(body), upgrade };
     let Scope::Member(name) = &call.grant.scope else { return Box::pin(merge::answer(call, payload)).await };
     let member = call.fleet()?.get(name).cloned().ok_or_else(|| {
@@ -62,6 +64,7 @@ async fn answer(
         Some(query) => format!("{}?{query}", call.api.path),
         None => call.api.path.clone(),
     };
+    call.count(1, payload.upgrade.is_some()).await?;
     forward(&call, member, call.api.resource.as_ref(), target, payload).await
 }
 

@@ -28,6 +28,13 @@ pub enum ScanError {
 
 pub type Scan<T> = Result<T, ScanError>;
 
+/// The scanner checks only the brackets and strings of what it skips. This checks all of a value, at several times the cost.
+pub fn validate(json: &[u8]) -> Scan<()> {
+    serde_json::from_slice::<serde::de::IgnoredAny>(json)
+        .map(drop)
+        .map_err(|_| ScanError::Malformed("an item is not valid"))
+}
+
 impl From<ScanError> for crate::kube_http::ApiError {
     fn from(error: ScanError) -> Self {
         Self::bad_gateway(error.to_string())

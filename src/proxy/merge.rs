@@ -43,6 +43,11 @@ pub mod fuzzing {
     pub use super::{paging::*, reader::*, version::*, watch::EventReader};
 }
 
+/// How many members' lists one request reads at a time. Each can fill a window while it waits for its turn.
+const MOST_OPEN_LISTS: usize = 64;
+/// Small replies are read at once, so this many count as one list.
+const SMALL_REPLIES: usize = 16;
+
 /// A request for a resource in a view.
 struct Merge {
     call: Arc<Call>,
@@ -52,10 +57,19 @@ struct Merge {
 
 pub async fn answer(call: Arc<Call>, payload: Payload) -> Result<Response, ApiError> {
     let view = call.view()?;
-    let Some(resource) = &call.api.resource else { return discovery::answer(&call, &view).await };
+    let Some(resource) = &call.api.resource else {
+        call.count(view.members.len().div_ceil(SMALL_REPLIES), false).await?;
+        return discovery::answer(&call, &view).await;
+    };
     let address = Address::resolve(resource, call.api.verb, &call.api.query, &view.fleet)?;
     let merge = Merge { call, view, address };
     kubectl::refuse_if_unsafe(&merge)?;
+    let cost = match (merge.call.api.verb, merge.members().len()) {
+        (Verb::List, members) => members.min(MOST_OPEN_LISTS),
+        (Verb::Watch, members) => members,
+        (_, members) => members.div_ceil(SMALL_REPLIES),
+    };
+    merge.call.count(cost, payload.upgrade.is_some()).await?;
     match merge.call.api.verb {
         Verb::List => list::answer(merge).await,
         Verb::Watch => watch::answer(merge, payload).await,

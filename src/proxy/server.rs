@@ -1,6 +1,12 @@
 //! Accepting connections, and draining them.
 
-use std::{convert::Infallible, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    net::SocketAddr,
+    pin::pin,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use futures::FutureExt;
 use hyper::{
@@ -12,13 +18,40 @@ use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use super::{Proxy, access::Peer, handler::handle};
-use crate::{errors::BoxError, listener::Listener};
+use super::{
+    Proxy,
+    access::{Caller, Peer},
+    handler::handle,
+    quota::Place,
+};
+use crate::{
+    errors::BoxError,
+    kube_http::ApiError,
+    listener::{Guest, Listener, Lobby},
+};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const MOST_UNPROVEN_CONNECTIONS: usize = 512;
 const LARGEST_HEADERS: u32 = 128 * 1024;
 const MOST_STREAMS: u32 = 250;
 const STREAM_WINDOW: u32 = 256 * 1024;
+
+/// One connection. It waits in the lobby until a caller has shown a credential on it, and then counts as that caller's.
+pub struct Visit {
+    pub peer: Arc<Peer>,
+    guest: Guest,
+    place: OnceLock<Place>,
+}
+
+impl Visit {
+    pub async fn belongs_to(&self, caller: &Caller, proxy: &Proxy) -> Result<(), ApiError> {
+        if self.place.get().is_none() {
+            drop(self.place.set(Box::pin(proxy.quotas.connections.take(caller, 1)).await?));
+            self.guest.leave();
+        }
+        Ok(())
+    }
+}
 
 pub async fn serve(
     proxy: Arc<Proxy>,
@@ -26,9 +59,13 @@ pub async fn serve(
     acceptor: TlsAcceptor,
     draining: CancellationToken,
 ) -> anyhow::Result<()> {
+    let lobby = Lobby::new(MOST_UNPROVEN_CONNECTIONS);
     while let Some((socket, address)) = draining.run_until_cancelled(listener.accept()).await {
-        proxy.tasks.spawn(serve_connection(proxy.clone(), acceptor.clone(), socket, address).map(move |ended| {
-            if let Err(error) = ended {
+        let guest = lobby.enter();
+        let (evicted, serving) =
+            (guest.evicted.clone(), serve_connection(proxy.clone(), acceptor.clone(), socket, address, guest));
+        proxy.tasks.spawn(evicted.run_until_cancelled_owned(serving).map(move |ended| {
+            if let Some(Err(error)) = ended {
                 tracing::debug!(%address, %error, "a connection ended badly");
             }
         }));
@@ -45,14 +82,16 @@ async fn serve_connection(
     acceptor: TlsAcceptor,
     socket: TcpStream,
     address: SocketAddr,
+    guest: Guest,
 ) -> Result<(), BoxError> {
     let stream = timeout(HANDSHAKE_TIMEOUT, acceptor.accept(socket)).await??;
     let (_, session) = stream.get_ref();
     let is_http2 = session.alpn_protocol() == Some(b"h2");
     let peer = Arc::new(Peer::new(address, session.peer_certificates().unwrap_or_default().to_vec()));
+    let visit = Arc::new(Visit { peer, guest, place: OnceLock::new() });
     // A token of its own, so that connections do not contend for one lock at every wake-up.
     let draining = proxy.draining.child_token();
-    let service = service_fn(move |request| handle(proxy.clone(), peer.clone(), request).map(Ok::<_, Infallible>));
+    let service = service_fn(move |request| handle(proxy.clone(), visit.clone(), request).map(Ok::<_, Infallible>));
 
     macro_rules! until_drained {
         ($connection:expr) => {{

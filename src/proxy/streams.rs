@@ -103,7 +103,7 @@ pub async fn member_refuses(call: &Call, member: &Member, resource: Option<&Reso
     };
     loop {
         sleep(call.proxy.recheck_interval() * MEMBER_RECHECK_FACTOR).await;
-        let review = timeout(call.proxy.config.member_timeout, review(call, member, resource)).await;
+        let review = timeout(call.proxy.config.member_timeout, Box::pin(review(call, member, resource))).await;
         if review.is_ok_and(|status| status.is_some_and(|status| status["allowed"] == false)) {
             return ApiError::forbidden(format!(
                 "the caller may no longer {} {}",

@@ -7,6 +7,7 @@ mod lists;
 mod local;
 mod named;
 mod node;
+mod overload;
 mod passthrough;
 mod views;
 mod watch;

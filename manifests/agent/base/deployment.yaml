@@ -24,6 +24,9 @@ spec:
         - name: flagship
           image: flagship
           args: [agent, --config=/etc/flagship/agent.yaml]
+          # Yours: HTTPS_PROXY, or any setting as FLAGSHIP_SECTION__KEY. `flagship join` never writes it.
+          envFrom:
+            - configMapRef: {name: flagship-agent-settings, optional: true}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -47,3 +50,4 @@ spec:
             sources:
               - configMap: {name: flagship-agent}
               - secret: {name: flagship-agent-enrolment, optional: true}
+              - secret: {name: argocd-redis, optional: true, items: [{key: auth, path: redis-password}]}

@@ -1,7 +1,7 @@
 # Needs the component argocd. Your config must set principal.redis; see docs/live-view.md.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
-resources: [service.yaml]
+resources: [service.yaml, network-policy.yaml]
 patches:
   - patch: |
       apiVersion: apps/v1
@@ -19,3 +19,8 @@ patches:
                 ports:
                   - {name: resources, containerPort: 9090}
                   - {name: redis, containerPort: 6379}
+                volumeMounts:
+                  - {name: redis, mountPath: /etc/redis, readOnly: true}
+            volumes:
+              - name: redis
+                secret: {secretName: argocd-redis, optional: true}

@@ -71,10 +71,13 @@ impl LiveView<'_> {
                 self.managed(&object).await?;
             }
             ("POST", true, true) => {
-                let mut created: Value =
+                let created: Value =
                     serde_json::from_slice(&body).map_err(|_| ApiError::bad_request("the body is not JSON"))?;
-                set(&mut created, &["metadata", "namespace"], &**namespace);
-                self.is_managed(&created).await.then_some(()).ok_or_else(unmanaged)?;
+                // Its own labels are the caller's word. Only an owner that exists beside it counts.
+                let owner = self.resolve(&created["metadata"]["ownerReferences"][0], namespace).await;
+                let owner =
+                    owner.filter(|owner| owner["metadata"]["namespace"] == **namespace).ok_or_else(unmanaged)?;
+                self.is_managed(&owner).await.then_some(()).ok_or_else(unmanaged)?;
             }
             _ => return Err(ApiError::forbidden("that verb is not served")),
         }

@@ -58,7 +58,12 @@ impl Guest {
             .filter(|(key, _)| matches!(*key, "ip" | "ip6"))
             .map(|(_, value)| value.parse::<IpNet>().ok())
             .collect();
-        (values.iter().flatten().map(IpNet::addr).collect(), !values.is_empty() && values.iter().all(Option::is_some))
+        let is_unset =
+            |index| config[format!("net{index}")].is_string() && !config[format!("{prefix}{index}")].is_string();
+        (
+            values.iter().flatten().map(IpNet::addr).collect(),
+            !values.is_empty() && !(0..32).any(is_unset) && values.iter().all(Option::is_some),
+        )
     }
 }
 

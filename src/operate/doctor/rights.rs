@@ -82,7 +82,7 @@ pub async fn check(hub: &Hub, installation: &Installation) -> anyhow::Result<Vec
             _ => (format!("RBAC for {module}"), format!("components/{}", module.replace('_', "-"))),
         };
         let lacking: Result<BTreeSet<_>, _> =
-            stream::iter(needs(yaml, namespace_of)?).map(|need| review(need)).buffered(8).try_collect().await;
+            stream::iter(needs(yaml, namespace_of)?).map(review).buffered(8).try_collect().await;
         findings.push(
             match lacking
                 .map(|all| all.into_iter().flatten().map(|it| it.trim_end_matches('/').to_owned()).collect::<Vec<_>>())

@@ -9,11 +9,14 @@ use super::{AgentOptions, Join, Module, POLL};
 use crate::{
     api::{AgentMode, Enrolment, EnrolmentToken, installation::Voucher},
     members::web::check_url,
-    operate::manifests::{self, AGENT_ACCOUNT, AGENT_DEPLOYMENT, NAMESPACE, Rights},
+    operate::manifests::{self, AGENT_ACCOUNT, AGENT_DEPLOYMENT, NAMESPACE, RIGHTS, Rights},
     store::{Key, Object, ObjectExt, set},
     tls,
 };
 
+/// On a MemberCluster: the flags that a later join keeps.
+const SERVER: &str = "flagship.dev/agent-server";
+const IMAGE: &str = "flagship.dev/agent-image";
 const FILES: &str = "/etc/flagship";
 const LONGEST_WAIT_FOR_THE_CA: std::time::Duration = std::time::Duration::from_secs(45);
 
@@ -46,15 +49,26 @@ impl Join<'_> {
         let installation = self.installation.filter(|installation| installation.has("principal"));
         let installation =
             installation.context("the hub runs no principal; add the component principal, or set principal.enabled")?;
-        let url = self.options.server.clone().or(installation.principal.url.clone());
+        let earlier = |key| self.existing()?.annotation(key).map(str::to_owned);
+        let (server, chosen_image) =
+            (self.options.server.clone().or(earlier(SERVER)), options.image.clone().or(earlier(IMAGE)));
+        let url = server.clone().or(installation.principal.url.clone());
         let url =
             url.context("the hub has no principal.public_url; set that, or say where agents reach it with --server")?;
         check_url(&url, true).map_err(|problem| anyhow::anyhow!("--server {problem}"))?;
-        let image = self.image(options).await?;
+        let image = match chosen_image.clone() {
+            Some(image) => image,
+            None => self.hub_image().await,
+        };
 
         let declared = self.existing().map(|member| member.data["spec"]["agent"].clone()).unwrap_or_default();
         let mode = options.mode.or(serde_json::from_value(declared["mode"].clone()).ok()).unwrap_or_default();
-        let declare = |member: &mut Object| set(&mut member.data, &["spec", "agent", "mode"], mode.as_str());
+        let declare = |member: &mut Object| {
+            set(&mut member.data, &["spec", "agent", "mode"], mode.as_str());
+            member.set_annotation(RIGHTS, Some(&json!(rights).to_string()));
+            member.set_annotation(SERVER, server.as_deref());
+            member.set_annotation(IMAGE, chosen_image.as_deref());
+        };
         if self.existing().is_some_and(|member| member.data["spec"].get("secretRef").is_some()) {
             self.outcome.warnings.push(
                 "it has spec.secretRef, so the hub goes on dialling it; remove that and spec.server to use the tunnel"
@@ -69,34 +83,34 @@ impl Join<'_> {
         let mut files = json!({"agent.yaml": config});
         set(&mut files, &["ca.crt"], Some(&*voucher.ca).filter(|ca| voucher.fingerprint.is_none() && !ca.is_empty()));
         let mut deployment = manifests::parse(AGENT_DEPLOYMENT)?.remove(0);
-        set(
-            &mut deployment["spec"]["template"],
-            &["metadata", "annotations", "flagship.dev/config"],
-            &tls::sha256(config.as_bytes())[..16],
-        );
         deployment["spec"]["template"]["spec"]["containers"][0]["image"] = image.into();
         objects.push(core("ConfigMap", AGENT_ACCOUNT, "data", files));
 
+        let mut id = declared["enrolment"]["id"].as_str().unwrap_or_default().to_owned();
         if declared["enrolment"]["keyHash"].is_string() && !self.options.rotate {
             self.outcome.warnings.push(
                 "it is enrolled already, so there is no new token; --rotate revokes its certificate and makes one"
                     .to_owned(),
             );
         } else {
-            let token = self.new_enrolment(options).await?;
+            id = tls::random_id()?;
+            let token = self.new_enrolment(&id, options).await?;
             objects.push(core("Secret", "flagship-agent-enrolment", "stringData", json!({"token": token})));
         }
+        // A new pod sees a new config or token at once. A running one would wait for the kubelet.
+        let revision = tls::sha256((config + &id).as_bytes());
+        set(&mut deployment["spec"]["template"], &["metadata", "annotations", "flagship.dev/config"], &revision[..16]);
         objects.push(deployment);
         self.give(objects, rights).await
     }
 
-    async fn new_enrolment(&mut self, options: &AgentOptions) -> anyhow::Result<String> {
+    async fn new_enrolment(&mut self, id: &str, options: &AgentOptions) -> anyhow::Result<String> {
         if self.options.dry_run {
             return Ok("a token that works once".to_owned());
         }
         let token = EnrolmentToken {
             member: self.name.clone(),
-            id: tls::random_id()?,
+            id: id.to_owned(),
             secret: tls::random_id()? + &tls::random_id()?,
         };
         let expires = format!("{:.0}", Timestamp::now().checked_add(options.token_lifetime)?);
@@ -111,15 +125,14 @@ impl Join<'_> {
         Ok(token.to_string())
     }
 
-    /// The one that was asked for, else the one that the hub runs.
-    async fn image(&self, options: &AgentOptions) -> anyhow::Result<String> {
+    async fn hub_image(&self) -> String {
         let daemon =
             self.hub.connection.store("apps/v1", "Deployment").fetch(&Key::new(&self.hub.namespace, "flagship")).await;
         let running = daemon
             .ok()
             .flatten()
             .and_then(|it| Some(it.list("/spec/template/spec/containers").first()?["image"].as_str()?.to_owned()));
-        Ok(options.image.clone().or(running).unwrap_or_else(|| "flagship".to_owned()))
+        running.unwrap_or_else(|| "flagship".to_owned())
     }
 
     async fn voucher(&self) -> anyhow::Result<Voucher> {

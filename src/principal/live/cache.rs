@@ -22,7 +22,7 @@ pub const PREFIX: &str = "/cache/";
 const PING_INTERVAL: Duration = Duration::from_mins(1);
 
 fn reply_in(answer: Answer) -> Option<RedisReply> {
-    if let Answer::Event(Message::RedisReply(it)) = answer { Some(it.body) } else { None }
+    if let Answer::Redis(it) = answer { Some(it) } else { None }
 }
 
 fn unless(error: &str) -> Result<(), ApiError> {

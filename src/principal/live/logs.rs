@@ -35,7 +35,7 @@ impl LiveView {
         if api.verb != Verb::Get || pod.qualified_plural() != "pods" {
             return Err(ApiError::forbidden("only pods' logs can be read"));
         }
-        let mut question = self.question()?;
+        let mut question = self.question_for_a_stream()?;
         let request = LogRequest {
             uuid: question.uuid.clone(),
             namespace: pod.namespace.clone().unwrap_or_default(),

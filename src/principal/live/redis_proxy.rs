@@ -24,32 +24,38 @@ use crate::{
         redis::{Frames, array, bulk, encode_bulk, first_words},
     },
     backoff::Backoff,
-    listener::Listener,
+    listener::{Guest, Listener, Lobby, Rationed},
     principal::{Principal, reach::Service},
     store::Key,
 };
 
 const MOST_CONNECTIONS: usize = 1024;
+/// Of those, the ones that Redis has not accepted a command from.
+const MOST_UNPROVEN: usize = 256;
 
 pub async fn serve(principal: Arc<Principal>, listener: Listener) -> anyhow::Result<Infallible> {
-    let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+    let (places, lobby) = (Arc::new(Semaphore::new(MOST_CONNECTIONS)), Lobby::new(MOST_UNPROVEN));
     loop {
         let (place, (socket, address)) = (places.clone().acquire_owned().await?, listener.accept().await);
-        tokio::spawn(serve_connection(principal.clone(), socket).map(move |Err(error)| {
+        tokio::spawn(serve_connection(principal.clone(), socket, lobby.enter()).map(move |Err(error)| {
             tracing::debug!(%address, %error, "a Redis connection ended");
             drop(place);
         }));
     }
 }
 
-async fn serve_connection(principal: Arc<Principal>, client: TcpStream) -> io::Result<Infallible> {
+async fn serve_connection(principal: Arc<Principal>, client: TcpStream, guest: Guest) -> io::Result<Infallible> {
+    if principal.config.redis.password_file.is_none() {
+        guest.leave();
+    }
     let redis = principal.config.redis.dial().await;
     let redis = redis.inspect_err(|error| tracing::warn!(%error, "cannot reach principal.redis.address"))?;
     let ((commands, to_client), (replies, to_redis)) = (client.into_split(), redis.into_split());
     let mark = crate::tls::random_id().map_err(io::Error::other)?;
     tokio::select! {
-        ended = pass_commands(&principal, mark.as_bytes(), Frames::new(commands), to_redis) => ended,
-        ended = pass_replies(&principal, mark.as_bytes(), Frames::new(replies), to_client) => ended,
+        ended = pass_commands(&principal, mark.as_bytes(), Frames::new(guest.ration(commands)), to_redis) => ended,
+        ended = pass_replies(&principal, mark.as_bytes(), Frames::new(replies), to_client, &guest) => ended,
+        () = guest.evicted.cancelled() => Err(io::Error::other("too many connections have not logged in")),
     }
 }
 
@@ -66,7 +72,7 @@ impl Principal {
 async fn pass_commands(
     principal: &Principal,
     mark: &[u8],
-    mut commands: Frames<OwnedReadHalf>,
+    mut commands: Frames<Rationed<OwnedReadHalf>>,
     mut redis: OwnedWriteHalf,
 ) -> io::Result<Infallible> {
     let mut is_in_transaction = false;
@@ -91,6 +97,7 @@ async fn pass_replies(
     mark: &[u8],
     mut replies: Frames<OwnedReadHalf>,
     mut client: OwnedWriteHalf,
+    guest: &Guest,
 ) -> io::Result<Infallible> {
     let ((pushes, mut pushed), mut subscriptions) = (mpsc::channel::<Vec<u8>>(16), HashMap::new());
     let mut null: &[u8] = b"$-1\r\n";
@@ -99,6 +106,10 @@ async fn pass_replies(
             reply = replies.next() => reply?,
             Some(push) = pushed.recv() => push.into(),
         };
+        // RESET is the one command that succeeds without the password and leaves the connection open.
+        if !reply.starts_with(b"-") && !reply.starts_with(b"+RESET") {
+            guest.leave();
+        }
         if let Some(key) = bulk(&reply).and_then(|(echo, _)| echo.strip_prefix(mark)) {
             let answer = match fetch(principal, key).await {
                 Ok(value) => value.map_or(null.to_vec(), |value| encode_bulk(&value)),

@@ -69,7 +69,7 @@ impl LiveView {
         }
 
         let mut question = self.question()?;
-        let pick = |answer| if let Answer::Event(Message::ResourceReply(it)) = answer { Some(it) } else { None };
+        let pick = |answer| if let Answer::Resource(it) = answer { Some(it) } else { None };
         let answer =
             question.ask(Message::Resource(ResourceRequest { uuid: question.uuid.clone(), ..asked }), pick).await?;
         match StatusCode::from_u16(answer.status).unwrap_or(StatusCode::BAD_GATEWAY) {

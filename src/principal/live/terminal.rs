@@ -105,7 +105,7 @@ impl LiveView {
             .ok_or_else(|| ApiError::bad_request("exec needs a WebSocket, not SPDY"))?;
 
         let (query, mut question) =
-            (form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()), self.question()?);
+            (form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()), self.question_for_a_stream()?);
         let request = TerminalRequest {
             uuid: question.uuid.clone(),
             namespace: pod.namespace.unwrap_or_default(),

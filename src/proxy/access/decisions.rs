@@ -45,6 +45,13 @@ impl<K: Clone + Eq + Hash, V: Clone> Decisions<K, V> {
         Self { slots: Cache::new(CAPACITY), ttl, grace }
     }
 
+    /// Whether the last answer, however old, was a grant.
+    pub fn was_granted(&self, key: &K) -> bool {
+        self.slots
+            .peek(key)
+            .is_some_and(|slot| slot.decided.lock().as_ref().is_some_and(|(_, it)| it.granted.is_some()))
+    }
+
     pub async fn get<F>(&self, key: &K, ask: impl FnOnce() -> F) -> Result<Option<V>, ApiError>
     where
         F: Future<Output = Result<Decision<V>, ApiError>>,

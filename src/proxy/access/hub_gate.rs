@@ -2,6 +2,7 @@
 
 use std::{
     fmt::Debug,
+    net::IpAddr,
     sync::{Arc, LazyLock},
     time::Duration,
 };
@@ -15,13 +16,13 @@ use k8s_openapi::api::{
 };
 use kube::{Api, Resource, api::PostParams};
 use serde::{Serialize, de::DeserializeOwned};
-use serde_json::json;
 use tokio::{sync::Semaphore, time::timeout};
 
 use super::{
     Caller, Grant,
     certificates::{self, Authorities, Peer},
     decisions::{Decision, Decisions},
+    refusals::Refusals,
 };
 use crate::{
     hub::{Hub, call},
@@ -34,8 +35,9 @@ use crate::{
     supervisor::Supervisor,
 };
 
-/// Keeps a flood of made-up tokens from becoming the hub's problem.
-const MOST_OPEN_REVIEWS: usize = 64;
+/// In each of two lanes: for what the hub has granted before, and for all else. So a flood of made-up tokens is neither
+/// the hub's problem, nor that of callers who are already at work.
+const MOST_OPEN_REVIEWS: usize = 32;
 /// Longer than a call to the hub can take, so that a stalled hub reads as 503 rather than as overload.
 const LONGEST_WAIT_TO_REVIEW: Duration = Duration::from_secs(6);
 const MOST_IMPERSONATED_VALUES: usize = 100;
@@ -57,6 +59,13 @@ struct Action {
     name: String,
 }
 
+/// Who causes a review.
+#[derive(Clone, Eq, Hash, PartialEq)]
+enum Asker {
+    Address(IpAddr),
+    User(String),
+}
+
 pub struct HubGate {
     hub: Hub,
     authorities: Arc<ArcSwapOption<Authorities>>,
@@ -64,7 +73,9 @@ pub struct HubGate {
     tokens: Decisions<Vec<u8>, Arc<Identity>>,
     actions: Decisions<(Arc<Identity>, Action), ()>,
     hub_readiness: Decisions<(), ()>,
-    open_reviews: Semaphore,
+    renewals: Semaphore,
+    first_reviews: Semaphore,
+    refusals: Refusals<Asker>,
 }
 
 impl HubGate {
@@ -80,7 +91,9 @@ impl HubGate {
             tokens: Decisions::new(config.cache_ttl, config.grace_period),
             actions: Decisions::new(config.cache_ttl, config.grace_period),
             hub_readiness: Decisions::new(Duration::from_millis(250), Duration::ZERO),
-            open_reviews: Semaphore::new(MOST_OPEN_REVIEWS),
+            renewals: Semaphore::new(MOST_OPEN_REVIEWS),
+            first_reviews: Semaphore::new(MOST_OPEN_REVIEWS),
+            refusals: Refusals::default(),
         }
     }
 
@@ -109,7 +122,16 @@ impl HubGate {
         let token = headers::bearer_token(headers)
             .ok_or_else(|| ApiError::unauthorized("send a bearer token or client certificate that the hub accepts"))?;
         let key = digest(&SHA256, token.as_bytes()).as_ref().to_vec();
-        let identity = self.tokens.get(&key, || self.review_token(&token)).await?;
+        let identity = self
+            .tokens
+            .get(&key, || {
+                self.in_turn(
+                    self.tokens.was_granted(&key),
+                    Asker::Address(peer.address.ip()),
+                    self.review_token(&token),
+                )
+            })
+            .await?;
         identity.ok_or_else(|| ApiError::unauthorized("the hub does not accept this token; log in to the hub again"))
     }
 
@@ -170,7 +192,14 @@ impl HubGate {
 
     async fn require(&self, identity: &Arc<Identity>, action: Action) -> Result<(), ApiError> {
         let key = (identity.clone(), action);
-        self.actions.get(&key, || self.review_action(identity, &key.1)).await?.ok_or_else(|| {
+        let ask = || {
+            self.in_turn(
+                self.actions.was_granted(&key),
+                Asker::User(identity.user.clone()),
+                self.review_action(identity, &key.1),
+            )
+        };
+        self.actions.get(&key, ask).await?.ok_or_else(|| {
             let Action { verb, group, resource, subresource, name, .. } = &key.1;
             let resource =
                 if subresource.is_empty() { (*resource).to_owned() } else { format!("{resource}/{subresource}") };
@@ -180,6 +209,26 @@ impl HubGate {
                 identity.user
             ))
         })
+    }
+
+    async fn in_turn<V>(
+        &self,
+        is_renewal: bool,
+        asker: Asker,
+        review: impl Future<Output = Result<Decision<V>, ApiError>>,
+    ) -> Result<Decision<V>, ApiError> {
+        let check = || if is_renewal { Ok(()) } else { self.refusals.check(&asker) };
+        check()?;
+        let lane = if is_renewal { &self.renewals } else { &self.first_reviews };
+        let Ok(Ok(_turn)) = timeout(LONGEST_WAIT_TO_REVIEW, lane.acquire()).await else {
+            return Err(ApiError::busy("too many credentials are waiting for the hub's review"));
+        };
+        check()?;
+        let decision = review.await?;
+        if decision.granted.is_none() {
+            self.refusals.count(&asker);
+        }
+        Ok(decision)
     }
 
     async fn review_token(&self, token: &str) -> Result<Decision<Arc<Identity>>, ApiError> {
@@ -215,10 +264,6 @@ impl HubGate {
     where
         R: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Serialize,
     {
-        let Ok(Ok(_permit)) = timeout(LONGEST_WAIT_TO_REVIEW, self.open_reviews.acquire()).await else {
-            let error = ApiError::too_many_requests("too many credentials are waiting for the hub's review");
-            return Err(error.with_details(json!({"retryAfterSeconds": 1})));
-        };
         metrics::counter!("flagship_proxy_hub_reviews_total", "kind" => R::kind(&())).increment(1);
         call(Api::all(self.hub.client.clone()).create(&PostParams::default(), review)).await.map_err(hub_is_away)
     }
@@ -257,6 +302,8 @@ fn reviewed_identity(status: TokenReviewStatus) -> Option<Identity> {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]

@@ -62,7 +62,7 @@ enum State {
 }
 
 /// Unread input, and the search for the end of an object that has only partly arrived.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Input {
     buffer: Vec<u8>,
     read: usize,
@@ -77,6 +77,13 @@ impl Input {
         match self.buffer.len() {
             ..=LARGEST_OBJECT => Ok(&mut self.buffer),
             _ => Err(Malformed("one object is larger than 16 MiB")),
+        }
+    }
+
+    /// Gives back what a burst has left, since an idle watch may stay open for hours.
+    pub fn shrink(&mut self) {
+        if self.unread().is_empty() {
+            *self = Self::default();
         }
     }
 
@@ -100,7 +107,7 @@ impl Input {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct ListParser {
     pub input: Input,
     pub envelope: Envelope,

@@ -14,7 +14,7 @@ use http::HeaderValue;
 pub use writer::{ListWriter, Part};
 
 use super::{
-    Merge,
+    MOST_OPEN_LISTS, Merge,
     encoding::json_reply,
     fanout::{Gathered, gather},
     kubectl,
@@ -38,7 +38,9 @@ pub async fn answer(merge: Merge) -> Result<Response, ApiError> {
     let chunks = if !query.get("continue").is_empty() {
         page::next(merge, accept, limit).await?
     } else if limit > 0 && query.get("resourceVersion") != "0" {
-        page::first(merge, accept, limit).await?
+        page::first(merge, accept, Some(limit)).await?
+    } else if merge.members().len() > MOST_OPEN_LISTS {
+        page::first(merge, accept, None).await?
     } else {
         whole(merge, accept).await?
     };
@@ -86,13 +88,14 @@ impl Freshness {
             None if self.matching == "Exact" => {
                 return Err(ApiError::not_found("it has no part in that resourceVersion"));
             }
-            None | Some("") => (self.fallback, ""),
+            // At version 0, a member would ignore the limit.
+            None | Some("") => (if limit.is_empty() { self.fallback } else { "" }, ""),
             Some(version) => (version, self.matching.as_str()),
         };
         let request = merge.collection_request(member, accept, |query| {
             query.set("resourceVersion", version).set("resourceVersionMatch", matching).set("limit", limit)
         })?;
-        ListReader::open(merge.call.fetch(member, request).await?).await
+        ListReader::vetted(merge.call.fetch(member, request).await?).await
     }
 }
 

@@ -3,6 +3,7 @@
 //! Page one pins every member at a resourceVersion. Pages then walk the members in name order, reading each at its
 //! pin. The token is `c1-` and base64url, and needs nothing from the replica that issued it.
 
+use super::MOST_OPEN_LISTS;
 use super::version::{MemberKey, Position, read_all, read_array, read_text, seal, unseal, write_text};
 use crate::kube_http::protobuf::{Malformed, put_varint, take_varint};
 
@@ -65,16 +66,18 @@ impl Progress {
         self.pins.iter().try_fold(0, |sum: u64, pin| sum.checked_add(pin.remaining?))
     }
 
-    /// The fetches that are sure to be needed for `room` more items, which can therefore run in parallel.
-    pub fn plan(&self, mut room: u64) -> Vec<Fetch> {
+    /// The fetches for `room` more items, to run in parallel: those that are sure to be needed, and those that would be
+    /// if the first `guesses` members that give no count had next to nothing.
+    pub fn plan(&self, mut room: u64, mut guesses: usize) -> Vec<Fetch> {
         let mut offset = self.offset.clone();
         let fetch = |(pin, Pin { remaining, .. }): (usize, &Pin)| {
             let offset = std::mem::take(&mut offset);
             let fetch = (room > 0).then(|| Fetch { pin, limit: offset.skip.saturating_add(room), offset });
-            room = room.saturating_sub(remaining.unwrap_or(u64::MAX));
+            room = room.saturating_sub(remaining.unwrap_or(if guesses > 0 { 0 } else { u64::MAX }));
+            guesses = guesses.saturating_sub(usize::from(remaining.is_none()));
             fetch
         };
-        self.unfinished().map_while(fetch).collect()
+        self.unfinished().map_while(fetch).take(MOST_OPEN_LISTS).collect()
     }
 
     /// Returns whether the member is finished. If not, the rest of the plan is void.
@@ -90,6 +93,12 @@ impl Progress {
             Rest::Nothing => (Offset::default(), Some(0)),
         };
         pin.remaining == Some(0)
+    }
+
+    /// Gives up on a member in the middle of the list.
+    pub fn abandon(&mut self, fetch: Fetch) {
+        self.left_out.push(self.pins[fetch.pin].position.origin.member);
+        self.record(fetch, 0, Rest::Nothing);
     }
 
     pub fn encode(&self) -> String {
@@ -152,6 +161,7 @@ mod tests {
                 0..6,
             ),
             limit in 1..12u64,
+            guesses in 0..4usize,
         ) {
             let pin = |(index, member): (usize, &Member)| Pin { position: Origin::new(&index.to_string(), "").at("5"), remaining: member.count(0) };
             let mut progress = Progress { pins: members.iter().enumerate().map(pin).collect(), ..Progress::default() };
@@ -160,7 +170,7 @@ mod tests {
                 progress = Progress::decode(&progress.encode()).unwrap();
                 let mut room = limit;
                 while room > 0 && !progress.is_finished() {
-                    for fetch in progress.plan(room) {
+                    for fetch in progress.plan(room, guesses) {
                         let member = &members[fetch.pin];
                         let start: u64 = fetch.offset.token.parse().unwrap_or(0);
                         let end = if member.ignores_limit { member.items } else { member.items.min(start + fetch.limit) };

@@ -2,25 +2,58 @@
 
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 use super::encoding::Decoded;
 use crate::{
     kube_http::{ApiError, Response},
-    proxy::json::{Envelope, ListParser, Scan, ScanError, Splice, Step},
+    proxy::json::{Envelope, ListParser, Scan, ScanError, Splice, Step, validate},
 };
 
 /// How long a list that has begun may go without a byte.
 const LONGEST_STALL: Duration = Duration::from_secs(15);
+/// How long a list may keep its reader waiting in all. API servers give up on one after a minute.
+const LONGEST_WAIT: Duration = Duration::from_secs(70);
+const LARGEST_LIST: u64 = 4 << 30;
+/// How much of a list is checked before any of it is used.
+const LOOKAHEAD: usize = 32 << 10;
 
 pub struct ListReader {
     body: Decoded,
     parser: ListParser,
+    waited: Duration,
+    size: u64,
 }
 
 impl ListReader {
-    /// Reads up to the first item, which is as far as a member has to get to count as having answered.
+    /// Reads up to the first item.
     pub async fn open(response: Response) -> Result<Self, ApiError> {
-        let mut reader = Self { body: Decoded::new(response), parser: ListParser::default() };
+        let mut reader =
+            Self { body: Decoded::new(response), parser: ListParser::default(), waited: Duration::ZERO, size: 0 };
         reader.has_item().await?;
+        Ok(reader)
+    }
+
+    /// Also checks the first items, which is as far as a member has to get to count as having answered. Up to here a
+    /// faulty member can be left out with a warning, since the reply's headers have not been sent.
+    pub async fn vetted(response: Response) -> Result<Self, ApiError> {
+        let mut reader = Self::open(response).await?;
+        let (mut trial, mut item, mut checked) = (reader.parser.clone(), Vec::new(), 0);
+        while checked < LOOKAHEAD {
+            match trial.advance()? {
+                Step::End => break,
+                Step::Item if trial.take_item(&mut item, copy_item)? => {
+                    validate(&item)?;
+                    checked += item.len();
+                    item.clear();
+                }
+                _ => {
+                    let had = reader.parser.input.unread().len();
+                    reader.fill().await?;
+                    trial.input.make_room()?.extend_from_slice(&reader.parser.input.unread()[had..]);
+                }
+            }
+        }
         Ok(reader)
     }
 
@@ -83,8 +116,17 @@ impl ListReader {
     }
 
     async fn fill(&mut self) -> Result<(), ApiError> {
-        let has_more = self.body.fill(self.parser.input.make_room()?, Some(LONGEST_STALL)).await?;
-        if has_more { Ok(()) } else { Err(ScanError::Incomplete.into()) }
+        let (buffer, started) = (self.parser.input.make_room()?, Instant::now());
+        let had = buffer.len();
+        let has_more = self.body.fill(buffer, Some(LONGEST_STALL)).await?;
+        (self.waited, self.size) = (self.waited + started.elapsed(), self.size + (buffer.len() - had) as u64);
+        if self.waited > LONGEST_WAIT {
+            Err(ApiError::timeout(format!("its list takes longer than {LONGEST_WAIT:?}")))
+        } else if self.size > LARGEST_LIST {
+            Err(ScanError::Malformed("its list is larger than 4 GiB").into())
+        } else {
+            has_more.then_some(()).ok_or(ScanError::Incomplete.into())
+        }
     }
 }
 

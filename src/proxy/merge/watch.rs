@@ -9,14 +9,19 @@ mod follower;
 mod merger;
 mod websocket;
 
-use std::{collections::HashMap, future::pending, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    future::pending,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use bytes::Bytes;
 #[cfg(fuzzing)]
 pub use events::EventReader;
 use http::{Method, StatusCode};
 use tokio::{
-    sync::mpsc,
+    sync::{Semaphore, mpsc},
     task::{AbortHandle, JoinSet},
     time::{MissedTickBehavior, interval, sleep, timeout},
 };
@@ -27,7 +32,7 @@ use self::{
     merger::{Merger, Options, Update},
 };
 use super::{
-    Merge,
+    MOST_OPEN_LISTS, Merge,
     fanout::{gather, is_about_version},
     ledger::{Ledger, PositionMap},
     number,
@@ -39,6 +44,7 @@ use crate::{
     proxy::{
         call::{JSON, Payload},
         json::TypeMeta,
+        quota::Place,
         streams,
     },
 };
@@ -81,11 +87,20 @@ async fn start(merge: Merge) -> Result<Body, ApiError> {
 
     let (updates, inbox) = mpsc::channel(QUEUE_LENGTH);
     let accept = merge.accept()?;
-    let shared = Arc::new(Shared { merge, accept, updates, initial_events_sent: CancellationToken::new() });
+    let shared = Arc::new(Shared {
+        merge,
+        accept,
+        updates,
+        initial_events_sent: CancellationToken::new(),
+        replays: Semaphore::new(MOST_OPEN_LISTS),
+        progress: 0.into(),
+    });
     let (merge, members) = (&shared.merge, shared.merge.members());
     let from_now = sends_initial_events == Some(false) && !is_resumed;
-    let open = async |member: Arc<Member>, origin: super::version::Origin| {
-        shared.open(&member, origin, positions.get(&origin.member), from_now).await
+    let starting = Some(call.proxy.quotas.requests.take(&call.caller, members.len().min(MOST_OPEN_LISTS)).await?);
+    let open = async |member: Arc<Member>, origin: super::version::Origin| match positions.get(&origin.member) {
+        None if !from_now && members.len() > MOST_OPEN_LISTS => shared.sound(&member).await.map(|()| None),
+        position => shared.open(&member, origin, position, from_now).await.map(Some),
     };
     let gathered = gather(&call, &members, open).await;
     gathered.settle(&call, merge.view.on_member_failure)?;
@@ -111,12 +126,15 @@ async fn start(merge: Merge) -> Result<Body, ApiError> {
         merger: Merger::new(options, ledger),
         shared: shared.clone(),
         inbox,
+        starting,
         followers: HashMap::new(),
         tasks: JoinSet::new(),
     };
-    let opened = gathered.answers.into_iter().map(|answer| (answer.member, Ok(answer.value)));
-    for (member, opened) in opened.chain(gathered.failures.into_iter().map(|(member, error)| (member, Err(error)))) {
-        watch.follow(&member, positions.remove(&MemberKey::of(&member.name)), Some(opened));
+    let opened = gathered.answers.into_iter().map(|answer| (answer.member, answer.value.map(Ok)));
+    for (member, opened) in
+        opened.chain(gathered.failures.into_iter().map(|(member, error)| (member, Some(Err(error)))))
+    {
+        watch.follow(&member, positions.remove(&MemberKey::of(&member.name)), opened);
     }
     Ok(streams::produce(|chunks| watch.run(chunks, lifetime)))
 }
@@ -144,6 +162,8 @@ struct Watch {
     shared: Arc<Shared>,
     merger: Merger,
     inbox: mpsc::Receiver<(usize, Update)>,
+    /// Until its initial events are sent, a watch costs as much as a list.
+    starting: Option<Place>,
     /// By member name: its slot in the merger, and its task.
     followers: HashMap<String, (usize, AbortHandle)>,
     tasks: JoinSet<()>,
@@ -188,6 +208,7 @@ impl Watch {
         bookmarks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut updates = Vec::new();
         while let Ok(room) = chunks.reserve().await {
+            self.shared.progress.fetch_add(1, Relaxed);
             let mut out = Vec::new();
             let outcome = tokio::select! {
                 biased;
@@ -205,7 +226,8 @@ impl Watch {
                     false => Ok(()),
                 },
             };
-            if !self.merger.is_sending_initial_events() {
+            self.starting.take_if(|_| !self.merger.is_starting());
+            if !self.merger.is_sending_initial_events() && !self.shared.initial_events_sent.is_cancelled() {
                 self.shared.initial_events_sent.cancel();
             }
             if !out.is_empty() {

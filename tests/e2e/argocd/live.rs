@@ -114,7 +114,7 @@ async fn our_agent_shows_and_changes_only_what_its_applications_manage() {
         ("PATCH", "configmaps/stray", json!({"metadata": tracked("stray")}), 403),
         ("GET", "configmaps/missing", json!(null), 404),
         ("GET", "configmaps", json!(null), 403),
-        ("POST", "configmaps", json!({"metadata": {"name": "new"}}), 403),
+        ("POST", "configmaps", json!({"metadata": tracked("new")}), 403),
         ("POST", "configmaps", json!({"metadata": {"name": "new", "ownerReferences": owned_by(&deployment)}}), 200),
         ("DELETE", "configmaps/owned", json!(null), 200),
     ] {

@@ -55,7 +55,12 @@ async fn doctor_names_each_cause_and_join_repairs_it() {
             ),
         ] {
             it.token().await;
-            it.hub.patch(SECRET, &json!({"stringData": damage})).await;
+            it.hub
+                .patch(
+                    SECRET,
+                    &json!({"metadata": {"labels": {"resources.gardener.cloud/purpose": null}}, "stringData": damage}),
+                )
+                .await;
             it.doctor_says(&words).await;
             join("").await.stdout();
         }
@@ -72,7 +77,8 @@ async fn doctor_names_each_cause_and_join_repairs_it() {
         // Narrowing and labels outlast a join that does not repeat them.
         let old = it.token().await;
         join("--impersonate-user admin --impersonate-user system:ann --impersonate-group fleet-admins").await.stdout();
-        assert!(!join("--rotate").await.err.contains("root there"));
+        let warned = join("--rotate").await.err;
+        assert!(!warned.contains("anybody") && warned.contains("may still act in the admin groups"), "{warned}");
         until_code(&it.east.with_token(&old), "/api", 401).await;
         it.shell(
             "kubectl create clusterrolebinding viewers --clusterrole flagship-viewer --user system:ann --user bob",
@@ -98,6 +104,15 @@ async fn doctor_names_each_cause_and_join_repairs_it() {
         it.hub
             .until(&format!("{MEMBERS}/edge"), |member| member["status"]["conditions"][0]["reason"] == "Connected")
             .await;
+        assert!(
+            it.shell("flagship join edge --member-context edge --rotate").await.complaint().contains("add --agent")
+        );
+        let flags = "--impersonate-user ann --no-admin-binding --with argocd --image mine --server https://hub.example";
+        let first = it.shell(&format!("flagship join far --agent {flags}")).await.stdout();
+        let again = it.shell("flagship join far --agent --rotate").await.stdout();
+        let differing: Vec<_> = first.lines().zip(again.lines()).filter(|(first, again)| first != again).collect();
+        assert!(first.contains("mine") && differing.len() == 2, "only the token and the pod's revision: {differing:?}");
+        it.shell("flagship leave far --force").await.stdout();
 
         let bob = it.hub.with_certificate(it.hub.ca.client("bob", "-")).kubectl("default").kubeconfig;
         let status: Value =
@@ -132,6 +147,9 @@ async fn a_glob_joins_many_under_the_operator_role_and_says_that_nothing_renews(
             .stdout();
         let olga = it.hub.with_certificate(it.hub.ca.client("olga", "-")).kubectl("default").kubeconfig;
         let flags = format!("--kubeconfig {olga:?} --member-kubeconfig $KUBECONFIG --no-admin-binding -o json");
+        it.shell("kubectl config set-context twin-a --cluster east --user east; kubectl config set-context twin-b --cluster east --user east").await.stdout();
+        let twins = it.shell("flagship join --member-context 'twin-*' --dry-run").await;
+        assert!(twins.err.contains("already the member twin-"), "{twins:?}");
         let output = it.shell(&format!("flagship join --member-context 'e*' {flags}")).await;
         assert_eq!(output.err.matches("nothing will renew").count(), 2, "{output:?}");
         let joined: Value = output.stdout().parse().unwrap();

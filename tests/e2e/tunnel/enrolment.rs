@@ -47,6 +47,14 @@ async fn a_token_works_once_before_it_expires_and_only_with_the_right_hub() {
     assert!(shown.contains("ClientAuthentication") && !shown.contains("Server"), "{shown}");
     assert!(!(agent.log() + &it.replica.daemon.log()).contains("the-secret"));
 
+    // A token that was rolled back costs it nothing.
+    let (token, pair) = (std::fs::read_to_string(&it.token_file).unwrap(), it.pair().await);
+    drop(agent);
+    std::fs::write(&it.token_file, token.replace(&"3".repeat(16), &"2".repeat(16))).unwrap();
+    it.agent(&[]).await.logged("keeping the earlier identity").await;
+    assert_eq!(it.pair().await.key, pair.key);
+    std::fs::write(&it.token_file, token).unwrap();
+
     // Another cluster's agent, with a copy of the token.
     it.east.bind(Some("default"), "flagship-agent-identity", "User", AGENT_ACCOUNT).await;
     it.spawn_agent(&["auth.enrolment.namespace=default"]).await.logged("token has been used").await;

@@ -24,7 +24,7 @@ use std::time::{Duration, Instant};
 pub use client::{Client, Connection, Events, Reply};
 pub use cluster::{Cluster, Etcd, Kubectl, Output};
 pub use daemon::Daemon;
-pub use fake::{FakeMember, FakeReply, FakeServer};
+pub use fake::{FakeMember, FakeReply, FakeServer, fields};
 pub use node::Node;
 pub use pki::{Ca, KeyPair};
 pub use process::{Process, clean_up, free_port, scratch, tool};

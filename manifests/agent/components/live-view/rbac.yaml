@@ -1,5 +1,6 @@
-# Argo CD may manage any kind, so this is as good as root on this cluster. The agent uses it only for what its
-# Applications manage. Keep `get` alone for a view that cannot change anything, and list the kinds if you can.
+# Argo CD may manage any kind, so this is as good as root on this cluster. The live view uses it only for what the
+# agent's Applications manage, but a tunnel lends all of it to the hub.
+# Keep `get` alone for a view that cannot change anything, and list the kinds if you can.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: flagship-agent-live-view}

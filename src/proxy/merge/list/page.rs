@@ -11,6 +11,7 @@ use http::StatusCode;
 
 use super::{Chunks, Freshness, ListWriter, Part, keep_one_form};
 use crate::{
+    api::OnMemberFailure,
     kube_http::{ApiError, accept::JsonAccept},
     members::Member,
     proxy::{
@@ -27,8 +28,9 @@ use crate::{
     },
 };
 
-/// Asks every member for one item, which yields its resourceVersion, its columns and usually its item count.
-pub async fn first(merge: Merge, accept: JsonAccept, limit: u64) -> Result<Chunks, ApiError> {
+/// Asks every member for one item, which yields its resourceVersion, its columns and usually its item count. With no
+/// `limit`, the page is the whole list.
+pub async fn first(merge: Merge, accept: JsonAccept, limit: Option<u64>) -> Result<Chunks, ApiError> {
     let freshness = Freshness::of(&merge)?;
     let survey = async |member: Arc<Member>, origin| {
         let mut reader = freshness.open(&merge, &accept.header, &member, origin, "1").await?;
@@ -59,13 +61,14 @@ pub async fn next(merge: Merge, accept: JsonAccept, limit: u64) -> Result<Chunks
     let source = Source::new(merge, accept);
     let name = |key| source.members.get(key);
     let absent = progress.left_out.iter().filter_map(name);
-    let absent: Vec<_> =
-        absent.map(|it| (it.clone(), ApiError::unavailable("it did not answer for the first page"))).collect();
+    let absent: Vec<_> = absent
+        .map(|it| (it.clone(), ApiError::unavailable("it did not answer properly for an earlier page")))
+        .collect();
     let notes = &source.merge.call.notes;
     notes
         .served_by(progress.pins.iter().filter_map(|pin| name(&pin.position.origin.member)).map(|it| it.name.as_str()));
     warn_about(&source.merge.call, &absent.iter().collect::<Vec<_>>());
-    Page::serve(source, progress, Vec::new(), if limit == 0 { u64::MAX } else { limit }).await
+    Page::serve(source, progress, Vec::new(), Some(if limit == 0 { u64::MAX } else { limit })).await
 }
 
 fn remaining(reader: &ListReader) -> Option<u64> {
@@ -79,7 +82,8 @@ struct Source {
     members: HashMap<MemberKey, Arc<Member>>,
 }
 
-type Wave = VecDeque<(Fetch, Arc<Member>, ListReader)>;
+/// A member whose reply is nonsense has an error in place of its list.
+type Wave = VecDeque<(Fetch, Arc<Member>, Result<ListReader, ApiError>)>;
 
 impl Source {
     fn new(merge: Merge, accept: JsonAccept) -> Self {
@@ -87,9 +91,9 @@ impl Source {
         Self { merge, accept, members }
     }
 
-    /// The set of members is fixed by now, so any failure fails the page.
-    async fn open(&self, progress: &Progress, room: u64) -> Result<Wave, ApiError> {
-        let opened = progress.plan(room).into_iter().map(|fetch| async move {
+    /// The set of members is fixed by now, so one that is away fails the page.
+    async fn open(&self, progress: &Progress, room: u64, guesses: usize) -> Result<Wave, ApiError> {
+        let opened = progress.plan(room, guesses).into_iter().map(|fetch| async move {
             let position = &progress.pins[fetch.pin].position;
             let member =
                 self.members.get(&position.origin.member).ok_or_else(|| expired("a member has left the view"))?;
@@ -103,7 +107,7 @@ impl Source {
                     query.set("limit", &limit).set("continue", token);
                     query.set("resourceVersion", version).set("resourceVersionMatch", matching)
                 })?;
-                ListReader::open(self.merge.call.fetch(member, request).await?).await
+                Ok(ListReader::open(self.merge.call.fetch(member, request).await?).await)
             };
             let answer = reach(&self.merge.call, member, open).await.map_err(|error| {
                 // A 404 would read as "there is no such resource at all".
@@ -124,23 +128,46 @@ struct Page {
     progress: Progress,
     writer: ListWriter,
     room: u64,
+    /// The caller set a limit, and so will follow a continue token.
+    is_paged: bool,
+    /// Grows while members without a count turn out to have little.
+    guesses: usize,
+    /// A member has been given up on. The headers may be gone, so only another page can warn about it.
+    owes_a_warning: bool,
     wave: Wave,
     /// The part that is being sent, and how many of its items have been.
     current: Option<(Fetch, Part, u64)>,
 }
 
 impl Page {
-    async fn serve(source: Source, progress: Progress, surveyed: Vec<Envelope>, room: u64) -> Result<Chunks, ApiError> {
-        let wave = source.open(&progress, room).await?;
-        let envelopes = surveyed.iter().chain(wave.iter().map(|(.., reader)| reader.envelope()));
+    async fn serve(
+        source: Source,
+        progress: Progress,
+        surveyed: Vec<Envelope>,
+        limit: Option<u64>,
+    ) -> Result<Chunks, ApiError> {
+        let room = limit.unwrap_or(u64::MAX);
+        let wave = source.open(&progress, room, 0).await?;
+        let envelopes =
+            surveyed.iter().chain(wave.iter().filter_map(|(.., reader)| Some(reader.as_ref().ok()?.envelope())));
         let mut writer = ListWriter::new(&source.accept.form, envelopes);
         let head = stream::once(std::future::ready(Ok(writer.head())));
-        let page = Self { source, progress, writer, room, wave, current: None };
+        let page = Self {
+            source,
+            progress,
+            writer,
+            room,
+            is_paged: limit.is_some(),
+            guesses: 0,
+            owes_a_warning: false,
+            wave,
+            current: None,
+        };
         let rest = stream::try_unfold(Some(page), |page| async {
             let Some(mut page) = page else { return Ok(None) };
             Ok(Some(match page.next_items().await? {
                 Some(items) => (items, Some(page)),
-                None => (page.tail(), None),
+                None => (page.tail()?, None),
             }))
         });
         Ok(head.chain(rest).boxed())
@@ -154,10 +181,14 @@ impl Page {
                 }
                 return Ok(None);
             };
-            if let (count @ 1.., items) = part.read(self.room).await? {
-                self.room -= count;
-                self.current = Some((fetch, part, sent + count));
-                return Ok(Some(self.writer.items(items)));
+            match part.read(self.room).await {
+                Ok((count @ 1.., items)) => {
+                    self.room -= count;
+                    self.current = Some((fetch, part, sent + count));
+                    return Ok(Some(self.writer.items(items)));
+                }
+                Ok(_) => {}
+                Err(error) => return self.give_up(fetch, error).map(|()| None),
             }
             let rest = match (
                 part.reader.has_item().await.map_err(|error| part.blame(error))?,
@@ -182,23 +213,49 @@ impl Page {
         }
     }
 
+    fn may_give_up(&self) -> bool {
+        self.is_paged && self.source.merge.view.on_member_failure == OnMemberFailure::Warn
+    }
+
+    /// Only nonsense is a reason to go on without a member. After an outage, listing again gives a whole answer.
+    fn give_up(&mut self, fetch: Fetch, error: ApiError) -> Result<(), ApiError> {
+        if !self.may_give_up() || error.code != StatusCode::BAD_GATEWAY {
+            return Err(error);
+        }
+        tracing::warn!(problem = error.message, "leaving a member out of the rest of a list");
+        self.progress.abandon(fetch);
+        self.owes_a_warning = true;
+        Ok(())
+    }
+
     /// False when the page is complete.
     async fn start_next_part(&mut self) -> Result<bool, ApiError> {
         if self.wave.is_empty() {
-            self.wave = self.source.open(&self.progress, self.room).await?;
+            self.guesses = (self.guesses * 2 + 1).min(self.progress.pins.len());
+            self.wave = self.source.open(&self.progress, self.room, self.guesses).await?;
         }
-        // A member with other columns starts a page of its own.
-        let next = self.wave.pop_front().filter(|(.., reader)| self.room > 0 && self.writer.fits(reader.envelope()));
-        let Some((fetch, member, mut reader)) = next else { return Ok(false) };
+        let Some((fetch, member, opened)) = self.wave.pop_front().filter(|_| self.room > 0) else { return Ok(false) };
+        let mut reader = match opened {
+            // A member with other columns starts a page of its own.
+            Ok(reader) if !self.writer.fits(reader.envelope()) => return Ok(false),
+            Ok(reader) => reader,
+            Err(error) => return self.give_up(fetch, from_member(&member)(error)).map(|()| false),
+        };
         reader.skip(fetch.offset.skip).await.map_err(from_member(&member))?;
-        self.current = Some((fetch, self.writer.part(member, reader, self.source.merge.stamp()), 0));
+        let mut part = self.writer.part(member, reader, self.source.merge.stamp());
+        part.validates = self.may_give_up();
+        self.current = Some((fetch, part, 0));
         Ok(true)
     }
 
-    fn tail(&self) -> Bytes {
+    fn tail(&self) -> Result<Bytes, ApiError> {
         let (merge, progress) = (&self.source.merge, &self.progress);
+        let continues = !progress.is_finished() || self.owes_a_warning;
+        if continues && !self.is_paged {
+            return Err(ApiError::bad_gateway("a member's list changed its form, or has empty pages"));
+        }
         let positions = progress.pins.iter().map(|pin| pin.position.clone());
         let version = merge.call.proxy.handles.list_version(positions, merge.is_qualified());
-        self.writer.tail(&version, (!progress.is_finished()).then(|| progress.encode()), progress.remaining())
+        Ok(self.writer.tail(&version, continues.then(|| progress.encode()), progress.remaining()))
     }
 }

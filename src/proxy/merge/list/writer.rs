@@ -12,7 +12,7 @@ use crate::{
     members::Member,
     proxy::{
         call::from_member,
-        json::{Columns, Envelope, Layout, Splice, Stamp, TypeMeta},
+        json::{Columns, Envelope, Layout, Splice, Stamp, TypeMeta, validate},
         merge::reader::ListReader,
     },
 };
@@ -63,7 +63,7 @@ impl ListWriter {
 
     pub fn part(&self, member: Arc<Member>, reader: ListReader, stamp: Stamp<'static>) -> Part {
         let layout = self.columns.as_ref().map(|columns| columns.layout(&reader.envelope().columns));
-        Part { member, reader, layout, stamp }
+        Part { member, reader, layout, stamp, validates: false }
     }
 
     pub fn head(&mut self) -> Bytes {
@@ -101,6 +101,8 @@ pub struct Part {
     member: Arc<Member>,
     layout: Option<Layout>,
     stamp: Stamp<'static>,
+    /// Worth its cost only where a faulty member can still be left out.
+    pub validates: bool,
 }
 
 impl Part {
@@ -112,7 +114,8 @@ impl Part {
             match &self.layout {
                 Some(layout) => layout.row(&stamp, json),
                 None => stamp.object(json),
-            }
+            }?;
+            if self.validates { validate(&json.input[..json.at]) } else { Ok(()) }
         };
         let count = self.reader.read(most, &mut items, edit).await.map_err(from_member(&self.member))?;
         Ok((count, items))

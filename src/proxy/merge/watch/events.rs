@@ -40,6 +40,7 @@ impl EventReader {
                 self.input.consume(length);
                 return event.map(Some);
             }
+            self.input.shrink();
             if !self.body.fill(self.input.make_room()?, None).await.unwrap_or(false) {
                 return Ok(None);
             }

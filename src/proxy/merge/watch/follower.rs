@@ -3,10 +3,19 @@
 //! A member without a position is first listed, and its items replayed as ADDED. That works alike on every Kubernetes
 //! version, and unlike a watch from no version it says where the initial events end.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use http::{HeaderValue, StatusCode};
-use tokio::{sync::mpsc, time::Instant};
+use tokio::{
+    sync::{Semaphore, mpsc},
+    time::{Instant, sleep},
+};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -31,6 +40,8 @@ use crate::{
 
 /// A stream that lasted this long ended for a reason of its own, and is resumed without a pause.
 const HEALTHY_STREAM: Duration = Duration::from_secs(1);
+/// After this long without the caller taking anything, members' streams are closed rather than left to fill up.
+const STALL: Duration = Duration::from_secs(2);
 
 /// What all followers of one watch share.
 pub struct Shared {
@@ -39,6 +50,10 @@ pub struct Shared {
     pub updates: mpsc::Sender<(usize, Update)>,
     /// Until then followers hold back live events: some clients would lose a deletion that came among initial ones.
     pub initial_events_sent: CancellationToken,
+    /// Turns to replay a member's list.
+    pub replays: Semaphore,
+    /// Counts up whenever the caller has room for more.
+    pub progress: AtomicU64,
 }
 
 pub enum Opened {
@@ -78,6 +93,21 @@ impl Shared {
         }
     }
 
+    /// Shows that a member would answer, where there are too many to hold all their lists open.
+    pub async fn sound(&self, member: &Member) -> Result<(), ApiError> {
+        self.list(member, "1").await.map(drop)
+    }
+
+    async fn stalled(&self) {
+        loop {
+            let before = self.progress.load(Relaxed);
+            sleep(STALL).await;
+            if self.progress.load(Relaxed) == before {
+                return;
+            }
+        }
+    }
+
     async fn list(&self, member: &Member, limit: &str) -> Result<ListReader, ApiError> {
         let as_list = |part: &str| {
             if part == "as=PartialObjectMetadata" { "as=PartialObjectMetadataList".to_owned() } else { part.to_owned() }
@@ -89,7 +119,7 @@ impl Shared {
             .join(",");
         let accept = HeaderValue::try_from(accept).unwrap_or_else(|_| self.accept.header.clone());
         let request = self.merge.collection_request(member, &accept, |query| query.set("limit", limit))?;
-        ListReader::open(self.merge.call.fetch(member, request).await?).await
+        ListReader::vetted(self.merge.call.fetch(member, request).await?).await
     }
 }
 
@@ -107,19 +137,23 @@ impl Follower {
         // The member is looked up afresh each time, since its credentials and identity mapping may change.
         while let Some(member) = self.shared.merge.call.fleet().ok().and_then(|fleet| fleet.get(&self.name).cloned()) {
             let (started, mut health) = (Instant::now(), member.link.subscribe());
+            let (shared, needs_turn) = (self.shared.clone(), opened.is_none() && self.position.is_none());
+            let turn = if needs_turn { shared.replays.acquire().await.ok() } else { None };
             let opened = match opened.take() {
                 Some(opened) => opened,
-                None => self.open(&member).await,
+                None => Box::pin(self.open(&member)).await,
             };
             let outcome = match opened {
-                Ok(Opened::List(origin, list)) => self.replay(origin, *list).await.map(|()| true),
+                Ok(Opened::List(origin, list)) => Box::pin(self.replay(origin, *list)).await.map(|()| true),
                 Ok(Opened::Watch(from, events)) => {
-                    self.relay(&member, from, *events).await.map(|()| started.elapsed() >= HEALTHY_STREAM)
+                    self.relay(&member, from, events).await.map(|()| started.elapsed() >= HEALTHY_STREAM)
                 }
                 Err(error) => Err(error),
             };
+            drop(turn);
             match outcome {
                 Ok(true) => {
+                    shared.initial_events_sent.cancelled().await;
                     backoff.reset();
                     continue;
                 }
@@ -161,18 +195,19 @@ impl Follower {
         let position = origin.at(list.version());
         self.position = Some(position.clone());
         self.report(Update::Reached(position)).await;
-        self.shared.initial_events_sent.cancelled().await;
         Ok(())
     }
 
     /// Returns when the stream should be opened again.
-    async fn relay(&mut self, member: &Member, from: Position, mut events: EventReader) -> Result<(), ApiError> {
-        let (shared, origin) = (self.shared.clone(), from.origin);
+    async fn relay(&mut self, member: &Member, from: Position, events: Box<EventReader>) -> Result<(), ApiError> {
+        let (shared, origin, mut events) = (self.shared.clone(), from.origin, Some(events));
         self.position = Some(from.clone());
         self.report(Update::Reached(from)).await;
         self.report(Update::Connected).await;
         let relay = async {
-            while let Some(event) = events.next().await? {
+            while let Some(reader) = &mut events
+                && let Some(event) = reader.next().await?
+            {
                 if !event.columns.is_empty() {
                     self.report(Update::Columns(event.columns)).await;
                 }
@@ -182,7 +217,15 @@ impl Follower {
                     None => Update::Reached(position.clone()),
                 };
                 // In this order, so that being dropped while waiting to report leaves the event to be read again.
-                self.report(update).await;
+                let mut reported = std::pin::pin!(shared.updates.send((self.slot, update)));
+                tokio::select! {
+                    biased;
+                    _ = &mut reported => {}
+                    () = shared.stalled() => {
+                        events = None;
+                        drop(reported.await);
+                    }
+                }
                 self.position = Some(position);
             }
             Ok(())
@@ -192,9 +235,10 @@ impl Follower {
         let in_doubt =
             async { drop(health.wait_for(|now| fanout::origin(member, now.clone()).ok() != Some(origin)).await) };
         tokio::select! {
-            ended = relay => ended,
+            biased;
             () = in_doubt => Ok(()),
             error = member_refuses(&shared.merge.call, member, Some(&shared.merge.address.resource)) => Err(error),
+            ended = relay => ended,
         }
     }
 }

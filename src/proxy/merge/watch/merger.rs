@@ -9,7 +9,7 @@ use crate::{
     api::OnMemberFailure,
     kube_http::{ApiError, accept::Form},
     proxy::{
-        json::{Columns, Cursor, Layout, Scan, Splice, Stamp, TypeMeta},
+        json::{Columns, Cursor, Layout, Scan, Splice, Stamp, TypeMeta, validate},
         merge::{
             fanout::incomplete,
             ledger::Ledger,
@@ -123,6 +123,13 @@ impl Merger {
 
     pub fn is_sending_initial_events(&self) -> bool {
         self.is_sending_initial_events
+    }
+
+    /// Whether some member that is not lost has yet to say where it stands.
+    pub fn is_starting(&self) -> bool {
+        self.slots
+            .iter()
+            .any(|slot| slot.phase == Phase::Replaying || (slot.phase == Phase::Starting && slot.lost.is_none()))
     }
 
     /// Returns the slot under which the member's updates are to be reported.
@@ -241,7 +248,8 @@ impl Merger {
             out.extend_from_slice(head.as_bytes());
         }
         let mut json = Splice::new(&item.json, out);
-        if let Err(error) = if item.is_row { slot.layout.row(&stamp, &mut json) } else { stamp.object(&mut json) } {
+        let stamped = if item.is_row { slot.layout.row(&stamp, &mut json) } else { stamp.object(&mut json) };
+        if let Err(error) = stamped.and_then(|()| validate(&item.json)) {
             // One broken object must not stop the watch, nor pass unmentioned.
             out.truncate(before);
             self.lose(index, error.into())?;
@@ -257,9 +265,7 @@ impl Merger {
 
     /// Sends the bookmark that ends the initial events, or one about missing members, if it is time to.
     pub fn announce(&mut self, out: &mut Vec<u8>) {
-        let is_pending =
-            |slot: &Slot| slot.phase == Phase::Replaying || (slot.phase == Phase::Starting && slot.lost.is_none());
-        if self.is_sending_initial_events && !self.slots.iter().any(is_pending) {
+        if self.is_sending_initial_events && !self.is_starting() {
             self.is_sending_initial_events = false;
             self.write_bookmark(Map::from_iter([(INITIAL_EVENTS_END.to_owned(), "true".into())]), out);
         } else if self.has_news {

@@ -1,0 +1,254 @@
+//! A thousand simulated members, and a tenth of that to show the growth. The hub is real.
+
+mod agents;
+mod replay;
+
+use std::{
+    sync::atomic::Ordering::Relaxed,
+    time::{Duration, Instant},
+};
+
+pub use agents::run as agents;
+use futures::{StreamExt, future::join_all, stream};
+use http_body_util::BodyExt;
+use serde_json::{Value, json};
+use testbed::{Client, Connection, Daemon, Relay, eventually, expect};
+
+use self::replay::Replay;
+use crate::{
+    LIST,
+    fleet::{Fleet, pod, stop},
+    measure::{Cost, download, resident_memory},
+    report::{Budget::*, Growth},
+};
+
+const MEMBERS: &str = "/apis/flagship.dev/v1alpha1/memberclusters";
+const PODS_EACH: usize = 100;
+const PAGE: usize = 500;
+const CLIENTS: usize = 100;
+/// The default.
+const MEMBER_TIMEOUT: f64 = 5.0;
+
+fn selector(kind: &str, size: usize) -> String {
+    format!("hub.selector=kind={kind}{}", if size == 100 { ",tenth" } else { "" })
+}
+
+fn labels(kind: &str, number: usize) -> Value {
+    if number < 100 { json!({"kind": kind, "tenth": ""}) } else { json!({"kind": kind}) }
+}
+
+struct Simulated<'a> {
+    fleet: &'a Fleet,
+    replay: Replay,
+    /// One member in twenty is behind this, and another one in twenty can stall.
+    mortal: Relay,
+    size: usize,
+}
+
+pub async fn members(fleet: &Fleet, growth: &mut Growth) {
+    eprintln!("Registering 1,000 simulated members...");
+    let source = &fleet.members[1];
+    source.create_namespace("recorded").await;
+    let recorded = join_all(
+        (0..PODS_EACH).map(async |number| source.create("/api/v1/namespaces/recorded/pods", &pod(number)).await),
+    )
+    .await;
+    let replay = Replay::start(&recorded).await;
+    let (server, hub) = (replay.server.client.clone(), fleet.hub.connect().await);
+    let mut it = Simulated { fleet, mortal: Relay::to(server.port).await, replay, size: 0 };
+    let register = async |number: usize| {
+        let (name, port) = (format!("sim-{number:03}"), if number.is_multiple_of(20) { it.mortal.port } else { server.port });
+        let secret = json!({"metadata": {"name": name}, "stringData": {"token": "t".repeat(900), "ca.crt": server.ca}});
+        hub.send("POST", "/api/v1/namespaces/flagship-system/secrets", secret.to_string()).await.ok();
+        let url = format!("https://127.0.0.1:{port}/{}{name}", if number % 20 == 10 { "stalling/" } else { "" });
+        let (metadata, spec) = (
+            json!({"name": name, "labels": labels("simulated", number)}),
+            json!({"server": url, "secretRef": {"name": name}}),
+        );
+        let member =
+            json!({"apiVersion": "flagship.dev/v1alpha1", "kind": "MemberCluster", "metadata": metadata, "spec": spec});
+        hub.send("POST", MEMBERS, member.to_string()).await.ok();
+    };
+    stream::iter(0..1000).for_each_concurrent(8, register).await;
+
+    for size in [100, 1000] {
+        eprintln!("Measuring {size} members...");
+        it.size = size;
+        it.idle_and_lists(growth).await;
+        it.watch(growth).await;
+        it.many_clients(growth).await;
+    }
+}
+
+/// Lists as kubectl does, sending each page to the next of `replicas`. Returns the first page's time, and the items.
+async fn paged(replicas: &[Connection]) -> (Duration, usize) {
+    let (started, mut first, mut items, mut token) = (Instant::now(), None, 0, String::new());
+    for replica in replicas.iter().cycle() {
+        let page = replica.send("GET", &format!("{LIST}?limit={PAGE}&continue={token}"), "").await;
+        assert!(page.code == 200 && page.warnings().is_empty(), "{:?}", page.headers);
+        first.get_or_insert(started.elapsed());
+        items += memchr::memmem::find_iter(&page.body, "\"flagship.dev/cluster\"").count();
+        let metadata = memchr::memmem::rfind(&page.body, b"\"metadata\":").unwrap() + 11;
+        let metadata: Value =
+            serde_json::from_slice(page.body[metadata..].trim_ascii_end().strip_suffix(b"}").unwrap()).unwrap();
+        let Some(next) = metadata["continue"].as_str() else { break };
+        token = next.to_owned();
+    }
+    (first.unwrap(), items)
+}
+
+async fn receive(body: &mut hyper::body::Incoming, mut count: usize) {
+    while count > 0 {
+        let data = body.frame().await.expect("the watch has ended").unwrap().into_data().unwrap_or_default();
+        count -= memchr::memchr_iter(b'\n', &data).count();
+    }
+}
+
+impl Simulated<'_> {
+    async fn daemon(&self, size: usize) -> (Daemon, Client) {
+        let daemon = self.fleet.daemon_with(&[selector("simulated", size)]).await;
+        eventually("every member to be up", async || {
+            let metrics = daemon.admin("/metrics", "").await?.1;
+            let up =
+                metrics.lines().filter(|line| line.starts_with("flagship_member_up") && line.ends_with(" 1")).count();
+            expect(up == size, up)
+        })
+        .await;
+        let client = daemon.client(&self.fleet.hub).await.under("/clusters/*");
+        (daemon, client)
+    }
+
+    /// The versions of all that flagship writes, but for its Lease.
+    async fn written(&self) -> Vec<Value> {
+        let paths = [
+            MEMBERS,
+            "/api/v1/namespaces/flagship-system/secrets",
+            "/api/v1/namespaces/flagship-system/configmaps",
+            "/api/v1/events",
+        ];
+        let lists = join_all(paths.map(async |path| self.fleet.hub.get(path).await.ok())).await;
+        lists
+            .iter()
+            .flat_map(|list| list["items"].as_array().unwrap())
+            .map(|it| it["metadata"]["resourceVersion"].clone())
+            .collect()
+    }
+
+    async fn idle_and_lists(&self, growth: &mut Growth) {
+        let ((daemon, proxy), state, size) = (self.daemon(self.size).await, &self.replay.state, self.size);
+        let last = format!("{MEMBERS}/sim-{:03}", size - 1);
+        self.fleet.hub.until(&last, |member| member["status"]["conditions"][0]["status"] == "True").await;
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        let before = self.written().await;
+        let (idle, ()) = Cost::of(Some(daemon.id()), tokio::time::sleep(Duration::from_secs(20))).await;
+        growth.add("Idle members: memory", "MiB", resident_memory(daemon.id(), "VmRSS"), AtMost(100.0));
+        growth.add("Idle members: share of a core", "%", idle.cpu.div_duration_f64(idle.wall) * 100.0, AtMost(5.0));
+        let writes = self.written().await.iter().filter(|version| !before.contains(version)).count();
+        growth.add("Idle members: writes to the hub in 20 s, besides the Lease", "", writes as f64, AtMost(0.0));
+
+        let (connection, sent) = ([proxy.connect().await], || state.sent_bytes.swap(0, Relaxed) as f64);
+        sent();
+        let (whole, (first, items)) = Cost::of(None, paged(&connection)).await;
+        assert_eq!(items, size * PODS_EACH);
+        growth.add("100 pods each, 50 ms away: first page", "s", first.as_secs_f64(), AtMost(1.0));
+        growth.add("All pages", "s", whole.wall.as_secs_f64(), Unset);
+        growth.add(
+            "Bytes from members, paged over unpaged",
+            "×",
+            sent() / (size * state.unpaged_bytes()) as f64,
+            AtMost(2.0),
+        );
+        let (unpaged, bytes) = Cost::of(None, download(&connection[0], LIST)).await;
+        assert!(bytes > size * state.unpaged_bytes());
+        growth.add("The same list, unpaged", "s", unpaged.wall.as_secs_f64(), Unset);
+        growth.add("Peak memory over both", "MiB", resident_memory(daemon.id(), "VmHWM"), AtMost(256.0));
+
+        let (second, other) = self.daemon(size).await;
+        let items = paged(&[proxy.connect().await, other.connect().await]).await.1;
+        growth.add(
+            "Each page from another replica: pods missing",
+            "",
+            (size * PODS_EACH).abs_diff(items) as f64,
+            AtMost(0.0),
+        );
+        stop(second).await;
+
+        state.stalls.store(true, Relaxed);
+        self.mortal.cut();
+        let (waited, page) = Cost::of(None, connection[0].send("GET", &format!("{LIST}?limit={PAGE}"), "")).await;
+        assert_eq!(page.ok()["metadata"]["remainingItemCount"], size * 9 / 10 * PODS_EACH - PAGE);
+        growth.add("A tenth dead or stalled: first page", "s", waited.wall.as_secs_f64(), AtMost(MEMBER_TIMEOUT + 1.0));
+        // The smallest limit in common use is nginx's 4 KiB for all of a reply's headers; Go's is 10 MB.
+        growth.add("Its Warning headers", "KiB", page.warnings().len() as f64 / 1024.0, AtMost(4.0));
+        stop(daemon).await;
+        state.stalls.store(false, Relaxed);
+        self.mortal.restore();
+    }
+
+    async fn open_watch(&self, proxy: &Client) -> hyper::body::Incoming {
+        let connection = proxy.connect().await;
+        let list = connection.send("GET", &format!("{LIST}?limit=1"), "").await.ok();
+        let path = format!("{LIST}?watch=1&resourceVersion={}", list["metadata"]["resourceVersion"].as_str().unwrap());
+        let watch = connection.open("GET", &path, "").await;
+        assert_eq!(watch.status(), 200);
+        watch.into_body()
+    }
+
+    async fn watch(&self, growth: &mut Growth) {
+        const EVENTS: usize = 100_000;
+        let (daemon, proxy) = self.daemon(self.size).await;
+        let (mut body, events) = (self.open_watch(&proxy).await, &self.replay.state.events);
+        events.send_modify(|count| *count += EVENTS / self.size);
+        let (cost, _) = Cost::of(Some(daemon.id()), receive(&mut body, EVENTS)).await;
+        growth.add(
+            "Merged watch: events to one client",
+            "/s",
+            EVENTS as f64 / cost.wall.as_secs_f64(),
+            AtLeast(20_000.0),
+        );
+        growth.add("Proxy CPU for each", "µs", cost.cpu.as_secs_f64() * 1e6 / EVENTS as f64, Unset);
+        let version = proxy.get(&format!("{LIST}?limit=1")).await.ok()["metadata"]["resourceVersion"].take();
+        let mut sample = proxy.watch(&format!("{LIST}?watch=1&resourceVersion={}", version.as_str().unwrap())).await;
+        events.send_modify(|count| *count += 1);
+        let length = sample.next().await["object"]["metadata"]["resourceVersion"].as_str().unwrap().len();
+        // A hundred members' positions fit in the version itself, which then works on every replica.
+        growth.add(
+            "An event's resourceVersion",
+            "B",
+            length as f64,
+            if self.size == 100 { Unset } else { AtMost(1024.0) },
+        );
+        drop((body, sample));
+        stop(daemon).await;
+    }
+
+    /// At the tenth, ten clients.
+    async fn many_clients(&self, growth: &mut Growth) {
+        const ROUNDS: usize = 10;
+        let ((daemon, proxy), events) = (self.daemon(100).await, &self.replay.state.events);
+        let mut bodies = Vec::new();
+        for _ in 0..CLIENTS * self.size / 1000 {
+            bodies.push(self.open_watch(&proxy).await);
+        }
+        let deliver = async |readers: &mut [hyper::body::Incoming]| {
+            events.send_modify(|count| *count += ROUNDS);
+            Cost::of(None, join_all(readers.iter_mut().map(|body| receive(body, ROUNDS * 100)))).await.0.wall
+        };
+        deliver(&mut bodies).await;
+        let all_reading = deliver(&mut bodies).await;
+        // Two rounds fill the stalled client's window.
+        deliver(&mut bodies[1..]).await;
+        deliver(&mut bodies[1..]).await;
+        let one_stalled = deliver(&mut bodies[1..]).await;
+        growth.add(
+            "Clients on 100 members: time for the others with one stalled",
+            "×",
+            one_stalled.div_duration_f64(all_reading),
+            AtMost(1.25),
+        );
+        growth.add("Peak memory with them", "MiB", resident_memory(daemon.id(), "VmHWM"), AtMost(512.0));
+        receive(&mut bodies[0], 3 * ROUNDS * 100).await;
+        drop(bodies);
+        stop(daemon).await;
+    }
+}
