@@ -25,10 +25,10 @@ const LIST: &str = "/api/v1/pods";
 #[tokio::main]
 async fn main() {
     let most = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
-    _ = (rustix::process::setrlimit(
+    _ = rustix::process::setrlimit(
         rustix::process::Resource::Nofile,
         rustix::process::Rlimit { current: most, maximum: most },
-    ));
+    );
     let only: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with("--")).collect();
     let wanted = |part: &str| only.is_empty() || only.iter().any(|name| name == part);
     let (fleet, mut report) =

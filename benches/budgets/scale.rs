@@ -57,7 +57,8 @@ pub async fn members(fleet: &Fleet, growth: &mut Growth) {
     let (server, hub) = (replay.server.client.clone(), fleet.hub.connect().await);
     let mut it = Simulated { fleet, mortal: Relay::to(server.port).await, replay, size: 0 };
     let register = async |number: usize| {
-        let (name, port) = (format!("sim-{number:03}"), if number.is_multiple_of(20) { it.mortal.port } else { server.port });
+        let (name, port) =
+            (format!("sim-{number:03}"), if number.is_multiple_of(20) { it.mortal.port } else { server.port });
         let secret = json!({"metadata": {"name": name}, "stringData": {"token": "t".repeat(900), "ca.crt": server.ca}});
         hub.send("POST", "/api/v1/namespaces/flagship-system/secrets", secret.to_string()).await.ok();
         let url = format!("https://127.0.0.1:{port}/{}{name}", if number % 20 == 10 { "stalling/" } else { "" });

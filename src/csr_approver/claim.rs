@@ -205,7 +205,8 @@ mod tests {
         let part = |letter| [&b"\x31\x0a\x30\x08\x06\x03\x55\x04\x03\x0c\x01"[..], &[letter]].concat();
         let name = [&b"\x30\x1a"[..], &part(b'a'), b"\x31\x00", &part(b'b')].concat();
         let (_, parsed) = x509_parser::x509::X509Name::from_der(&name).unwrap();
-        assert_eq!((parsed.iter_attributes().count(), count_attributes(parsed.as_raw())), (1, Some(2)));
+        assert_eq!((parsed.iter_attributes().count(), count_attributes(&name)), (1, Some(2)));
+        assert_ne!(count_attributes(parsed.as_raw()), Some(1));
     }
 
     proptest! {

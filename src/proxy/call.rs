@@ -46,7 +46,12 @@ impl Call {
     /// Counts `cost` against the caller's limit of streams or of requests, for as long as this call lasts.
     pub async fn count(&self, cost: usize, is_upgrade: bool) -> Result<(), ApiError> {
         let quotas = &self.proxy.quotas;
-        let quota = if is_upgrade || self.api.is_long_running() { &quotas.streams } else { &quotas.requests };
+        let mut quota = &quotas.requests;
+        if is_upgrade || self.api.is_long_running() {
+            // A caller who leaves that many replies unread gets no more.
+            quota.take(&self.caller, 1).await?;
+            quota = &quotas.streams;
+        }
         quota.take(&self.caller, cost.max(1)).await.map(|place| self.notes.hold(place))
     }
 

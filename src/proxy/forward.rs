@@ -19,6 +19,8 @@ use crate::{
 
 /// A little over the API server's own limit, so that its more precise error comes first.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(70);
+/// A stream that is not read for this long holds as much memory as a list does, and is counted like one.
+const STALL: Duration = Duration::from_millis(250);
 /// API servers end a watch that is not read, too. A log may wait in a pager for as long as it likes.
 const LONGEST_UNREAD_WATCH: Duration = Duration::from_mins(1);
 
@@ -58,14 +60,17 @@ fn while_allowed(call: Arc<Call>, member: Arc<Member>, resource: Option<Resource
         let relay = async {
             while let Some(frame) = body.frame().await {
                 let frame = frame.map_err(|error| ApiError::bad_gateway(error.to_string()))?;
-                match timeout(LONGEST_UNREAD_WATCH, chunks.reserve()).await {
-                    Ok(Ok(room)) => room.send(frame.into_data().unwrap_or_default()),
-                    Ok(Err(_)) => break,
-                    Err(_) if call.api.verb == Verb::Watch => {
-                        return Err(ApiError::timeout("the caller has stopped reading"));
+                let room = match timeout(STALL, chunks.reserve()).await {
+                    Ok(room) => room,
+                    Err(_) => {
+                        let _place = call.proxy.quotas.requests.take(&call.caller, 1).await?;
+                        let patience = if call.api.verb == Verb::Watch { LONGEST_UNREAD_WATCH } else { Duration::MAX };
+                        let unread = |_| ApiError::timeout("the caller has stopped reading");
+                        timeout(patience, chunks.reserve()).await.map_err(unread)?
                     }
-                    Err(_) => drop(chunks.send(frame.into_data().unwrap_or_default()).await),
-                }
+                };
+                let Ok(room) = room else { break };
+                room.send(frame.into_data().unwrap_or_default());
             }
             Ok(None)
         };

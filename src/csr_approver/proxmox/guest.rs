@@ -121,7 +121,9 @@ mod tests {
             config[format!("{own}{}", (index + 1) % 32)] = if has_dhcp { "ip=dhcp,ip6=auto" } else { "" }.into();
             let (mut addresses, is_complete) = Guest { title: String::new(), path: String::new(), is_vm }.static_addresses(&config);
             addresses.sort();
-            prop_assert_eq!((format!("{addresses:?}"), is_complete), ("[10.0.0.5, fd00::5]".to_owned(), !has_dhcp));
+            let has_bare_interface = is_vm && !matches!(index, 0 | 31);
+            let expected = ("[10.0.0.5, fd00::5]".to_owned(), !has_dhcp && !has_bare_interface);
+            prop_assert_eq!((format!("{addresses:?}"), is_complete), expected);
         }
     }
 }

@@ -39,6 +39,10 @@ impl Decoded {
         let before = buffer.len();
         // A little gzip can hold a lot of work.
         tokio::task::coop::consume_budget().await;
+        // The members of a merge share a task, which one endless item must not keep to itself.
+        if before > BATCH {
+            tokio::task::yield_now().await;
+        }
         while buffer.len() - before < BATCH {
             if self.decode(buffer)? {
                 continue;

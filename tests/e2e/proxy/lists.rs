@@ -177,7 +177,16 @@ async fn a_member_that_dies_in_mid_body_never_gives_a_short_list() {
     let world = World::start(&[]).await;
     let fake = FakeMember::start("h2", |request| {
         let (query, item) = (request.uri.query().unwrap(), r#"{"metadata":{"name":"a"}},"#);
-        let body = format!(r#"{{"items":[{}"#, item.repeat(if query.contains("large") { 50_000 } else { 3 }));
+        let body = format!(
+            r#"{{"items":[{}"#,
+            item.repeat(if query.contains("large") {
+                50_000
+            } else if query.contains("small") {
+                1500
+            } else {
+                3
+            })
+        );
         let breaks = query.contains("reset");
         let ending = stream::once(tokio::time::sleep(std::time::Duration::from_millis(500)))
             .map(move |()| if breaks { Err(std::io::ErrorKind::Other.into()) } else { Ok("".into()) });
@@ -186,7 +195,9 @@ async fn a_member_that_dies_in_mid_body_never_gives_a_short_list() {
     .await;
     let name = world.add_fake("dying", &fake).await;
     for (ending, code) in [("reset", 503), ("eof", 502)] {
-        let small = world.all.get(&world.path(&format!("configmaps?labelSelector={ending}"))).await;
+        let early = world.all.get(&world.path(&format!("configmaps?labelSelector={ending}"))).await;
+        assert!(early.warnings().contains(&name) && early.ok()["items"] == json!([]));
+        let small = world.all.get(&world.path(&format!("configmaps?labelSelector={ending},small"))).await;
         assert!(small.failure(code).contains(&name));
         for encoding in ["identity", "gzip"] {
             let client = world.all.with_header("accept-encoding", encoding);

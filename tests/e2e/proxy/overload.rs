@@ -36,13 +36,21 @@ async fn a_caller_at_a_limit_gets_429_and_nobody_else_notices() {
 
     let endless = || stream::repeat_with(|| Ok(Bytes::from(vec![b' '; 1 << 16])));
     let fake = FakeMember::start("h2", move |request| {
-        if request.uri == "/endless" { FakeReply::streaming(200, endless()) } else { FakeReply::new(404, "{}") }
+        let is_endless = request.uri.path() == "/endless" || request.uri.path().ends_with("/log");
+        if is_endless { FakeReply::streaming(200, endless()) } else { FakeReply::new(404, "{}") }
     })
     .await;
     let one = world.one(&world.add_fake("fake", &fake).await);
     let unread = [one.open("GET", "/endless", "").await, one.open("GET", "/endless", "").await];
     assert_busy(&world.all.get(&path).await, "proxy.limits.requests");
     other.get(&path).await.ok();
+    drop(unread);
+    until_code(&world.all, &path, 200).await;
+
+    let log = world.path("pods/a/log?follow=true");
+    let unread = [one.open("GET", &log, "").await, one.open("GET", &log, "").await];
+    until_code(&world.all, &path, 429).await;
+    assert_busy(&one.get(&log).await, "proxy.limits.requests");
     drop(unread);
     until_code(&world.all, &path, 200).await;
 
