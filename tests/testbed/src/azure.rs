@@ -74,6 +74,11 @@ impl Azure {
         self.state().calls.iter().filter(|call| call.0 == service).count()
     }
 
+    /// Every token that was handed out.
+    pub fn tokens(&self) -> Vec<String> {
+        self.state().issued.keys().cloned().collect()
+    }
+
     pub fn federate(&self, client: &str, cluster: &Cluster, namespace: &str, account: &str) {
         let subject = format!("system:serviceaccount:{namespace}:{account}");
         self.state().federated.push((client.to_owned(), cluster.issuer.clone(), subject, cluster.account_key.clone()));

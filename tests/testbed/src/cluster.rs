@@ -14,7 +14,7 @@ use tokio::{io::AsyncWriteExt, time::timeout};
 use crate::{Ca, Client, PATIENCE, Process, eventually, expect, free_port, scratch, tool, unique};
 
 pub struct Etcd {
-    url: String,
+    pub url: String,
     _process: Process,
 }
 

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::{Ca, FakeReply, FakeServer, base64, fake::fields, scratch, unique};
 
 pub const REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
-const TOKEN: &str = "flagship@pve!csr=a-proxmox-secret";
+pub const TOKEN: &str = "flagship@pve!csr=a-proxmox-secret";
 
 #[derive(Default)]
 pub struct State {
