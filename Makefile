@@ -1,4 +1,4 @@
-.PHONY: demo test test-tunnel test-node bench crds lint tools
+.PHONY: demo test test-tunnel test-node chaos soak bench crds lint tools
 
 # Most of a test's time goes to waiting for API servers, so run more of them than there are cores.
 TEST_THREADS ?= 6
@@ -17,6 +17,14 @@ test-tunnel: tools
 test-node: tools
 	@scripts/tools.sh node >/dev/null
 	cargo --config "target.'cfg(unix)'.runner = '$(CURDIR)/scripts/each-in-sandbox.sh'" test --locked --test e2e
+
+chaos: tools
+	cargo build --locked --bin flagship --example chaos
+	@cargo run --locked --quiet --example chaos -- $(or $(SEED),1)
+
+soak: tools
+	cargo build --locked --bin flagship --example chaos
+	@cargo run --locked --quiet --example chaos -- soak $(or $(MINUTES),20)
 
 bench: tools
 	cargo bench --locked --bench budgets -- $(ONLY)
