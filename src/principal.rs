@@ -7,6 +7,7 @@
 //! A session also lends the agent's tunnel and Argo CD's [`live`] view, which every replica can [`reach`] through its [`peers`].
 
 mod auth;
+mod concerns;
 mod config;
 mod directory;
 mod enrolment;
@@ -31,6 +32,7 @@ use tokio_util::task::TaskTracker;
 
 use self::{
     auth::Auth,
+    concerns::Concerns,
     enrolment::Cas,
     janitor::{Chore, Janitor},
     peers::Peers,
@@ -60,6 +62,7 @@ struct Principal {
     resource_proxy_ca: Arc<SharedCa>,
     peers: Peers,
     stores: Stores,
+    concerns: Concerns,
     auth: Auth,
     sessions: Sessions,
     presence: Presence,
@@ -95,6 +98,7 @@ pub async fn spawn(
         resource_proxy_ca: SharedCa::new("resource-proxy", hub),
         peers: Peers::spawn(&peer_listener, dialling, hub, supervisor),
         stores: Stores::new(&hub.client, &config.argocd_namespace, ""),
+        concerns: Concerns::default(),
         auth: Auth::new(config, hub)?,
         sessions: Sessions::default(),
         presence: Presence::default(),
@@ -187,6 +191,10 @@ impl Principal {
 
     /// Tells the sessions that an object concerns, or concerned.
     fn changed(&self, kind: Kind, old: Option<&Object>, new: Option<&Object>) {
+        // First, so that a session which opens meanwhile either finds it there or is told.
+        if kind == Kind::Application {
+            self.concerns.update(&self.routing, old, new);
+        }
         for object in [old, new].into_iter().flatten() {
             let item = Item(kind, object.key());
             match kind {

@@ -5,11 +5,16 @@
 mod events;
 mod object;
 
-use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    convert::Infallible,
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::StreamExt;
 use kube::{
-    Api, Client,
+    Api, Client, ResourceExt,
     api::{
         ApiResource, DeleteParams, GroupVersionKind, ListParams, Patch, PatchParams, PostParams, Preconditions,
         TypeMeta,
@@ -28,6 +33,7 @@ use crate::{
 };
 
 const MOST_CONFLICTS: usize = 5;
+const MOST_OVERTAKEN: usize = 256;
 
 /// `api_version` is such as `v1` or `argoproj.io/v1alpha1`. The plural is the usual one.
 pub fn resource(api_version: &str, kind: &str) -> ApiResource {
@@ -43,6 +49,8 @@ pub struct Store {
     namespace: String,
     filter: watcher::Config,
     state: RwLock<State>,
+    /// Newest first.
+    overtaken: RwLock<VecDeque<Arc<Object>>>,
     /// Until this is `None`, absence proves nothing.
     waiting_for: watch::Sender<Option<String>>,
 }
@@ -65,6 +73,7 @@ impl Store {
             namespace: namespace.to_owned(),
             filter,
             state: RwLock::default(),
+            overtaken: RwLock::default(),
             waiting_for,
         }
     }
@@ -76,6 +85,12 @@ impl Store {
     pub fn get(&self, key: &Key) -> Option<Arc<Object>> {
         let state = self.state.read();
         state.written.get(key).or(state.watched.get(key)).cloned()
+    }
+
+    /// An object that was lately seen to be deleted in spite of its finalizers. The API server does that when the first
+    /// one is added while a deletion is under way.
+    pub fn overtaken(&self, key: &Key) -> Option<Arc<Object>> {
+        self.overtaken.read().iter().find(|object| object.key() == *key).cloned()
     }
 
     pub fn all(&self) -> Vec<Arc<Object>> {
@@ -133,6 +148,11 @@ impl Store {
             };
             backoff.reset();
             last_problem.clear();
+            if is_deleted && !object.is_terminating() && !object.finalizers().is_empty() {
+                let mut overtaken = self.overtaken.write();
+                overtaken.truncate(MOST_OVERTAKEN - 1);
+                overtaken.push_front(object.clone());
+            }
             let old = self.state.write().apply(&object, is_deleted);
             changed(old.as_deref(), (!is_deleted).then_some(&object));
         }

@@ -105,8 +105,7 @@ impl Principal {
         if !self.config.argocd_enabled {
             return Ok(None);
         }
-        let held = self.stores.applications.matching(|app| routing::holders(app).any(|holder| holder == name));
-        held.iter().for_each(|app| self.janitor.mark(Chore::Finalizers(app.key())));
+        self.concerns.of(name).into_iter().for_each(|key| self.janitor.mark(Chore::Finalizers(key)));
 
         let (key, secrets) =
             (Key::new(&self.config.argocd_namespace, &format!("cluster-{name}")), &self.stores.secrets);

@@ -21,7 +21,10 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, Streaming};
 
-use self::{autonomous::Autonomous, managed::Managed};
+use self::{
+    autonomous::Autonomous,
+    managed::{Deleted, Managed},
+};
 use super::{
     Principal,
     auth::{Login, Peer},
@@ -57,6 +60,7 @@ pub struct Sessions {
     open: Mutex<HashMap<String, Arc<Session>>>,
     /// For agents that have an operation pending. It outlives their streams.
     delivered: Mutex<HashMap<String, Delivered>>,
+    deleted: Deleted,
     draining: CancellationToken,
 }
 

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tonic::Streaming;
 
+pub use self::deletion::Deleted;
 use super::{Delivered, MOST_OBJECTS, Session, requests::Requests};
 use crate::{
     admin::Series,
@@ -66,11 +67,13 @@ impl<'a> Managed<'a> {
     pub async fn run(&self, incoming: Streaming<eventstreamapi::Event>) -> String {
         let Session { link, down, up, .. } = self.session;
         for kind in Kind::ALL {
-            let concerns = |it: &Object| {
-                kind != Kind::Application
-                    || self.principal.routing.concerned(it).any(|name| name == self.session.agent())
+            let items = match kind {
+                Kind::Application => {
+                    self.principal.concerns.of(self.session.agent()).into_iter().map(|key| Item(kind, key)).collect()
+                }
+                _ => self.principal.stores.items(kind, |_| true),
             };
-            self.principal.stores.items(kind, concerns).into_iter().for_each(|item| down.mark(item));
+            items.into_iter().for_each(|item| down.mark(item));
         }
         let push = |item: Item| async move {
             if item.0 == Kind::Application { self.push_application(&item).await } else { self.push_shared(&item).await }
@@ -171,6 +174,13 @@ impl<'a> Managed<'a> {
             Some(app) if self.is_mine(&app) => {}
             // An orphan goes on reporting.
             _ if self.copy(&Item(Kind::Application, key.clone())).exists.is_some() => return Ok(()),
+            // A stale report, or a copy that was made too late. Marking it has the agent asked which.
+            _ if let Some(original) = self.deleted_original(&key) => {
+                let (item, uid) = (Item(Kind::Application, key), argocd::source_uid(&original).to_owned());
+                self.change_copy(&item, |copy| (copy.sent, copy.uid) = (Some(argocd::digest(&original)), uid));
+                self.session.down.mark(item);
+                return Ok(());
+            }
             _ => return Err(Refusal::Forbidden),
         }
         if let Report::Status(status) = &report {

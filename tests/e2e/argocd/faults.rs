@@ -3,6 +3,7 @@
 use futures::future::join_all;
 use serde_json::{Value, json};
 use testbed::{
+    Ca, Client, FakeReply, FakeServer,
     argocd::{PRUNING, applications},
     eventually, expect,
 };
@@ -10,6 +11,16 @@ use testbed::{
 use super::*;
 
 for_both_agents!(an_offline_sync_runs_once, a_restored_hub_deletes_nothing, orphans_are_pruned_only_if_config_says_so);
+
+/// An unconditional deletion can overtake the finalizer, and a principal that is killed just then leaves an orphan.
+async fn delete_as_read(hub: &Client, path: &str) {
+    eventually("the deletion", async || {
+        let version = hub.get(path).await.ok()["metadata"]["resourceVersion"].take();
+        let reply = hub.send("DELETE", path, &json!({"preconditions": {"resourceVersion": version}})).await;
+        expect(reply.code == 200, reply)
+    })
+    .await;
+}
 
 #[tokio::test]
 async fn killing_either_end_during_a_burst_loses_nothing() {
@@ -24,8 +35,8 @@ async fn killing_either_end_during_a_burst_loses_nothing() {
             stage.hub.patch(&format!("{on_hub}/{name}"), &revision(&name)).await;
             let earlier = format!("app-{}-{number}", round - 1);
             stage.east.send("PATCH", &format!("{on_member}/{earlier}"), &health("Healthy")).await;
-            if number.is_multiple_of(4) {
-                stage.hub.send("DELETE", &format!("{on_hub}/{earlier}"), &Value::Null).await;
+            if round > 0 && number.is_multiple_of(4) {
+                delete_as_read(&stage.hub, &format!("{on_hub}/{earlier}")).await;
             }
         };
         let kill = async {
@@ -35,7 +46,7 @@ async fn killing_either_end_during_a_burst_loses_nothing() {
         tokio::join!(join_all((0..24).map(write)), kill);
     }
 
-    let summary = async |cluster: &testbed::Client, path: &str| -> Vec<Value> {
+    let summary = async |cluster: &Client, path: &str| -> Vec<Value> {
         let list = cluster.get(path).await.ok();
         list["items"]
             .as_array()
@@ -49,6 +60,79 @@ async fn killing_either_end_during_a_burst_loses_nothing() {
         expect(originals.len() == 4 * 24 - 3 * 6 && originals == copies, (originals.len(), copies.len()))
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_copy_that_lands_after_its_deletion_goes_too_and_a_namesake_stays() {
+    let fleet = Fleet::start("managed", &[]).await;
+    let _agent = fleet.our_agent(&[]).await;
+    let (original, copy) = fleet.synced("web", json!({})).await;
+    let mut late = fleet.east.get(&copy).await.ok();
+    late["metadata"]["resourceVersion"].take();
+    fleet.hub.delete(&original).await;
+    fleet.hub.until_gone(&original).await;
+
+    fleet.east.create(&applications(&fleet.ns), &late).await;
+    fleet.east.until_gone(&copy).await;
+    fleet.go_offline().await;
+    fleet.east.create(&applications(&fleet.ns), &late).await;
+    fleet.network.restore();
+    fleet.east.until_gone(&copy).await;
+
+    late["metadata"]["annotations"]["argocd.argoproj.io/source-uid"] = "of-another-original".into();
+    fleet.east.create(&applications(&fleet.ns), &late).await;
+    fleet.hub.until(&fleet.member(), |member| member["status"]["agent"]["orphanedApplications"][0].is_string()).await;
+    fleet.east.get(&copy).await.ok();
+}
+
+#[tokio::test]
+async fn a_deletion_that_overtakes_the_finalizer_still_takes_the_copy() {
+    let fleet = Fleet::start("managed", &[]).await;
+    let _agent = fleet.our_agent(&[]).await;
+    fleet.until_connected(true).await;
+    fleet.go_offline().await;
+    fleet.create_on_hub("web", json!({})).await;
+    let (original, copy) = fleet.paths("web");
+
+    // Admission runs after the API server has looked for finalizers, so a slow webhook holds the race open.
+    let stage = tokio::sync::watch::Sender::new("unused");
+    let shared = stage.clone();
+    let admit = move |_, body: bytes::Bytes| {
+        let (stage, mut review) = (shared.clone(), serde_json::from_slice::<Value>(&body).unwrap());
+        async move {
+            let is_dry_run = review["request"]["dryRun"] == true;
+            if is_dry_run {
+                stage.send_replace("in force");
+            } else if *stage.borrow() == "in force" {
+                stage.send_replace("holding");
+                stage.subscribe().wait_for(|it| *it == "released").await.unwrap();
+            }
+            review["response"] = json!({"uid": review["request"]["uid"], "allowed": true});
+            FakeReply::new(200, review.to_string()).with_header("content-type", "application/json")
+        }
+    };
+    let webhook = FakeServer::start(Some((&Ca::new("webhook"), "h2")), admit).await;
+    let configuration = json!({"metadata": {"name": fleet.ns}, "webhooks": [{
+        "name": "slow.example.com", "sideEffects": "None", "admissionReviewVersions": ["v1"], "timeoutSeconds": 30,
+        "clientConfig": {"url": webhook.client.url(), "caBundle": testbed::base64(&webhook.client.ca)},
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": fleet.east.name}},
+        "rules": [{"operations": ["DELETE"], "apiGroups": ["argoproj.io"], "apiVersions": ["*"], "resources": ["*"]}],
+    }]});
+    fleet.hub.create("/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations", &configuration).await;
+    eventually("the webhook", async || {
+        fleet.hub.send("DELETE", &original, &json!({"dryRun": ["All"]})).await.ok();
+        expect(*stage.borrow() == "in force", *stage.borrow())
+    })
+    .await;
+
+    let sync = async {
+        stage.subscribe().wait_for(|it| *it == "holding").await.unwrap();
+        fleet.network.restore();
+        fleet.east.until(&copy, |_| true).await;
+        stage.send_replace("released");
+    };
+    tokio::join!(fleet.hub.delete(&original), sync);
+    tokio::join!(fleet.hub.until_gone(&original), fleet.east.until_gone(&copy));
 }
 
 async fn an_offline_sync_runs_once(make: Make) {

@@ -3,10 +3,11 @@
 //! Deleting a copy can prune workloads, so it takes proof that survives a crash and that a half-restored hub cannot
 //! fake: this agent's finalizer, on an Application that is terminating or addressed to another agent.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
+use quick_cache::sync::Cache;
 
 use super::{Copy, Managed};
 use crate::{
@@ -20,6 +21,16 @@ use crate::{
 /// A stock agent that lacks the Application creates it on the first deletion, and deletes it on the second.
 const MOST_DELETIONS: u8 = 2;
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(30);
+
+/// Applications that were let go of as their agent had no copy. A write that was under way on the member, from before a
+/// crash or a lost link, can still make one.
+pub struct Deleted(Cache<(String, Key), Arc<Object>>);
+
+impl Default for Deleted {
+    fn default() -> Self {
+        Self(Cache::new(1024))
+    }
+}
 
 impl Managed<'_> {
     /// `app` is absent, terminating, or not for this agent.
@@ -35,8 +46,17 @@ impl Managed<'_> {
                 && (self.is_mine(app) || has_moved);
             if has_proof && copy.exists != Some(false) {
                 return self.delete_copy(item, app, &copy).await;
+            } else if has_proof && app.is_terminating() {
+                let deleted = &self.principal.sessions.deleted.0;
+                deleted.insert((self.session.agent().to_owned(), key.clone()), Arc::new(routing::payload(app)));
             }
             self.release(app).await?;
+        }
+        if copy.exists == Some(true)
+            && app.is_none_or(Object::is_terminating)
+            && let Some(original) = self.deleted_original(key).filter(|it| argocd::source_uid(it) == copy.uid)
+        {
+            return self.delete_copy(item, &original, &copy).await;
         }
 
         self.requests.forget(key);
@@ -54,6 +74,16 @@ impl Managed<'_> {
             self.set_orphaned(key, true);
         }
         Ok(None)
+    }
+
+    /// What this replica saw being deleted, when the finalizer is no longer there to prove it.
+    pub(super) fn deleted_original(&self, key: &Key) -> Option<Arc<Object>> {
+        let agent = self.session.agent();
+        // With no other finalizer, deleting the copy prunes nothing.
+        let overtaken = self.principal.stores.applications.overtaken(key);
+        overtaken
+            .filter(|app| self.is_mine(app) && app.finalizers() == [routing::finalizer(agent)])
+            .or_else(|| self.principal.sessions.deleted.0.get(&(agent.to_owned(), key.clone())))
     }
 
     /// Goes by the agent's answers about whether it has the copy, since an acknowledgement proves nothing. Once the
