@@ -259,7 +259,9 @@ async fn a_members_own_credential_renews_itself_with_no_gap_and_no_loop() {
     }
 
     let expired = testbed::azure::jwt(&json!({"sub": MEMBER_ACCOUNT, "exp": now() - 60}));
-    stage.hub.patch(&stage.fill(&stage.path("secrets/$west")), &json!({"stringData": {"token": expired}})).await;
+    // No longer a request, or it might be renewed with the token that the registry still holds.
+    let lapsed = json!({"metadata": {"labels": null}, "stringData": {"token": expired}});
+    stage.hub.patch(&stage.fill(&stage.path("secrets/$west")), &lapsed).await;
     assert!(stage.reason(&stage.west.name, "CredentialExpired").await.contains("flagship join"));
 }
 

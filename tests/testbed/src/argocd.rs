@@ -30,7 +30,7 @@ pub fn project(name: &str, spec: Value) -> Value {
 
 async fn install(cluster: &Cluster) {
     tokio::join!(
-        cluster.create_namespace("argocd"),
+        cluster.apply("apiVersion: v1\nkind: Namespace\nmetadata: {name: argocd}"),
         cluster.install_crd("argocd-application", "argoproj.io/v1alpha1/Application", "Namespaced", false),
         cluster.install_crd("argocd-appproject", "argoproj.io/v1alpha1/AppProject", "Namespaced", false),
     );
