@@ -170,17 +170,22 @@ impl<'a> Managed<'a> {
     }
 
     fn note_report(&self, key: Key, report: Report, receipt: &mut Option<Receipt>) -> Result<(), Refusal> {
-        match self.principal.stores.applications.get(&key) {
+        let (app, item) = (self.principal.stores.applications.get(&key), Item(Kind::Application, key.clone()));
+        let exists = self.copy(&item).exists;
+        // A stale report, or a copy that was made too late. Marking it has the agent asked which.
+        if exists != Some(true)
+            && let Some(original) = self.deleted_original(&key)
+            && app.as_ref().is_none_or(|app| app.is_terminating() && app.metadata.uid == original.metadata.uid)
+        {
+            let (sent, uid) = (Some(argocd::digest(&original)), argocd::source_uid(&original).to_owned());
+            self.change_copy(&item, |copy| *copy = Copy { sent, uid, ..Copy::default() });
+            self.session.down.mark(item);
+            return Ok(());
+        }
+        match app {
             Some(app) if self.is_mine(&app) => {}
             // An orphan goes on reporting.
-            _ if self.copy(&Item(Kind::Application, key.clone())).exists.is_some() => return Ok(()),
-            // A stale report, or a copy that was made too late. Marking it has the agent asked which.
-            _ if let Some(original) = self.deleted_original(&key) => {
-                let (item, uid) = (Item(Kind::Application, key), argocd::source_uid(&original).to_owned());
-                self.change_copy(&item, |copy| (copy.sent, copy.uid) = (Some(argocd::digest(&original)), uid));
-                self.session.down.mark(item);
-                return Ok(());
-            }
+            _ if exists.is_some() => return Ok(()),
             _ => return Err(Refusal::Forbidden),
         }
         if let Report::Status(status) = &report {
@@ -190,7 +195,7 @@ impl<'a> Managed<'a> {
         let mut receipts = reports.remove(&key).map(|(_, receipts)| receipts).unwrap_or_default();
         receipts.defer(receipt);
         reports.insert(key.clone(), (Arc::new(report), receipts));
-        self.session.up.mark(Item(Kind::Application, key));
+        self.session.up.mark(item);
         Ok(())
     }
 
