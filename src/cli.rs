@@ -130,7 +130,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Serve(sources) => {
             let config = Config::load(&sources.layers()?)?;
             config.log.install();
-            block_on(daemon::serve(config))?;
+            config.runtime.clone().block_on(daemon::serve(config))?;
         }
         #[cfg(feature = "agent")]
         Command::Agent(sources) => {
@@ -164,9 +164,5 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
 }
 
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    let runtime = tokio::runtime::Runtime::new()?;
-    let outcome = runtime.block_on(work);
-    // A name lookup that hangs must not hold up the exit.
-    runtime.shutdown_background();
-    outcome
+    crate::supervisor::RuntimeConfig::default().block_on(work)
 }

@@ -55,6 +55,7 @@ struct Proxy {
     views: Views,
     handles: Handles,
     quotas: Quotas,
+    wide_windows: merge::WideWindows,
     config: Config,
     /// Connections and streams, which the drain waits for.
     tasks: TaskTracker,
@@ -69,6 +70,7 @@ impl Proxy {
             views,
             handles: Handles::default(),
             quotas: Quotas::new(&config.limits),
+            wide_windows: Default::default(),
             config: config.clone(),
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),

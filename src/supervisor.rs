@@ -5,6 +5,7 @@
 mod health;
 mod leadership;
 mod lease;
+mod runtime;
 
 use std::{convert::Infallible, panic::AssertUnwindSafe, time::Duration};
 
@@ -12,6 +13,7 @@ use futures::FutureExt;
 pub use health::{Gate, Health};
 pub use leadership::Leadership;
 pub use lease::{Election, ElectionConfig};
+pub use runtime::RuntimeConfig;
 use serde::{Deserialize, Serialize};
 use tokio::{
     task::JoinSet,

@@ -172,6 +172,7 @@ impl World {
         let replicas = [0, 1].map(|index| {
             let own = [
                 format!("HOSTNAME=replica-{index}"),
+                format!("runtime.threads={}", index + 1),
                 format!("leader_election.lease_duration={lease_duration}"),
                 format!("principal.listen=127.0.0.1:{}", ports[index]),
                 format!("principal.peer_listen=127.0.0.1:{}", free_port()),

@@ -6,7 +6,7 @@ use std::{
 
 use clap::Args;
 
-use super::{Sources, block_on};
+use super::Sources;
 use crate::{
     daemon::{
         Config,
@@ -47,7 +47,7 @@ pub fn run(
         config.log.install();
     }
     let options = Options { kubeconfig, contexts: context, write_kubeconfig, command };
-    block_on(local::run(&config, options, announce)).map(ExitCode::from)
+    config.runtime.block_on(local::run(&config, options, announce)).map(ExitCode::from)
 }
 
 fn announce(kubeconfig: &Path, members: &[LocalMember]) {

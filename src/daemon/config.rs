@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     admin, hub, members,
     setting::Invalid,
-    supervisor::{ElectionConfig, ShutdownConfig},
+    supervisor::{ElectionConfig, RuntimeConfig, ShutdownConfig},
 };
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -18,6 +18,7 @@ pub struct Config {
     pub admin: admin::Config,
     pub log: admin::LogConfig,
     pub leader_election: ElectionConfig,
+    pub runtime: RuntimeConfig,
     pub shutdown: ShutdownConfig,
     pub members: members::Config,
     #[cfg(feature = "acr_pull")]
@@ -66,6 +67,7 @@ impl Config {
         self.admin.validate()?;
         self.log.validate()?;
         self.leader_election.validate()?;
+        self.runtime.validate()?;
         self.members.validate()?;
         self.acr_pull.validate("acr_pull")?;
         self.csr_approver.validate("csr_approver")?;

@@ -19,6 +19,7 @@ use tower::{ServiceExt, service_fn};
 use super::{
     Config, Failure,
     endpoint::{Endpoint, host},
+    paced::Paced,
     transport::Io,
 };
 use crate::{
@@ -128,7 +129,7 @@ async fn connect_tcp(url: &Uri, denied: &[IpNet]) -> Result<Box<dyn Io>, Failure
     });
     let (stream, _) = futures::future::select_ok(attempts).await.map_err(unreachable)?;
     crate::listener::tune(&stream);
-    Ok(Box::new(stream))
+    Ok(Box::new(Paced::new(stream)))
 }
 
 fn check_address(address: IpAddr, denied: &[IpNet]) -> Result<(), Failure> {

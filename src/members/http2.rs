@@ -19,14 +19,23 @@ use tokio::time::{sleep, timeout};
 use super::{Config, transport::Io};
 use crate::kube_http::{Body, Request, Response};
 
-/// The most that a member can send of a reply that nobody reads.
-const STREAM_WINDOW: u32 = 512 * 1024;
 /// The API server's own default. Further requests get another connection instead of waiting.
 pub const MOST_STREAMS: u32 = 100;
 /// A tunnel is one connection, so it takes as many as the largest window of HTTP/2 has room for.
 pub const MOST_TUNNELLED_STREAMS: u32 = 4000;
 
+/// The most that a member can send of a reply that nobody reads. It is the same for a whole connection.
+///
+/// A request asks for a narrow one by having it as an extension. Tunnels and HTTP/1 take no notice.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Window {
+    #[default]
+    Wide = 512 * 1024,
+    Narrow = 16 * 1024,
+}
+
 pub struct Connection {
+    pub window: Window,
     sender: SendRequest<Bytes>,
     open_streams: AtomicUsize,
     most_streams: usize,
@@ -43,11 +52,16 @@ struct Pulse {
 pub struct Slot(Arc<Connection>);
 
 impl Connection {
-    pub async fn handshake(io: Box<dyn Io>, config: &Config, most_streams: u32) -> Result<Arc<Self>, h2::Error> {
+    pub async fn handshake(
+        io: Box<dyn Io>,
+        config: &Config,
+        most_streams: u32,
+        window: Window,
+    ) -> Result<Arc<Self>, h2::Error> {
         let (sender, mut connection) = h2::client::Builder::new()
-            .initial_window_size(STREAM_WINDOW)
+            .initial_window_size(window as u32)
             // Room for every stream's full window, so that unread replies can never starve the others.
-            .initial_connection_window_size(STREAM_WINDOW * (most_streams + 1))
+            .initial_connection_window_size(window as u32 * (most_streams + 1))
             .max_frame_size(128 * 1024)
             .max_header_list_size(512 * 1024)
             .enable_push(false)
@@ -69,7 +83,13 @@ impl Connection {
             }
             watched.is_closed.store(true, Relaxed);
         });
-        Ok(Arc::new(Self { sender, open_streams: AtomicUsize::new(0), most_streams: most_streams as usize, pulse }))
+        Ok(Arc::new(Self {
+            window,
+            sender,
+            open_streams: AtomicUsize::new(0),
+            most_streams: most_streams as usize,
+            pulse,
+        }))
     }
 
     pub fn is_closed(&self) -> bool {

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use super::{
     Failure, Upgrade,
     dial::{Dialer, Protocol},
-    http2::{Connection, MOST_STREAMS, SendError, Slot},
+    http2::{Connection, MOST_STREAMS, SendError, Slot, Window},
     transport::Io,
 };
 use crate::kube_http::{Body, Request, Response};
@@ -49,8 +49,9 @@ impl Pool {
 
     /// A pooled connection may have died unnoticed, so a read is tried once more. A write that may have left is not.
     pub async fn send(&self, request: Request) -> Result<Response, Failure> {
-        let Some(lane) = self.free_lane() else {
-            return self.send_on(self.new_lane().await?, request).await.map_err(|(failure, _)| failure);
+        let window = request.extensions().get().copied().unwrap_or_default();
+        let Some(lane) = self.free_lane(window) else {
+            return self.send_on(self.new_lane(window).await?, request).await.map_err(|(failure, _)| failure);
         };
         let (head, body) = request.into_parts();
         let is_read = matches!(head.method, Method::GET | Method::HEAD) && body.is_end_stream();
@@ -60,7 +61,9 @@ impl Pool {
             Err(_) if is_read => Body::empty(),
             Err((failure, None)) => return Err(failure),
         };
-        self.send_on(self.new_lane().await?, Request::from_parts(head, body)).await.map_err(|(failure, _)| failure)
+        self.send_on(self.new_lane(window).await?, Request::from_parts(head, body))
+            .await
+            .map_err(|(failure, _)| failure)
     }
 
     pub async fn upgrade(&self, request: Request) -> Result<Upgrade, Failure> {
@@ -94,14 +97,15 @@ impl Pool {
     }
 
     /// Also lets go of closed connections, and of idle ones that a burst left behind.
-    fn free_lane(&self) -> Option<Lane> {
+    fn free_lane(&self, window: Window) -> Option<Lane> {
         let mut http2 = self.http2.lock();
         let mut slot = None;
         http2.retain(|connection| {
-            if slot.is_none() && !connection.is_closed() {
+            if slot.is_none() && connection.window == window && !connection.is_closed() {
                 slot = connection.reserve();
             }
-            !connection.is_closed() && !connection.is_idle()
+            let is_for_others = (window, connection.window) == (Window::Narrow, Window::Wide);
+            !connection.is_closed() && (is_for_others || !connection.is_idle())
         });
         slot.map(Lane::Http2).or_else(|| {
             let (mut http1, mut idle) = (self.http1.lock(), 0);
@@ -114,11 +118,11 @@ impl Pool {
         })
     }
 
-    async fn new_lane(&self) -> Result<Lane, Failure> {
+    async fn new_lane(&self, window: Window) -> Result<Lane, Failure> {
         let connect = async {
             let _turn = if self.is_http1_only.load(Relaxed) { None } else { Some(self.dialing.lock().await) };
             if !self.is_http1_only.load(Relaxed)
-                && let Some(lane) = self.free_lane()
+                && let Some(lane) = self.free_lane(window)
             {
                 return Ok(lane);
             }
@@ -127,7 +131,8 @@ impl Pool {
             if protocol == Protocol::Http1 {
                 return Ok(Lane::Http1(handshake_http1(io).await?));
             }
-            let connection = Connection::handshake(io, &self.dialer.config, MOST_STREAMS).await.map_err(lost)?;
+            let connection =
+                Connection::handshake(io, &self.dialer.config, MOST_STREAMS, window).await.map_err(lost)?;
             let slot = connection.reserve().ok_or_else(|| Failure::new("Unhealthy", "it accepts no requests"))?;
             self.http2.lock().push(connection);
             Ok(Lane::Http2(slot))

@@ -25,6 +25,7 @@ use std::sync::Arc;
 pub use address::split_name;
 use http::{HeaderValue, Method, header};
 pub use ledger::Handles;
+pub use watch::WideWindows;
 
 use self::address::Address;
 use super::{

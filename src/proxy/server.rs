@@ -91,7 +91,9 @@ async fn serve_connection(
     let visit = Arc::new(Visit { peer, guest, place: OnceLock::new() });
     // A token of its own, so that connections do not contend for one lock at every wake-up.
     let draining = proxy.draining.child_token();
-    let service = service_fn(move |request| handle(proxy.clone(), visit.clone(), request).map(Ok::<_, Infallible>));
+    // Boxed, or its state would be copied several times on the way into a task.
+    let service =
+        service_fn(move |request| Box::pin(handle(proxy.clone(), visit.clone(), request)).map(Ok::<_, Infallible>));
 
     macro_rules! until_drained {
         ($connection:expr) => {{

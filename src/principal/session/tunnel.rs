@@ -11,7 +11,7 @@ use super::Session;
 use crate::{
     argocd::wire::flagship::Chunk,
     kube_http::{Request, Response},
-    members::{Connection, Failure, MOST_TUNNELLED_STREAMS, Transport},
+    members::{Connection, Failure, MOST_TUNNELLED_STREAMS, Transport, Window},
     principal::{Principal, reach::disconnected},
     tunnel::{Remote, Wire, pipe},
 };
@@ -48,7 +48,7 @@ impl Session {
         let io = pipe::join(Box::pin(incoming.map_ok(|chunk| chunk.data).take_until(ended())), writer);
         let outgoing = written.map(|data| Ok(Chunk { data })).take_until(ended());
         tokio::spawn(async move {
-            let handshake = Connection::handshake(io, &principal.dialling, MOST_TUNNELLED_STREAMS);
+            let handshake = Connection::handshake(io, &principal.dialling, MOST_TUNNELLED_STREAMS, Window::Wide);
             if let Ok(Ok(connection)) = timeout(principal.dialling.probe_timeout * 2, handshake).await {
                 self.tunnel.store(Some(Arc::new(Remote(connection))));
                 principal.registry.wake(self.agent());

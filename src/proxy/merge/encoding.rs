@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// How much input is taken at a time: enough to make each step worth its overhead, little enough to stay in cache.
-const BATCH: usize = 64 * 1024;
+pub const BATCH: usize = 64 * 1024;
 /// How much of a reply is prepared before its status is sent. Up to here, a failure can still be a proper error.
 const HELD_BACK: usize = 128 * 1024;
 
@@ -34,8 +34,14 @@ impl Decoded {
         Self { body: response.into_body(), gzip, unread: Bytes::new(), has_ended: false }
     }
 
-    /// Appends what has arrived to `buffer`, waiting at most `patience` if nothing has. False at the end of the body.
-    pub async fn fill(&mut self, buffer: &mut Vec<u8>, patience: Option<Duration>) -> Result<bool, ApiError> {
+    /// Appends what has arrived to `buffer` until that is `enough`, waiting at most `patience` if nothing has. False at
+    /// the end of the body.
+    pub async fn fill(
+        &mut self,
+        buffer: &mut Vec<u8>,
+        enough: usize,
+        patience: Option<Duration>,
+    ) -> Result<bool, ApiError> {
         let before = buffer.len();
         // A little gzip can hold a lot of work.
         tokio::task::coop::consume_budget().await;
@@ -43,7 +49,7 @@ impl Decoded {
         if before > BATCH {
             tokio::task::yield_now().await;
         }
-        while buffer.len() - before < BATCH {
+        while buffer.len() - before < enough {
             if self.decode(buffer)? {
                 continue;
             }
@@ -136,7 +142,7 @@ mod tests {
         }
         let response = http::Response::builder().header(header::CONTENT_ENCODING, "gzip").body(body.into()).unwrap();
         let (mut decoded, mut buffer) = (Decoded::new(response), Vec::new());
-        while decoded.fill(&mut buffer, None).await.unwrap() {}
+        while decoded.fill(&mut buffer, BATCH, None).await.unwrap() {}
         assert_eq!(buffer, b"onetwo");
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::encoding::Decoded;
+use super::encoding::{BATCH, Decoded};
 use crate::{
     kube_http::{ApiError, Response},
     proxy::json::{Envelope, ListParser, Scan, ScanError, Splice, Step, validate},
@@ -118,7 +118,7 @@ impl ListReader {
     async fn fill(&mut self) -> Result<(), ApiError> {
         let (buffer, started) = (self.parser.input.make_room()?, Instant::now());
         let had = buffer.len();
-        let has_more = self.body.fill(buffer, Some(LONGEST_STALL)).await?;
+        let has_more = self.body.fill(buffer, BATCH, Some(LONGEST_STALL)).await?;
         (self.waited, self.size) = (self.waited + started.elapsed(), self.size + (buffer.len() - had) as u64);
         if self.waited > LONGEST_WAIT {
             Err(ApiError::timeout(format!("its list takes longer than {LONGEST_WAIT:?}")))

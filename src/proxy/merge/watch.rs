@@ -8,6 +8,7 @@ mod events;
 mod follower;
 mod merger;
 mod websocket;
+mod windows;
 
 use std::{
     collections::HashMap,
@@ -27,6 +28,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
+pub use self::windows::WideWindows;
 use self::{
     follower::{Follower, Opened, Shared},
     merger::{Merger, Options, Update},
@@ -100,7 +102,7 @@ async fn start(merge: Merge) -> Result<Body, ApiError> {
     let starting = Some(call.proxy.quotas.requests.take(&call.caller, members.len().min(MOST_OPEN_LISTS)).await?);
     let open = async |member: Arc<Member>, origin: super::version::Origin| match positions.get(&origin.member) {
         None if !from_now && members.len() > MOST_OPEN_LISTS => shared.sound(&member).await.map(|()| None),
-        position => shared.open(&member, origin, position, from_now).await.map(Some),
+        position => shared.open(&member, origin, position, from_now, None).await.map(Some),
     };
     let gathered = gather(&call, &members, open).await;
     gathered.settle(&call, merge.view.on_member_failure)?;
@@ -172,7 +174,8 @@ struct Watch {
 impl Watch {
     fn follow(&mut self, member: &Member, position: Option<Position>, opened: Option<Result<Opened, ApiError>>) {
         let slot = self.merger.join(&member.name);
-        let follower = Follower { shared: self.shared.clone(), name: member.name.clone(), slot, position };
+        let follower =
+            Follower { shared: self.shared.clone(), name: member.name.clone(), slot, position, earned: None };
         self.followers.insert(member.name.clone(), (slot, self.tasks.spawn(follower.run(opened))));
     }
 

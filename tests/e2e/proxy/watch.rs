@@ -274,3 +274,42 @@ async fn a_stalled_client_holds_back_only_its_own_stream() {
     assert_eq!(change(&other.next().await), "ADDED east/b");
     assert_eq!(key(&stalled.next().await["object"]), "firehose/a");
 }
+
+#[tokio::test]
+async fn among_many_streams_a_busy_one_is_widened_with_no_gap() {
+    let world = World::start(&[]).await;
+    let busy = FakeMember::start("h2", |request| {
+        let query = testbed::fields(request.uri.query().unwrap().as_bytes());
+        if !query.contains_key("watch") {
+            return FakeReply::new(200, r#"{"items":[],"metadata":{"resourceVersion":"1"}}"#);
+        }
+        let event = |number: u32| {
+            let metadata = json!({"name": number.to_string(), "resourceVersion": number.to_string()});
+            let object = json!({"metadata": metadata, "data": "x".repeat(50 << 10)});
+            Ok(format!("{}\n", json!({"type": "ADDED", "object": object})).into())
+        };
+        let rest = futures::stream::iter(query["resourceVersion"].parse::<u32>().unwrap() + 1..10);
+        FakeReply::streaming(200, rest.map(event).chain(futures::stream::pending()))
+    })
+    .await;
+    let name = world.add_fake("busy", &busy).await;
+    let (mut idle, others) =
+        (Vec::new(), world.path(&format!("configmaps?labelSelector=flagship.dev/cluster!={name}")));
+    let now = version(&world.all.get(&others).await.ok());
+    for _ in 0..70 {
+        idle.push(world.all.watch(&format!("{others}&watch=1&resourceVersion={now}")).await);
+    }
+
+    let mut events = watch(&world, &world.all, "").await;
+    for number in 2..10 {
+        assert_eq!(key(&events.next().await["object"]), format!("busy/{number}"));
+    }
+    let queries = busy.requests().into_iter().map(|it| testbed::fields(it.uri.query().unwrap_or_default().as_bytes()));
+    let starts: Vec<_> =
+        queries.filter(|it| it.contains_key("watch")).map(|it| it["resourceVersion"].clone()).collect();
+    assert_eq!(starts, ["1", "4"]);
+    world.put(&world.east, &["a"]).await;
+    for events in [&mut events, &mut idle[69]] {
+        assert_eq!(change(&events.next().await), "ADDED east/a");
+    }
+}

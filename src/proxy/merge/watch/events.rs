@@ -33,18 +33,23 @@ impl EventReader {
     /// `None` when the stream ends or breaks, which either way calls for resuming it. An ERROR event is an error.
     pub async fn next(&mut self) -> Result<Option<Event>, ApiError> {
         loop {
-            let space = self.input.unread().iter().take_while(|byte| byte.is_ascii_whitespace()).count();
-            self.input.consume(space);
+            self.skip_space();
             if let Some(length) = self.input.object_length()? {
                 let event = parse(&self.input.unread()[..length]);
                 self.input.consume(length);
+                self.skip_space();
                 return event.map(Some);
             }
-            self.input.shrink();
-            if !self.body.fill(self.input.make_room()?, None).await.unwrap_or(false) {
+            // What is not taken yet holds the member back.
+            if !self.body.fill(self.input.make_room()?, 1, None).await.unwrap_or(false) {
                 return Ok(None);
             }
         }
+    }
+
+    fn skip_space(&mut self) {
+        self.input.consume(self.input.unread().iter().take_while(|byte| byte.is_ascii_whitespace()).count());
+        self.input.shrink();
     }
 }
 

@@ -21,11 +21,12 @@ use tokio_util::sync::CancellationToken;
 use super::{
     events::EventReader,
     merger::{Item, Update},
+    windows::{Traffic, Wide},
 };
 use crate::{
     backoff::Backoff,
     kube_http::{ApiError, accept::JsonAccept},
-    members::Member,
+    members::{Member, Window},
     proxy::{
         json::TypeMeta,
         merge::{
@@ -58,7 +59,7 @@ pub struct Shared {
 
 pub enum Opened {
     List(Origin, Box<ListReader>),
-    Watch(Position, Box<EventReader>),
+    Watch(Position, Box<EventReader>, Option<Wide>),
 }
 
 impl Shared {
@@ -69,6 +70,7 @@ impl Shared {
         origin: Origin,
         position: Option<&Position>,
         from_now: bool,
+        earned: Option<Wide>,
     ) -> Result<Opened, ApiError> {
         let version = match position {
             Some(position) => position.on(origin)?.to_owned(),
@@ -82,11 +84,13 @@ impl Shared {
         if matches!(version.as_str(), "" | "0") {
             return Err(ApiError::method_not_allowed("this resource has no versions, so it cannot be watched"));
         }
-        let request = self.merge.collection_request(member, &self.accept.header, |query| {
+        let mut request = self.merge.collection_request(member, &self.accept.header, |query| {
             query.set("watch", "true").set("allowWatchBookmarks", "true").set("resourceVersion", &version)
         })?;
+        let wide = earned.or_else(|| self.merge.call.proxy.wide_windows.for_a_new_stream());
+        request.extensions_mut().insert(if wide.is_some() { Window::Wide } else { Window::Narrow });
         match self.merge.call.fetch(member, request).await {
-            Ok(response) => Ok(Opened::Watch(origin.at(version), Box::new(EventReader::new(response)))),
+            Ok(response) => Ok(Opened::Watch(origin.at(version), Box::new(EventReader::new(response)), wide)),
             // The caller may hold objects whose deletion it never saw.
             Err(error) if error.code == StatusCode::NOT_FOUND => Err(expired("it no longer has the resource")),
             Err(error) => Err(error),
@@ -128,6 +132,8 @@ pub struct Follower {
     pub name: String,
     pub slot: usize,
     pub position: Option<Position>,
+    /// For the next stream, as the last one was busy.
+    pub earned: Option<Wide>,
 }
 
 impl Follower {
@@ -145,8 +151,8 @@ impl Follower {
             };
             let outcome = match opened {
                 Ok(Opened::List(origin, list)) => Box::pin(self.replay(origin, *list)).await.map(|()| true),
-                Ok(Opened::Watch(from, events)) => {
-                    self.relay(&member, from, events).await.map(|()| started.elapsed() >= HEALTHY_STREAM)
+                Ok(Opened::Watch(from, events, wide)) => {
+                    self.relay(&member, from, events, wide).await.map(|()| started.elapsed() >= HEALTHY_STREAM)
                 }
                 Err(error) => Err(error),
             };
@@ -171,8 +177,9 @@ impl Follower {
         self.report(Update::Expired("it was removed".to_owned())).await;
     }
 
-    async fn open(&self, member: &Arc<Member>) -> Result<Opened, ApiError> {
-        let open = |origin| self.shared.open(member, origin, self.position.as_ref(), false);
+    async fn open(&mut self, member: &Arc<Member>) -> Result<Opened, ApiError> {
+        let earned = self.earned.take();
+        let open = |origin| self.shared.open(member, origin, self.position.as_ref(), false, earned);
         Ok(reach(&self.shared.merge.call, member, open).await?.value)
     }
 
@@ -199,19 +206,26 @@ impl Follower {
     }
 
     /// Returns when the stream should be opened again.
-    async fn relay(&mut self, member: &Member, from: Position, events: Box<EventReader>) -> Result<(), ApiError> {
+    async fn relay(
+        &mut self,
+        member: &Member,
+        from: Position,
+        events: Box<EventReader>,
+        mut wide: Option<Wide>,
+    ) -> Result<(), ApiError> {
         let (shared, origin, mut events) = (self.shared.clone(), from.origin, Some(events));
         self.position = Some(from.clone());
         self.report(Update::Reached(from)).await;
         self.report(Update::Connected).await;
         let relay = async {
+            let mut traffic = Traffic::none();
             while let Some(reader) = &mut events
                 && let Some(event) = reader.next().await?
             {
                 if !event.columns.is_empty() {
                     self.report(Update::Columns(event.columns)).await;
                 }
-                let position = origin.at(event.version);
+                let (position, size) = (origin.at(event.version), event.change.as_ref().map_or(0, |it| it.1.size()));
                 let update = match event.change {
                     Some((kind, item)) => Update::Changed(kind, item, position.clone()),
                     None => Update::Reached(position.clone()),
@@ -222,11 +236,15 @@ impl Follower {
                     biased;
                     _ = &mut reported => {}
                     () = shared.stalled() => {
-                        events = None;
+                        (events, wide) = (None, None);
                         drop(reported.await);
                     }
                 }
                 self.position = Some(position);
+                if wide.is_none() && events.is_some() && traffic.is_busy_with(size) {
+                    self.earned = shared.merge.call.proxy.wide_windows.for_a_busy_stream();
+                    events.take_if(|_| self.earned.is_some());
+                }
             }
             Ok(())
         };

@@ -37,6 +37,10 @@ impl Item {
         Self { json, is_row }
     }
 
+    pub fn size(&self) -> usize {
+        self.json.len()
+    }
+
     #[cfg(fuzzing)]
     pub fn into_parts(self) -> (Vec<u8>, bool) {
         (self.json, self.is_row)
