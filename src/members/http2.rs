@@ -21,7 +21,7 @@ use crate::kube_http::{Body, Request, Response};
 
 /// The API server's own default. Further requests get another connection instead of waiting.
 pub const MOST_STREAMS: u32 = 100;
-/// A tunnel is one connection, so it takes as many as the largest window of HTTP/2 has room for.
+/// A tunnel is one connection, so it takes many more, within the largest window of HTTP/2.
 pub const MOST_TUNNELLED_STREAMS: u32 = 4000;
 
 /// The most that a member can send of a reply that nobody reads. It is the same for a whole connection.
@@ -30,8 +30,8 @@ pub const MOST_TUNNELLED_STREAMS: u32 = 4000;
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Window {
     #[default]
-    Wide = 512 * 1024,
-    Narrow = 16 * 1024,
+    Wide = 256 * 1024,
+    Narrow = 24 * 1024,
 }
 
 pub struct Connection {

@@ -222,6 +222,8 @@ impl Watch {
                     Ok(())
                 }
                 _ = self.inbox.recv_many(&mut updates, QUEUE_LENGTH) => {
+                    // Versions can add half again.
+                    out.reserve(updates.iter().map(|(_, update)| update.size() * 3 / 2).sum());
                     updates.drain(..).try_for_each(|(slot, update)| self.merger.apply(slot, update, &mut out))
                 }
                 Some(Err(failed)) = self.tasks.join_next() => match failed.is_panic() {

@@ -225,11 +225,12 @@ impl Follower {
                 if !event.columns.is_empty() {
                     self.report(Update::Columns(event.columns)).await;
                 }
-                let (position, size) = (origin.at(event.version), event.change.as_ref().map_or(0, |it| it.1.size()));
+                let position = origin.at(event.version);
                 let update = match event.change {
                     Some((kind, item)) => Update::Changed(kind, item, position.clone()),
                     None => Update::Reached(position.clone()),
                 };
+                let size = update.size();
                 // In this order, so that being dropped while waiting to report leaves the event to be read again.
                 let mut reported = std::pin::pin!(shared.updates.send((self.slot, update)));
                 tokio::select! {

@@ -37,10 +37,6 @@ impl Item {
         Self { json, is_row }
     }
 
-    pub fn size(&self) -> usize {
-        self.json.len()
-    }
-
     #[cfg(fuzzing)]
     pub fn into_parts(self) -> (Vec<u8>, bool) {
         (self.json, self.is_row)
@@ -66,6 +62,12 @@ pub enum Update {
     Lost(ApiError),
     /// The member cannot go on from its position.
     Expired(String),
+}
+
+impl Update {
+    pub fn size(&self) -> usize {
+        if let Self::Listed(item, ..) | Self::Changed(_, item, _) = self { item.json.len() } else { 0 }
+    }
 }
 
 pub struct Options {
