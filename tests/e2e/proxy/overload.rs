@@ -1,6 +1,6 @@
 //! Callers who ask too much, and members that answer nonsense.
 
-use std::{io::Write, time::Duration};
+use std::{io::Write, sync::LazyLock, time::Duration};
 
 use bytes::Bytes;
 use futures::{StreamExt, future::join_all, stream};
@@ -108,6 +108,12 @@ async fn connections_that_say_nothing_are_bounded_and_huge_headers_refused() {
 
 const HEAD: &str = r#"{"kind":"ConfigMapList","apiVersion":"v1","metadata":{"resourceVersion":"1"},"items":["#;
 
+static BOMB: LazyLock<Bytes> = LazyLock::new(|| {
+    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    gzip.write_all(format!("{HEAD}{{\"a\":\"{}", "a".repeat(20 << 20)).as_bytes()).unwrap();
+    gzip.finish().unwrap().into()
+});
+
 fn faulty_list(fault: &str) -> FakeReply {
     let start = |item: &str| stream::iter([Ok(Bytes::from(format!("{HEAD}{item}")))]);
     match fault {
@@ -116,11 +122,7 @@ fn faulty_list(fault: &str) -> FakeReply {
         }
         "deep" => FakeReply::new(200, format!("{HEAD}{{\"a\":{}{}}}]}}", "[".repeat(5000), "]".repeat(5000))),
         "broken" => FakeReply::new(200, format!(r#"{HEAD}{{"metadata":{{"name":"a"}}}},{{"data":{{oops}}}}]}}"#)),
-        "bomb" => {
-            let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-            gzip.write_all(format!("{HEAD}{{\"a\":\"{}", "a".repeat(20 << 20)).as_bytes()).unwrap();
-            FakeReply::new(200, gzip.finish().unwrap()).with_header("content-encoding", "gzip")
-        }
+        "bomb" => FakeReply::new(200, BOMB.clone()).with_header("content-encoding", "gzip"),
         "trickle" => {
             let drops =
                 stream::repeat(()).then(|()| tokio::time::sleep(Duration::from_millis(200))).map(|()| Ok(" ".into()));
@@ -137,6 +139,8 @@ fn faulty_list(fault: &str) -> FakeReply {
 
 #[tokio::test]
 async fn a_faulty_member_spoils_only_its_own_part() {
+    // Making it takes seconds, on the thread that also relays to the real servers.
+    LazyLock::force(&BOMB);
     let world = World::start(&["proxy.member_timeout=8s"]).await;
     world.put(&world.west, &["good"]).await;
     let mut fakes = Vec::new();
