@@ -97,7 +97,7 @@ pub async fn spawn(
         cas,
         resource_proxy_ca: SharedCa::new("resource-proxy", hub),
         peers: Peers::spawn(&peer_listener, dialling, hub, supervisor),
-        stores: Stores::new(&hub.client, &config.argocd_namespace, ""),
+        stores: Stores::new(&hub.client, &config.argocd_namespace, "").strict(),
         concerns: Concerns::default(),
         auth: Auth::new(config, hub)?,
         sessions: Sessions::default(),

@@ -53,6 +53,8 @@ pub struct Store {
     overtaken: RwLock<VecDeque<Arc<Object>>>,
     /// Until this is `None`, absence proves nothing.
     waiting_for: watch::Sender<Option<String>>,
+    /// Only for a store that is [`strict`](Self::strict).
+    is_behind: Option<watch::Sender<bool>>,
 }
 
 #[derive(Default)]
@@ -75,6 +77,19 @@ impl Store {
             state: RwLock::default(),
             overtaken: RwLock::default(),
             waiting_for,
+            is_behind: None,
+        }
+    }
+
+    /// Lists anew whenever its watch has failed, since a resumed watch does not say when it has caught up.
+    pub fn strict(self) -> Self {
+        Self { is_behind: Some(watch::Sender::new(false)), ..self }
+    }
+
+    /// Waits for the list that follows a failed watch, if one is due.
+    pub async fn caught_up(&self) {
+        if let Some(is_behind) = &self.is_behind {
+            drop(is_behind.subscribe().wait_for(|is_behind| !is_behind).await);
         }
     }
 
@@ -139,6 +154,10 @@ impl Store {
                         Some(Ok(_)) => relisted.clear(),
                         Some(Err(error)) => {
                             self.report(&error, &mut last_problem);
+                            if let Some(is_behind) = &self.is_behind {
+                                is_behind.send_replace(true);
+                                events = watch();
+                            }
                             backoff.pause().await;
                         }
                         None => events = watch(),
@@ -168,6 +187,7 @@ impl Store {
             changed(before.remove(&key).as_deref(), Some(&new));
         }
         before.values().for_each(|old| changed(Some(old), None));
+        self.is_behind.iter().for_each(|is_behind| _ = is_behind.send_replace(false));
     }
 
     fn report(&self, error: &watcher::Error, last_problem: &mut String) {

@@ -32,6 +32,15 @@ impl Stores {
         }
     }
 
+    pub fn strict(self) -> Self {
+        Self {
+            applications: self.applications.strict(),
+            projects: self.projects.strict(),
+            secrets: self.secrets.strict(),
+            config_maps: self.config_maps.strict(),
+        }
+    }
+
     pub fn of(&self, kind: Kind) -> &Store {
         match kind {
             Kind::Application => &self.applications,

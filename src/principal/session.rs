@@ -166,10 +166,18 @@ async fn prepare(principal: &Principal, Login { agent, .. }: &Login, asked: Term
         return Err(CallError::refused("the hub syncs nothing, as principal.argocd_enabled is false"));
     }
     let synced = futures::future::join_all(Kind::ALL.map(|kind| principal.stores.of(kind).synced(|_| ())));
-    drop(tokio::time::timeout(LONGEST_WAIT_FOR_THE_HUB / if asked.offers_tunnel { 10 } else { 1 }, synced).await);
+    let patience = LONGEST_WAIT_FOR_THE_HUB / if asked.offers_tunnel { 10 } else { 1 };
+    drop(tokio::time::timeout(patience, synced).await);
     if let Some(waiting_for) = principal.stores.waiting_for(&Kind::ALL) {
         return Err(CallError::unanswered(format!("the principal is waiting for {waiting_for}")));
     }
+    // The agent may come from a replica that knows more, and old state would revive deleted Applications and their syncs.
+    let key = Key::new(&config.argocd_namespace, IDENTITY.0);
+    principal.stores.config_maps.fetch(&key).await?;
+    let caught_up = futures::future::join_all(Kind::ALL.map(|kind| principal.stores.of(kind).caught_up()));
+    let behind = |_| CallError::unanswered("the principal is catching up with the hub");
+    tokio::time::timeout(patience, caught_up).await.map_err(behind)?;
+
     let needs_namespace = config.mapping == Mapping::Namespace || agent.mode == AgentMode::Autonomous;
     if config.create_namespaces && needs_namespace && principal.routing.allows(&agent.name) {
         let (key, namespaces) =
@@ -179,9 +187,7 @@ async fn prepare(principal: &Principal, Login { agent, .. }: &Login, asked: Term
         namespaces.write(&key, |existing| Ok(existing.is_none().then(|| namespace.clone()))).await?;
     }
 
-    let (key, id) = (Key::new(&config.argocd_namespace, IDENTITY.0), |it: &Object| {
-        it.text(&format!("/data/{}", IDENTITY.1)).to_owned()
-    });
+    let id = |it: &Object| it.text(&format!("/data/{}", IDENTITY.1)).to_owned();
     let with_id = |identity: &mut Object| {
         if id(identity).is_empty() {
             set(&mut identity.data, &["data", IDENTITY.1], unique_id());

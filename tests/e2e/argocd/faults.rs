@@ -135,6 +135,26 @@ async fn a_deletion_that_overtakes_the_finalizer_still_takes_the_copy() {
     tokio::join!(fleet.hub.until_gone(&original), fleet.east.until_gone(&copy));
 }
 
+#[tokio::test]
+async fn a_replica_that_has_lost_the_hub_sends_nothing_old() {
+    let fleet = Fleet::start("managed", &[]).await;
+    let agent = fleet.our_agent(&[]).await;
+    let (original, copy) = fleet.synced("web", json!({})).await;
+    fleet.go_offline().await;
+    fleet.hub.relay.cut();
+    // As another replica would have done.
+    fleet.hub.patch(&original, &revision("v2")).await;
+    drop(agent);
+    let newer = fleet.east.patch(&copy, &revision("v2")).await;
+    fleet.network.restore();
+    let agent = fleet.spawn_agent(&fleet.east, &[]).await;
+    agent.logged("no link to the principal").await;
+    fleet.hub.relay.restore();
+    agent.ready().await;
+    linger().await;
+    assert_eq!(fleet.east.get(&copy).await.ok()["metadata"]["generation"], newer["metadata"]["generation"]);
+}
+
 async fn an_offline_sync_runs_once(make: Make) {
     let mut fleet = Fleet::start("managed", &[]).await;
     let agent = fleet.agent(make).await;
