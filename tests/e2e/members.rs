@@ -138,7 +138,16 @@ async fn open_watches_and_unread_replies_block_nothing() {
     join_all((0..20).map(async |_| connection.send("GET", "/version", "").await.ok())).await;
     assert_eq!(world.east.relay.connections(), before, "requests share the pooled connection");
 
-    let _watches = join_all((0..220).map(|_| connection.open("GET", &watch_path, ""))).await;
+    // In waves, and until all are open: a busy API server answers some with 429, and their connections come and go.
+    let mut watches = Vec::new();
+    for wave in (10..=220).step_by(10) {
+        eventually("a wave of watches", async || {
+            let opened = join_all((watches.len()..wave).map(|_| connection.open("GET", &watch_path, ""))).await;
+            watches.extend(opened.into_iter().filter(|response| response.status() == 200));
+            expect(watches.len() == wave, watches.len())
+        })
+        .await;
+    }
     let unread = join_all((0..8).map(async |_| east.open("GET", &world.path("configmaps"), "").await.unwrap())).await;
     east.get(&world.path("configmaps/a")).await.ok();
     assert_eq!(world.east.relay.connections() - before, 2, "a hundred streams to a connection");
