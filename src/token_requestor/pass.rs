@@ -39,6 +39,8 @@ enum Problem {
     /// Only a change to the Secret or the config can help.
     Lasting(&'static str, String),
     Passing(CallError),
+    /// No renewal was due, so there is nothing to report on the Secret.
+    Unchecked(CallError),
 }
 
 impl From<CallError> for Problem {
@@ -71,9 +73,11 @@ impl Requestor {
             return Ok(None);
         };
         let outcome = if secret.is_terminating() { Ok(Duration::MAX) } else { self.pass(store, &secret).await };
-        self.memory.lock().entry(key).or_default().has_failed = matches!(outcome, Err(Problem::Passing(_)));
+        self.memory.lock().entry(key).or_default().has_failed =
+            matches!(outcome, Err(Problem::Passing(_) | Problem::Unchecked(_)));
         let (reason, message, outcome) = match outcome {
             Ok(after) => return Ok(Some(after)),
+            Err(Problem::Unchecked(error)) => return Err(error),
             Err(Problem::Lasting(reason, message)) => (reason, message, Ok(None)),
             Err(Problem::Passing(error)) => ("RenewalFailed", error.to_string(), Err(error)),
         };
@@ -123,7 +127,7 @@ impl Requestor {
             && (is_ours || jwt::claims(&held.token)["sub"] == request.subject())
             // One cluster's token must not be shown to another.
             && secret.annotation(MINTED_BY).is_none_or(|title| title == issuer.title)
-            && self.still_works(&key, &request, &issuer, &held.token).await?
+            && self.still_works(&key, &request, &issuer, &held.token).await.map_err(Problem::Unchecked)?
         {
             return Ok(next_look(renew_at));
         }

@@ -135,6 +135,11 @@ impl Stage {
         daemon
     }
 
+    /// Readiness does not wait for members, and a replica that has just started may not have found east's tunnel yet.
+    pub async fn until_east_is_up(&self, replica: &Daemon) {
+        replica.until_metric(&self.fill("flagship_member_up{member=\"$east\"}"), Some(1.0)).await;
+    }
+
     pub fn metadata(&self, name: &str) -> Value {
         json!({"name": name, "labels": {"test": self.ns, "member": name}})
     }

@@ -96,6 +96,7 @@ async fn pages_are_exact_share_one_version_and_work_on_any_replica() {
     tokio::join!(world.put(&world.east, &["a", "b", "c"]), world.put(&world.west, &["d", "e", "f", "g"]));
     let other = world.spawn(&[]);
     other.ready().await;
+    world.until_east_is_up(&other).await;
     let replicas = [world.all.clone(), world.all.with_port(other.proxy_port)];
     let everything = keys(&world.all.get(&world.path("configmaps")).await.ok());
 

@@ -70,6 +70,7 @@ async fn every_event_resumes_on_another_replica_with_no_gap_and_no_duplicate() {
 
     let other = world.spawn(&[]);
     tokio::join!(other.ready(), world.daemon.restart());
+    tokio::join!(world.until_east_is_up(&other), world.until_east_is_up(&world.daemon));
     for (index, event) in events.iter().enumerate() {
         let replica = if index % 2 == 0 { world.all.with_port(other.proxy_port) } else { world.all.clone() };
         let query = format!("timeoutSeconds=2&resourceVersion={}", version(&event["object"]));
