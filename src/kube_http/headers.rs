@@ -10,6 +10,7 @@ pub const IMPERSONATE_UID: HeaderName = HeaderName::from_static("impersonate-uid
 pub const IMPERSONATE_EXTRA: &str = "impersonate-extra-";
 /// Browsers cannot set headers on a WebSocket, so they send the token as a subprotocol with this prefix.
 pub const BEARER_SUBPROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
+pub const WEBSOCKET: &str = "websocket";
 
 const EXTRA_KEY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
@@ -28,7 +29,7 @@ pub fn upgrade_protocol(headers: &HeaderMap) -> Option<&'static str> {
 }
 
 pub fn known_protocol(name: &[u8]) -> Option<&'static str> {
-    ["websocket", "SPDY/3.1"].into_iter().find(|protocol| protocol.as_bytes().eq_ignore_ascii_case(name))
+    [WEBSOCKET, "SPDY/3.1"].into_iter().find(|protocol| protocol.as_bytes().eq_ignore_ascii_case(name))
 }
 
 pub fn set_upgrade(headers: &mut HeaderMap, protocol: &'static str) {

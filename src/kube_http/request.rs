@@ -5,10 +5,10 @@
 
 use std::borrow::Cow;
 
-use http::Method;
+use http::{HeaderMap, Method};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
-use super::{ApiError, Query};
+use super::{ApiError, Query, headers};
 
 const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b':').remove(b'@');
 
@@ -63,9 +63,13 @@ pub struct Resource {
     pub tail: String,
 }
 
+/// What a request asks for. The proxy authorizes, charges, logs and forwards this, and does not read the request again.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ApiRequest {
+    pub method: Method,
     pub verb: Verb,
+    /// The protocol to switch to. `None` for a request that cannot be upgraded, whatever its headers ask.
+    pub upgrade: Option<&'static str>,
     /// As it was sent, still encoded.
     pub path: String,
     pub query: Query,
@@ -110,12 +114,36 @@ impl ApiRequest {
                 other => other,
             };
         }
-        Ok(Self { verb, path: if path.is_empty() { "/" } else { path }.to_owned(), query, resource })
+        let path = if path.is_empty() { "/" } else { path }.to_owned();
+        Ok(Self { method: method.clone(), verb, upgrade: None, path, query, resource })
+    }
+
+    /// Takes up the upgrade that `headers` ask for, if an API server would. Otherwise this stays an ordinary request.
+    pub fn with_upgrade(self, headers: &HeaderMap) -> Self {
+        let upgrade = headers::upgrade_protocol(headers).filter(|protocol| self.can_switch_to(protocol));
+        Self { upgrade, ..self }
+    }
+
+    fn can_switch_to(&self, protocol: &str) -> bool {
+        let Some(resource) = &self.resource else { return false };
+        let is_get = self.method == Method::GET;
+        if self.verb == Verb::Watch {
+            return is_get && protocol == headers::WEBSOCKET;
+        }
+        match resource.subresource.as_deref() {
+            Some("exec" | "attach" | "portforward" | "proxy") => is_get || self.method == Method::POST,
+            Some("log") => is_get && protocol == headers::WEBSOCKET,
+            None | Some("status" | "scale" | "approval") => false,
+            // Aggregated APIs have streams of their own, such as KubeVirt's `console`.
+            Some(_) => is_get && !resource.group.is_empty(),
+        }
     }
 
     /// Whether the reply may go on for as long as the caller likes.
     pub fn is_long_running(&self) -> bool {
-        self.verb == Verb::Watch || self.resource.as_ref().is_some_and(Resource::is_raw_stream)
+        self.verb == Verb::Watch
+            || self.upgrade.is_some()
+            || self.resource.as_ref().is_some_and(Resource::is_raw_stream)
     }
 
     /// The nameless POSTs with which callers ask about themselves.

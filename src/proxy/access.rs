@@ -13,12 +13,26 @@ use http::HeaderMap;
 pub use hub_gate::HubGate;
 
 use super::{identity::Identity, route::Scope};
-use crate::kube_http::{ApiError, Verb, headers::bearer_token};
+use crate::kube_http::{ApiError, ApiRequest, Verb, headers::bearer_token};
 
 /// What a request needs: `verb` on the `proxy` subresource of its scope.
 pub struct Grant {
     pub scope: Scope,
     pub verb: Verb,
+}
+
+impl Grant {
+    /// The verb follows the method, except that upgrades need `create` and self-subject reviews need `get`.
+    pub fn needed_for(scope: Scope, api: &ApiRequest) -> Self {
+        let verb = match api.verb {
+            _ if api.upgrade.is_some() => Verb::Create,
+            _ if api.is_self_review() => Verb::Get,
+            Verb::List | Verb::Watch => Verb::Get,
+            Verb::DeleteCollection => Verb::Delete,
+            verb => verb,
+        };
+        Self { scope, verb }
+    }
 }
 
 #[derive(Clone, PartialEq)]
@@ -81,5 +95,53 @@ impl Gatekeeper {
             || name.starts_with("impersonate-")
             || name.starts_with("x-remote-")
             || matches!(self, Self::Hub(gate) if gate.is_front_proxy_header(name))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use http::Method;
+    use proptest::{prelude::*, sample::select};
+
+    use super::*;
+    use crate::proxy::audit::logged_verb;
+
+    const METHODS: &[&str] = &["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"];
+    const CONNECTIONS: &[&str] = &["Upgrade", "keep-alive, upgrade", "close", ""];
+    const PROTOCOLS: &[&str] = &["websocket", "WebSocket", "SPDY/3.1", "h2c", ""];
+    const PATH: &str = "/(api/v1|apis/apps/v1|version)(/watch)?(/namespaces/n)?\
+        (/(secrets|pods)(/p(/(exec|attach|portforward|proxy|log|status|scale|eviction|console)(/x)?)?)?)?";
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 20_000, ..crate::seeded() })]
+
+        #[test]
+        fn no_header_changes_what_an_ordinary_request_needs_or_is_logged_as(
+            method in select(METHODS),
+            connection in select(CONNECTIONS),
+            protocol in select(PROTOCOLS),
+            path in PATH,
+            query in "(watch=1|watch=0)?",
+        ) {
+            let method: Method = method.parse().unwrap();
+            let Ok(plain) = ApiRequest::parse(&method, &path, &query) else { return Ok(()) };
+            let headers = [("connection", connection), ("upgrade", protocol)];
+            let headers = headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
+            let api = plain.clone().with_upgrade(&headers);
+            let needed = Grant::needed_for(Scope::AllMembers, &api).verb;
+
+            if api.upgrade.is_some() {
+                let is_stream = ["/exec", "/attach", "/portforward", "/proxy"].iter().any(|name| path.contains(name));
+                let is_readable_stream = api.verb == Verb::Watch || path.contains("/log") || path.starts_with("/apis/");
+                prop_assert!(method == Method::POST && is_stream || method == Method::GET && (is_stream || is_readable_stream));
+                prop_assert!(api.verb == Verb::Watch || api.resource.as_ref().unwrap().subresource.is_some());
+                prop_assert!(needed == Verb::Create && api.is_long_running());
+                prop_assert_eq!(logged_verb(&api), if api.verb == Verb::Watch { "watch" } else { "connect" });
+            } else {
+                prop_assert_eq!(&api, &plain);
+                prop_assert_eq!(needed, Verb::of(&method).unwrap());
+                prop_assert_eq!(logged_verb(&api), plain.verb.as_str());
+            }
+        }
     }
 }

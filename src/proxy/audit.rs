@@ -10,7 +10,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, StatusCode, Uri, header};
+use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
 use hyper::body::{Body as _, Frame, SizeHint};
 use parking_lot::Mutex;
 
@@ -91,6 +91,11 @@ pub fn name_list(names: impl IntoIterator<Item = impl AsRef<str>>, separator: &s
     if omitted > 0 { format!("{text} and {omitted} more") } else { text }
 }
 
+/// The verb in the audit log and in metrics: the API server's, or `connect` for an upgrade that is not a watch.
+pub fn logged_verb(api: &ApiRequest) -> &'static str {
+    if api.upgrade.is_some() && api.verb != Verb::Watch { "connect" } else { api.verb.as_str() }
+}
+
 /// Logs when dropped.
 pub struct Audit {
     pub caller: Option<Caller>,
@@ -98,6 +103,7 @@ pub struct Audit {
     pub notes: Arc<Notes>,
     started: Instant,
     source: IpAddr,
+    method: Method,
     uri: Uri,
     scope: &'static str,
     verb: &'static str,
@@ -116,6 +122,7 @@ impl Audit {
             notes: Arc::default(),
             started: Instant::now(),
             source: peer.address.ip(),
+            method: request.method().clone(),
             uri: request.uri().clone(),
             scope: "none",
             verb: Verb::of(request.method()).map_or("other", |verb| verb.as_str()),
@@ -126,10 +133,10 @@ impl Audit {
         }
     }
 
-    pub fn describe(&mut self, scope: &Scope, api: &ApiRequest, is_upgrade: bool) {
+    pub fn describe(&mut self, scope: &Scope, api: &ApiRequest) {
         self.scope = if matches!(scope, Scope::Member(_)) { "member" } else { "view" };
-        self.verb = if is_upgrade && api.verb != Verb::Watch { "connect" } else { api.verb.as_str() };
-        self.is_stream = is_upgrade || api.is_long_running();
+        self.verb = logged_verb(api);
+        self.is_stream = api.is_long_running();
         if let Some(resource) = &api.resource {
             self.resource = resource.qualified_plural();
             self.resource.extend(resource.subresource.iter().flat_map(|subresource| ["/", subresource]));
@@ -170,6 +177,7 @@ impl Drop for Audit {
             impersonator = caller.and_then(Caller::impersonator),
             verb = self.verb,
             resource = self.resource,
+            method = truncate(self.method.as_str(), 16),
             // Without the query, which for exec holds the command line and often a password.
             path = truncate(self.uri.path(), 1024),
             members = name_list(&notes.members, ","),

@@ -44,10 +44,10 @@ impl Call {
     }
 
     /// Counts `cost` against the caller's limit of streams or of requests, for as long as this call lasts.
-    pub async fn count(&self, cost: usize, is_upgrade: bool) -> Result<(), ApiError> {
+    pub async fn count(&self, cost: usize) -> Result<(), ApiError> {
         let quotas = &self.proxy.quotas;
         let mut quota = &quotas.requests;
-        if is_upgrade || self.api.is_long_running() {
+        if self.api.is_long_running() {
             // A caller who leaves that many replies unread gets no more.
             quota.take(&self.caller, 1).await?;
             quota = &quotas.streams;
@@ -69,7 +69,7 @@ impl Call {
         if let Some(value) = HeaderValue::try_from(subprotocols.join(", ")).ok().filter(|value| !value.is_empty()) {
             relayed.insert(header::SEC_WEBSOCKET_PROTOCOL, value);
         }
-        self.signed(member, self.head.method.clone(), target, relayed, body)
+        self.signed(member, self.api.method.clone(), target, relayed, body)
     }
 
     /// A request of flagship's own making, for a reply that it will read.

@@ -102,6 +102,12 @@ async fn upgrade(
         timeout(REQUEST_TIMEOUT, member.link.upgrade(request)).await.map_err(|_| no_answer(REQUEST_TIMEOUT))?;
     let (mut agreed, mut member_side) = match upgraded? {
         Upgrade::Switched(agreed, io) => (agreed, io),
+        // That is the reply to an ordinary request, which was neither authorized nor logged.
+        Upgrade::Refused(response) if response.status().is_success() => {
+            return Err(ApiError::bad_gateway(format!(
+                "it did not switch to {protocol}; ask without an Upgrade header"
+            )));
+        }
         Upgrade::Refused(response) => {
             let mut response = vetted(response)?;
             headers::remove_hop_by_hop(response.headers_mut());

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use http::header;
-use hyper::body::Incoming;
+use hyper::{body::Incoming, upgrade::OnUpgrade};
 use serde_json::json;
 
 use super::{
@@ -16,7 +16,7 @@ use super::{
     route::{self, API_SERVICE_PATH, GROUP, Scope},
     server::Visit,
 };
-use crate::kube_http::{ApiError, ApiRequest, Body, Response, Verb, headers, reply};
+use crate::kube_http::{ApiError, ApiRequest, Body, Response, reply};
 
 pub async fn handle(proxy: Arc<Proxy>, visit: Arc<Visit>, request: http::Request<Incoming>) -> Response {
     let mut audit = Audit::begin(&request, &visit.peer);
@@ -33,25 +33,22 @@ pub async fn handle(proxy: Arc<Proxy>, visit: Arc<Visit>, request: http::Request
 async fn answer(
     proxy: Arc<Proxy>,
     visit: &Visit,
-    mut request: http::Request<Incoming>,
+    request: http::Request<Incoming>,
     audit: &mut Audit,
 ) -> Result<Response, ApiError> {
-    let upgrade =
-        headers::upgrade_protocol(request.headers()).map(|protocol| (protocol, hyper::upgrade::on(&mut request)));
-    let (head, body) = request.into_parts();
+    let (mut head, body) = request.into_parts();
     let caller = proxy.gatekeeper.authenticate(&visit.peer, &head.headers).await?;
     audit.caller = Some(caller.clone());
     visit.belongs_to(&caller, &proxy).await?;
 
     let Some((scope, path)) = route::split(head.uri.path())? else { return about_the_proxy(head.uri.path()) };
     let api = ApiRequest::parse(&head.method, path, head.uri.query().unwrap_or_default())?;
-    audit.describe(&scope, &api, upgrade.is_some());
-    let verb = match Verb::of(&head.method)? {
-        _ if upgrade.is_some() => Verb::Create,
-        _ if api.is_self_review() => Verb::Get,
-        by_method => by_method,
-    };
-    let grant = Grant { scope, verb };
+    // Only a connection that can switch protocols has this extension.
+    let connection = head.extensions.remove::<OnUpgrade>();
+    let api = if connection.is_some() { api.with_upgrade(&head.headers) } else { api };
+    let upgrade = api.upgrade.zip(connection);
+    audit.describe(&scope, &api);
+    let grant = Grant::needed_for(scope, &api);
     proxy.gatekeeper.authorize(&caller, &grant).await?;
 
     let call = Arc::new(Call { proxy, peer: visit.peer.clone(), caller, grant, head, api, notes: audit.notes.clone() });
@@ -64,7 +61,7 @@ async fn answer(
         Some(query) => format!("{}?{query}", call.api.path),
         None => call.api.path.clone(),
     };
-    call.count(1, payload.upgrade.is_some()).await?;
+    call.count(1).await?;
     forward(&call, member, call.api.resource.as_ref(), target, payload).await
 }
 

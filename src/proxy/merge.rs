@@ -59,7 +59,7 @@ struct Merge {
 pub async fn answer(call: Arc<Call>, payload: Payload) -> Result<Response, ApiError> {
     let view = call.view()?;
     let Some(resource) = &call.api.resource else {
-        call.count(view.members.len().div_ceil(SMALL_REPLIES), false).await?;
+        call.count(view.members.len().div_ceil(SMALL_REPLIES)).await?;
         return discovery::answer(&call, &view).await;
     };
     let address = Address::resolve(resource, call.api.verb, &call.api.query, &view.fleet)?;
@@ -70,7 +70,7 @@ pub async fn answer(call: Arc<Call>, payload: Payload) -> Result<Response, ApiEr
         (Verb::Watch, members) => members,
         (_, members) => members.div_ceil(SMALL_REPLIES),
     };
-    merge.call.count(cost, payload.upgrade.is_some()).await?;
+    merge.call.count(cost).await?;
     match merge.call.api.verb {
         Verb::List => list::answer(merge).await,
         Verb::Watch => watch::answer(merge, payload).await,

@@ -31,7 +31,7 @@ const METADATA_ONLY: HeaderValue =
     HeaderValue::from_static("application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json");
 
 pub async fn answer(mut merge: Merge, payload: Payload) -> Result<Response, ApiError> {
-    if merge.address.resource.is_raw_stream() {
+    if merge.call.api.is_long_running() {
         let member = owner(&merge).await?.member;
         let resource = &merge.address.resource;
         let query = merge.call.head.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
@@ -153,7 +153,7 @@ async fn send(
         query.set("resourceVersion", &native);
     }
     let mut request = call.relayed(member, format!("{}{query}", resource.path()), document.to_bytes().into())?;
-    if call.head.method == Method::HEAD {
+    if call.api.method == Method::HEAD {
         *request.method_mut() = Method::GET;
     }
     request.headers_mut().insert(header::ACCEPT, accept.header.clone());

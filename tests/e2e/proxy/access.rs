@@ -1,7 +1,7 @@
 //! Who may use the proxy, and who the members then see.
 
 use serde_json::{Value, json};
-use testbed::{Ca, Client, eventually, expect};
+use testbed::{Ca, Client, FakeMember, FakeReply, eventually, expect};
 
 use crate::world::{MEMBERS, World, change, keys, until_code};
 
@@ -77,6 +77,51 @@ async fn a_grant_covers_one_scope_and_the_verbs_of_its_methods() {
     for other in ["/clusters/$west", "/clusters/*", "/views/$east", "/clusters/unknown"] {
         client.under(&world.fill(other)).get(&path).await.failure(403);
     }
+}
+
+#[tokio::test]
+async fn an_upgrade_header_changes_neither_the_grant_nor_the_audit_line_of_an_ordinary_request() {
+    let world = World::start(&["log.format=json"]).await;
+    world.put(&world.east, &["a"]).await;
+    let ((exec_user, as_exec_user), (creator, as_creator)) = (world.user("exec"), world.user("creator"));
+    let (collection, object) = (world.path("configmaps"), world.path("configmaps/a"));
+    world.allow_config_maps(&world.east, &exec_user).await;
+    world.allow_config_maps(&world.east, &creator).await;
+    world.allow_config_maps(&world.west, &exec_user).await;
+
+    for scope in [world.fill("/clusters/$east"), "/clusters/*".to_owned()] {
+        world.grant(&exec_user, &scope[1..], &["get", "create"]).await;
+        world.grant(&creator, &scope[1..], &["create"]).await;
+        for protocol in ["websocket", "SPDY/3.1"] {
+            let upgrading = |client: &Client| {
+                client.under(&scope).with_header("connection", "Upgrade").with_header("upgrade", protocol)
+            };
+            for (method, verb) in [("PUT", "update"), ("PATCH", "patch"), ("DELETE", "delete")] {
+                for path in [&object, &collection, &world.path("pods/p/proxy")] {
+                    let refusal = upgrading(&as_exec_user).send(method, path, &json!({})).await.failure(403);
+                    assert!(refusal.contains(&format!("cannot {verb} resource")), "{refusal}");
+                }
+            }
+            for path in [&object, &collection] {
+                assert!(upgrading(&as_creator).get(path).await.failure(403).contains("cannot get resource"));
+                upgrading(&as_exec_user).get(path).await.ok();
+            }
+        }
+    }
+    world.east.get(&object).await.ok();
+    let log = world.daemon.log();
+    assert!(log.contains(r#""verb":"delete","resource":"configmaps","method":"DELETE""#), "{log}");
+    assert!(!log.contains(r#""verb":"connect""#), "{log}");
+}
+
+#[tokio::test]
+async fn a_member_that_ignores_an_upgrade_gives_no_ordinary_reply() {
+    let world = World::start(&[]).await;
+    let fake = FakeMember::start("http/1.1", |_| FakeReply::new(200, "what only get may read")).await;
+    let member = world.one(&world.add_fake("fake", &fake).await);
+    let upgrading = member.with_header("connection", "Upgrade").with_header("upgrade", "websocket");
+    let refusal = upgrading.get(&world.path("services/s/proxy/")).await.failure(502);
+    assert!(refusal.contains("did not switch to websocket"), "{refusal}");
 }
 
 #[tokio::test]
