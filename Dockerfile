@@ -1,4 +1,4 @@
-# docs/releasing.md says how this is checked.
+# docs/development/releasing.md says how this is checked.
 ARG BUILDER=rust:1.95-bookworm
 
 FROM $BUILDER AS build

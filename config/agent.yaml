@@ -1,4 +1,4 @@
-# A config for `flagship agent --config agent.yaml`. docs/configuration.md has every key.
+# A config for `flagship agent --config agent.yaml`. docs/reference/configuration.md has every key.
 
 # Without this: the pod's own credentials, else the usual kubeconfig.
 # kubeconfig: /etc/flagship/member.kubeconfig

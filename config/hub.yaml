@@ -1,5 +1,5 @@
 # A config for `flagship serve --config hub.yaml`. Every key is optional, and the values shown are the defaults.
-# docs/configuration.md has the rest.
+# docs/reference/configuration.md has the rest.
 
 hub:
   # Without this: the pod's own credentials, else the usual kubeconfig.
@@ -33,7 +33,7 @@ proxy:
     cache_ttl: 10s
     grace_period: 0s
 
-# Agents dial this, to tunnel and to sync Argo CD. See docs/tunnel.md and docs/argocd.md.
+# Agents dial this, to tunnel and to sync Argo CD. See docs/modules/tunnel.md and docs/modules/argocd.md.
 principal:
   enabled: false
   listen: "0.0.0.0:8443"

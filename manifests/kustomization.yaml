@@ -1,4 +1,4 @@
-# The proxy alone. docs/install.md adds modules and your own config.
+# The proxy alone. docs/guides/install.md adds modules and your own config.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [base]

@@ -1,11 +1,11 @@
 #!/usr/bin/env python3
-"""Draws docs/performance.svg from the ratios in docs/performance.md that have a budget."""
+"""Draws docs/reference/performance.svg from the ratios in docs/reference/performance.md that have a budget."""
 
 import re
 from html import escape
 from pathlib import Path
 
-DOCS: Path = Path(__file__).resolve().parent.parent / "docs"
+DOCS: Path = Path(__file__).resolve().parent.parent / "docs" / "reference"
 ROW: re.Pattern[str] = re.compile(r"^\| (.+?) *\|.*\| ([\d.]+)× (\w+) *\| ≤ ([\d.]+)×", re.MULTILINE)
 LEFT: int = 330
 STEP: int = 34

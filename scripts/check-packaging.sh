@@ -48,7 +48,7 @@ step promtool check rules --lint-fatal "$work/rules.yaml"
 step promtool test rules "$work/tests.yaml"
 sed -n 's/^ *- alert: //p' "$work/rules.yaml" | while read -r alert; do
     grep -qw "alertname: $alert" tests/alerts.yaml || die "tests/alerts.yaml does not test $alert"
-    grep -qx "### $alert" docs/monitoring.md || die "docs/monitoring.md does not explain $alert"
+    grep -qx "### $alert" docs/operations/monitoring.md || die "docs/operations/monitoring.md does not explain $alert"
 done
 
 # promtool parses only rules, so each of the dashboard's queries becomes one.

@@ -1,6 +1,6 @@
 //! One daemon to reach, read and keep credentialed a fleet of Kubernetes clusters.
 //!
-//! Imports point down this list only; `docs/architecture.md` explains the layers.
+//! Imports point down this list only; `docs/development/architecture.md` explains the layers.
 
 #![cfg_attr(not(feature = "default"), allow(unused, reason = "the shared layers serve modules that this build lacks"))]
 

@@ -123,7 +123,7 @@ async fn rotate_tokens(world: &World) {
     }
 }
 
-/// Follows docs/tunnel.md, but waits only `hold` where that says a minute.
+/// Follows docs/modules/tunnel.md, but waits only `hold` where that says a minute.
 async fn rotate_ca(world: &World, purpose: &str, hold: Duration) {
     let key = format!("hub/secrets/flagship-system/flagship-{purpose}-ca");
     for stage in ["trust", "issue", "retire"] {

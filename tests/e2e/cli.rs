@@ -80,7 +80,7 @@ async fn the_sample_configs_are_valid_and_the_reference_has_every_key() {
     for sample in [include_str!("../../config/hub.yaml"), include_str!("../../config/agent.yaml")] {
         output += &run("config show --config c.yaml", &[("c.yaml", sample)], &[]).await.stdout();
     }
-    let reference = include_str!("../../docs/configuration.md");
+    let reference = include_str!("../../docs/reference/configuration.md");
     let keys = output.lines().map(|line| line.split_once(':').unwrap().0);
     let undocumented: Vec<&str> = keys.filter(|key| !reference.contains(&format!("`{key}`"))).collect();
     assert!(output.lines().count() > 15 && undocumented.is_empty(), "{undocumented:?}");

@@ -84,12 +84,12 @@ impl Newcomer {
 async fn the_guides_work_word_for_word() {
     let it = Newcomer::start().await;
     it.live(async {
-        let printed = it.follow("install.md", ..).await;
+        let printed = it.follow("guides/install.md", ..).await;
         let homes: Vec<&str> = printed.lines().filter(|line| line.starts_with("kube-system")).filter_map(|it| it.split(' ').next_back()).collect();
         assert_eq!(homes, ["east", "edge"], "{printed}");
         assert!(!printed.contains("FAIL") && !printed.contains("warn "), "{printed}");
 
-        it.follow("team-access.md", ..).await;
+        it.follow("guides/access.md", ..).await;
         for member in [&it.east, &it.edge] {
             testbed::workloads::running_pod(member, "shop", "web", "web").await;
         }
@@ -111,7 +111,7 @@ async fn the_guides_work_word_for_word() {
         binding["metadata"]["finalizers"] = json!(["msi-acrpull.microsoft.com"]);
         it.east.create(bindings, &binding).await;
 
-        it.follow("removal.md", ..).await;
+        it.follow("operations/backup.md", ..).await;
         let finalizers = |list: Value| list["items"][0]["metadata"].as_object().unwrap().get("finalizers").cloned();
         assert_eq!(finalizers(it.hub.get(&argocd::applications("argocd")).await.ok()), Some(json!([argocd::PRUNING])));
         assert_eq!(finalizers(it.east.get(bindings).await.ok()), None);

@@ -103,7 +103,7 @@ fn needs_in(document: &Value) -> Vec<Need> {
 /// The rows of the manual's table: metrics, and the labels that they have between them.
 fn documented() -> Vec<(Vec<&'static str>, BTreeSet<&'static str>)> {
     let quoted = |cell| captures(r"`(\w+)`", cell).into_iter().map(|[word]| word);
-    let rows = captures(r"(?m)^\| (`flagship_[^|]*)\|([^|]*)\|", include_str!("../../docs/operations.md"));
+    let rows = captures(r"(?m)^\| (`flagship_[^|]*)\|([^|]*)\|", include_str!("../../docs/reference/metrics.md"));
     rows.into_iter().map(|[names, labels]| (quoted(names).collect(), quoted(labels).collect())).collect()
 }
 
@@ -121,7 +121,10 @@ fn the_manual_names_exactly_the_metrics_in_the_source() {
     let emitted = emitted(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));
     let (missing, stale): (Vec<_>, Vec<_>) =
         (emitted.difference(&listed).collect(), listed.difference(&emitted).collect());
-    assert!(missing.is_empty() && stale.is_empty(), "docs/operations.md lacks {missing:?}, and should lose {stale:?}");
+    assert!(
+        missing.is_empty() && stale.is_empty(),
+        "docs/reference/metrics.md lacks {missing:?}, and should lose {stale:?}"
+    );
 }
 
 #[test]

@@ -1,4 +1,4 @@
-# Your config must name an inventory; see docs/kubelet-certificates.md.
+# Your config must name an inventory; see docs/modules/kubelet-certificates.md.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources: [rbac.yaml]

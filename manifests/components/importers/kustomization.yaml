@@ -1,4 +1,4 @@
-# Your config must name the sources; see docs/importers.md.
+# Your config must name the sources; see docs/modules/importers.md.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources: [rbac.yaml]

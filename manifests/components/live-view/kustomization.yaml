@@ -1,4 +1,4 @@
-# Needs the component argocd. Your config must set principal.redis; see docs/live-view.md.
+# Needs the component argocd. Your config must set principal.redis; see docs/modules/live-view.md.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources: [service.yaml, network-policy.yaml]

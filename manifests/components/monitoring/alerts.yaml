@@ -1,4 +1,4 @@
-# docs/monitoring.md explains each alert, and tests/alerts.yaml tests it.
+# docs/operations/monitoring.md explains each alert, and tests/alerts.yaml tests it.
 #
 # A counter appears with its first count, which increase() cannot see. Where one count matters, `unless … offset` does.
 apiVersion: monitoring.coreos.com/v1

@@ -1,4 +1,4 @@
-# Needs the Prometheus Operator's CRDs. See docs/monitoring.md.
+# Needs the Prometheus Operator's CRDs. See docs/operations/monitoring.md.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources: [alerts.yaml, pod-monitor.yaml]

@@ -34,7 +34,7 @@ async fn doctor_names_each_cause_and_join_repairs_it() {
         it.shell("flagship join east --member-context east").await.complaint().contains("has no MemberCluster CRD")
     );
     it.live(async {
-        it.follow("install.md", ..1).await;
+        it.follow("guides/install.md", ..1).await;
         let join = async |flags: &str| it.shell(&format!("flagship join east --member-context east {flags}")).await;
         assert!(join("--dry-run").await.stdout().contains("kind: MemberCluster"));
         assert_eq!(
