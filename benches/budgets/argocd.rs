@@ -10,14 +10,14 @@ use testbed::{
 };
 
 use crate::{
-    fleet::{Fleet, flagship},
+    fleet::{Fleet, agent_member, flagship},
     measure::median,
-    report::Report,
+    report::{Baselines, Report},
 };
 
 const APPLICATIONS: usize = 2000;
 const CHANGES: usize = 200;
-/// As many as flagship has in flight.
+/// Concurrent writes of the direct client: as many as flagship has in flight.
 pub const WRITERS: usize = 32;
 
 async fn watch(cluster: &Client, namespace: &str) -> Events {
@@ -54,10 +54,14 @@ async fn burst(mut arrivals: Events, write: impl AsyncFn(Value)) -> Duration {
 
 pub async fn run(fleet: &Fleet, report: &mut Report) {
     eprintln!("Syncing {APPLICATIONS} Applications...");
-    let (hub, member, link) = (&fleet.hub, &fleet.members[0], argocd::Link::default());
+    let hub = &fleet.hub;
+    let member = &fleet.members[0];
+    let link = argocd::Link::default();
     let token = argocd::prepare_member(member).await;
     tokio::join!(hub.create_namespace("synced"), hub.create_namespace("direct"), member.create_namespace("direct"));
-    let (on_hub, on_member, direct) = (hub.connect().await, member.connect().await, applications("direct"));
+    let on_hub = hub.connect().await;
+    let on_member = member.connect().await;
+    let direct = applications("direct");
 
     // What flagship has to write for each: the user's create, the finalizer, and the copy.
     let by_hand = async |app: Value| {
@@ -68,7 +72,7 @@ pub async fn run(fleet: &Fleet, report: &mut Report) {
     };
     let directly = burst(watch(member, "direct").await, by_hand).await;
 
-    let declaration = json!({"apiVersion": "flagship.dev/v1alpha1", "kind": "MemberCluster", "metadata": {"name": "synced"}, "spec": {"agent": {}}});
+    let declaration = agent_member(&json!({"name": "synced"}));
     hub.create("/apis/flagship.dev/v1alpha1/memberclusters", &declaration).await;
     let _daemon = fleet
         .daemon_with(&[link.principal_settings(), vec!["principal.allowed_namespaces=[synced]".into()]].concat())
@@ -82,12 +86,13 @@ pub async fn run(fleet: &Fleet, report: &mut Report) {
     report.rate("2,000 Applications to one agent", APPLICATIONS, directly, synced, 0.7);
 
     tokio::time::sleep(Duration::from_secs(2)).await;
-    let (mut arrivals, mut delays) =
-        ([watch(member, "direct").await, watch(member, "argocd").await], [Vec::new(), Vec::new()]);
+    let mut arrivals = [watch(member, "direct").await, watch(member, "argocd").await];
+    let mut delays = [Vec::new(), Vec::new()];
     for round in 0..CHANGES {
         let change = json!({"spec": {"source": {"targetRevision": round.to_string()}}});
         for (index, namespace) in ["direct", "synced"].into_iter().enumerate() {
-            let (started, path) = (Instant::now(), format!("{}/app-{round}", applications(namespace)));
+            let path = format!("{}/app-{round}", applications(namespace));
+            let started = Instant::now();
             send(&on_hub, "PATCH", &path, &change).await;
             if namespace == "direct" {
                 send(&on_member, "PATCH", &path, &change).await;
@@ -98,5 +103,5 @@ pub async fn run(fleet: &Fleet, report: &mut Report) {
         }
     }
     let [directly, synced] = delays.map(|delays| median(delays.into_iter()));
-    report.added_delay("One change to an Application", [Some(directly), None], synced, Duration::from_millis(10));
+    report.added_delay("One change to an Application", Baselines::direct(directly), synced, Duration::from_millis(10));
 }

@@ -8,12 +8,16 @@ use testbed::{Ca, Client, Cluster, Daemon, Etcd, Process, eventually, expect, fr
 
 pub const MEMBERS: [&str; 3] = ["east", "north", "west"];
 pub const PODS: usize = 10_000;
+pub const LIST: &str = "/api/v1/pods";
+/// Who the members see, by every route.
+pub const IMPERSONATION: [(&str, &str); 2] = [("impersonate-user", "admin"), ("impersonate-group", "fleet-admins")];
 const NAMESPACE: &str = "flagship-system";
 
-const MODULES_RBAC: [&str; 4] = [
+const MODULES_RBAC: [&str; 5] = [
     include_str!("../../manifests/components/acr-pull/rbac.yaml"),
     include_str!("../../manifests/components/csr-approver/rbac.yaml"),
     include_str!("../../manifests/components/gardener/rbac.yaml"),
+    include_str!("../../manifests/components/importers/rbac.yaml"),
     include_str!("../../manifests/components/token-requestor/rbac.yaml"),
 ];
 
@@ -31,7 +35,12 @@ pub fn flagship() -> &'static Path {
     Path::new(env!("CARGO_BIN_EXE_flagship"))
 }
 
-/// So that the Lease is free at once.
+/// A MemberCluster that is reached only through its agent.
+pub fn agent_member(metadata: &Value) -> Value {
+    json!({"apiVersion": "flagship.dev/v1alpha1", "kind": "MemberCluster", "metadata": metadata, "spec": {"agent": {}}})
+}
+
+/// Stops a daemon gracefully, so that its Lease is free at once.
 pub async fn stop(daemon: Daemon) {
     daemon.signal("TERM");
     daemon.exited().await;
@@ -53,9 +62,8 @@ impl Fleet {
             join_all(members.iter().enumerate().map(|(index, member)| create_pods(member, index))).await;
         }
 
-        let as_admin = |client: Client| {
-            client.with_header("impersonate-user", "admin").with_header("impersonate-group", "fleet-admins")
-        };
+        let as_admin =
+            |client: Client| IMPERSONATION.iter().fold(client, |client, (name, value)| client.with_header(name, value));
         let direct: Vec<Client> =
             members.iter().zip(&tokens).map(|(member, token)| as_admin(member.with_token(token))).collect();
         let (nginx, through_nginx) = start_nginx(&members, &tokens).await;
@@ -102,10 +110,14 @@ async fn create_pods(member: &Cluster, index: usize) {
     join_all((0..WRITERS).map(write)).await;
 }
 
-/// About 3.6 kB as the API server returns it, with its managed fields.
+/// A pod that is about 3.6 kB as the API server returns it, with its managed fields.
 pub fn pod(number: usize) -> Value {
     let app = format!("service-{}", number % 50);
-    let variables: Vec<Value> = (0..9).map(|index| json!({"name": format!("SETTING_{index}"), "value": format!("{:x}", (number + 1) * (index + 7) * 2_654_435_761)})).collect();
+    let variable = |index: usize| {
+        let value = (number + 1) * (index + 7) * 2_654_435_761;
+        json!({"name": format!("SETTING_{index}"), "value": format!("{value:x}")})
+    };
+    let variables: Vec<Value> = (0..9).map(variable).collect();
     json!({
         "metadata": {
             "name": format!("pod-{number}"),
@@ -125,9 +137,10 @@ pub fn pod(number: usize) -> Value {
     })
 }
 
-/// TLS on both sides, upstream keep-alive and the access log on; buffers large enough not to hold it back.
+/// Starts nginx with TLS on both sides, upstream keep-alive, its access log on, and buffers that do not hold it back.
 async fn start_nginx(members: &[Cluster], tokens: &[String]) -> (Process, Vec<Client>) {
-    let (directory, ca) = (scratch("nginx"), Ca::new("nginx"));
+    let directory = scratch("nginx");
+    let ca = Ca::new("nginx");
     ca.server(&["127.0.0.1"]).write(&directory, "serving");
     let clients: Vec<Client> = members.iter().map(|_| Client::new(free_port(), ca.pem())).collect();
     let server = |((member, token), client): ((&Cluster, &String), &Client)| {
@@ -147,13 +160,14 @@ async fn start_nginx(members: &[Cluster], tokens: &[String]) -> (Process, Vec<Cl
         )
     };
     let temporary: String =
-        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|it| format!("{it}_temp_path tmp;")).concat();
+        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|module| format!("{module}_temp_path tmp;")).concat();
     let config = format!(
         "daemon off; pid nginx.pid; error_log stderr; worker_processes auto; events {{}}
          http {{
              access_log access.log; {temporary} keepalive_requests 1000000;
              ssl_certificate serving.crt; ssl_certificate_key serving.key; ssl_protocols TLSv1.3;
-             proxy_ssl_protocols TLSv1.3; proxy_http_version 1.1; proxy_buffering off; proxy_buffer_size 64k; proxy_buffers 8 64k;
+             proxy_ssl_protocols TLSv1.3; proxy_http_version 1.1;
+             proxy_buffering off; proxy_buffer_size 64k; proxy_buffers 8 64k;
              http2_chunk_size 16k;
              {}
          }}",
@@ -162,7 +176,7 @@ async fn start_nginx(members: &[Cluster], tokens: &[String]) -> (Process, Vec<Cl
     std::fs::write(directory.join("nginx.conf"), config).unwrap();
     let nginx = Process::spawn("nginx", Command::new("nginx").args(["-c", "nginx.conf", "-p"]).arg(&directory));
     eventually("nginx", async || {
-        clients[0].try_send("GET", "/version", "").await.and_then(|it| expect(it.code == 200, it))
+        clients[0].try_send("GET", "/version", "").await.and_then(|reply| expect(reply.code == 200, reply))
     })
     .await;
     (nginx, clients)

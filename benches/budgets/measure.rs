@@ -1,3 +1,5 @@
+//! Time, CPU and memory, as Linux accounts for them.
+
 use std::time::{Duration, Instant};
 
 use http_body_util::BodyExt;
@@ -6,14 +8,15 @@ use testbed::Connection;
 #[derive(Clone, Copy)]
 pub struct Cost {
     pub wall: Duration,
-    /// Of the process that was named, and its children.
+    /// The CPU time of the process that was named, and its children.
     pub cpu: Duration,
 }
 
 impl Cost {
     pub async fn of<T>(pid: Option<u32>, work: impl Future<Output = T>) -> (Self, T) {
         let cpu = || pid.map(cpu_time).unwrap_or_default();
-        let (cpu_before, started) = (cpu(), Instant::now());
+        let cpu_before = cpu();
+        let started = Instant::now();
         let output = work.await;
         (Self { wall: started.elapsed(), cpu: cpu().saturating_sub(cpu_before) }, output)
     }
@@ -38,14 +41,14 @@ fn family(pid: u32) -> Vec<u32> {
     children.split_whitespace().map(|child| child.parse().unwrap()).chain([pid]).collect()
 }
 
-/// The scheduler's count is in nanoseconds, where `stat` has only hundredths of a second.
+/// CPU time by the scheduler's count, which is in nanoseconds where `stat` has only hundredths of a second.
 fn cpu_time(pid: u32) -> Duration {
     let threads = family(pid).into_iter().flat_map(|pid| std::fs::read_dir(format!("/proc/{pid}/task")).unwrap());
     let stats = threads.filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
     Duration::from_nanos(stats.map(|stat| stat.split(' ').next().unwrap().parse::<u64>().unwrap()).sum())
 }
 
-/// In MiB, over the process and its children. `field` is `VmRSS` for now or `VmHWM` for the most ever.
+/// Resident memory in MiB of a process and its children. `field` is `VmRSS` for now, or `VmHWM` for the peak.
 pub fn resident_memory(pid: u32, field: &str) -> f64 {
     let kibibytes = |pid| {
         let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
@@ -66,7 +69,8 @@ pub fn resident_memory(pid: u32, field: &str) -> f64 {
 pub async fn download(connection: &Connection, path: &str) -> usize {
     let response = connection.open("GET", path, "").await;
     assert!(response.status() == 200 && !response.headers().contains_key("warning"), "{response:?}");
-    let (mut body, mut size) = (response.into_body(), 0);
+    let mut body = response.into_body();
+    let mut size = 0;
     while let Some(frame) = body.frame().await {
         size += frame.unwrap().data_ref().map_or(0, |data| data.len());
     }

@@ -1,6 +1,6 @@
 //! The reconcilers, on the hub, against fakes of Azure and Proxmox.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
@@ -13,30 +13,11 @@ use testbed::{
 use crate::{
     argocd::{WRITERS, send, watch_from_now},
     fleet::{Fleet, stop},
-    measure::resident_memory,
     report::Report,
 };
 
 const BINDINGS: usize = 1000;
 const NODES: usize = 500;
-
-/// Resident memory in MiB, once the daemon leads and has settled.
-pub async fn with_every_module(fleet: &Fleet) -> f64 {
-    let (azure, pve, link) = (Azure::start().await, Proxmox::start().await, testbed::argocd::Link::default());
-    let enabled = ["token_requestor", "gardener", "csr_approver"].map(|module| format!("{module}.enabled=true"));
-    let settings = [
-        azure.settings(),
-        link.principal_settings(),
-        enabled.into(),
-        vec![format!("csr_approver.proxmox={}", pve.config(true))],
-    ];
-    let daemon = fleet.daemon_with(&settings.concat()).await;
-    daemon.until_metric("flagship_leader", Some(1.0)).await;
-    tokio::time::sleep(Duration::from_secs(5)).await;
-    let memory = resident_memory(daemon.id(), "VmRSS");
-    stop(daemon).await;
-    memory
-}
 
 /// Waits for `count` events that have `mark` in them.
 async fn until_seen(events: &mut Events, count: usize, mark: &str) {
@@ -47,16 +28,19 @@ async fn until_seen(events: &mut Events, count: usize, mark: &str) {
 
 pub async fn pull_secrets(fleet: &Fleet, report: &mut Report) {
     eprintln!("Serving {BINDINGS} AcrPullBindings...");
-    let (azure, hub, connection) = (Azure::start().await, &fleet.hub, fleet.hub.connect().await);
+    let azure = Azure::start().await;
+    let hub = &fleet.hub;
+    let connection = hub.connect().await;
     let bindings =
         |namespace: &str| format!("/apis/acrpull.microsoft.com/v1beta2/namespaces/{namespace}/acrpullbindings");
     let core = |namespace: &str, rest: &str| format!("/api/v1/namespaces/{namespace}/{rest}");
     for namespace in ["by-hand", "by-flagship"] {
         hub.create_namespace(namespace).await;
         let create = async |number| {
-            let (name, mut binding) = (format!("app-{number}"), binding(&format!("app-{number}")));
-            (binding["spec"]["serviceAccountName"], binding["metadata"]["labels"]) =
-                (name.clone().into(), json!({"for": namespace}));
+            let name = format!("app-{number}");
+            let mut binding = binding(&name);
+            binding["spec"]["serviceAccountName"] = name.clone().into();
+            binding["metadata"]["labels"] = json!({"for": namespace});
             send(&connection, "POST", &core(namespace, "serviceaccounts"), &json!({"metadata": {"name": name}})).await;
             send(&connection, "POST", &bindings(namespace), &binding).await;
         };
@@ -66,10 +50,13 @@ pub async fn pull_secrets(fleet: &Fleet, report: &mut Report) {
     // What flagship has to write for each: the finalizer, the Secret, the account, an Event and the status.
     let by_hand = async |mut binding: Value| {
         let name = binding["metadata"]["name"].as_str().unwrap().to_owned();
-        let (path, metadata) = (format!("{}/{name}", bindings("by-hand")), json!({"name": name}));
+        let path = format!("{}/{name}", bindings("by-hand"));
+        let metadata = json!({"name": name});
         binding["metadata"]["finalizers"] = json!(["msi-acrpull.microsoft.com"]);
         send(&connection, "PUT", &path, &binding).await;
-        let secret = json!({"metadata": metadata, "type": "kubernetes.io/dockerconfigjson", "stringData": {".dockerconfigjson": "{}"}});
+        let secret = json!({
+            "metadata": metadata, "type": "kubernetes.io/dockerconfigjson", "stringData": {".dockerconfigjson": "{}"},
+        });
         send(&connection, "POST", &core("by-hand", "secrets"), &secret).await;
         send(
             &connection,
@@ -93,14 +80,13 @@ pub async fn pull_secrets(fleet: &Fleet, report: &mut Report) {
         )
         .await;
     };
-    let (listed, started) = (hub.get(&bindings("by-hand")).await.ok()["items"].take(), Instant::now());
+    let listed = hub.get(&bindings("by-hand")).await.ok()["items"].take();
+    let started = Instant::now();
     stream::iter(listed.as_array().unwrap().clone()).for_each_concurrent(WRITERS, by_hand).await;
     let directly = started.elapsed();
 
-    let (settings, mut events) = (
-        [azure.settings(), vec!["acr_pull.selector=for=by-flagship".into()]].concat(),
-        watch_from_now(hub, &bindings("by-flagship")).await,
-    );
+    let settings = [azure.settings(), vec!["acr_pull.selector=for=by-flagship".into()]].concat();
+    let mut events = watch_from_now(hub, &bindings("by-flagship")).await;
     let daemon = fleet.daemon_with(&settings).await;
     // From its first write, so that waiting for the Lease does not count.
     until_seen(&mut events, 1, "finalizers").await;
@@ -112,18 +98,19 @@ pub async fn pull_secrets(fleet: &Fleet, report: &mut Report) {
     stop(daemon).await;
     let state = async || {
         let collections = ["secrets", "serviceaccounts", "events"]
-            .map(|it| core("by-flagship", it))
+            .map(|resource| core("by-flagship", resource))
             .into_iter()
             .chain([bindings("by-flagship")]);
         let lists = futures::future::join_all(collections.map(async |path| hub.get(&path).await.ok())).await;
         lists
             .iter()
             .flat_map(|list| list["items"].as_array().unwrap())
-            .map(|it| it["metadata"]["resourceVersion"].clone())
+            .map(|object| object["metadata"]["resourceVersion"].clone())
             .collect::<Vec<_>>()
     };
     let calls = azure.state().calls.len();
-    let (before, daemon) = (state().await, fleet.daemon_with(&settings).await);
+    let before = state().await;
+    let daemon = fleet.daemon_with(&settings).await;
     testbed::eventually("every binding to be seen", async || {
         let seen = daemon.admin("/metrics", "").await?.1.matches("\nflagship_acr_token_expiry").count();
         testbed::expect(seen == BINDINGS, seen)
@@ -136,9 +123,11 @@ pub async fn pull_secrets(fleet: &Fleet, report: &mut Report) {
 
 pub async fn certificates(fleet: &Fleet, report: &mut Report) {
     eprintln!("Deciding {NODES} certificate requests...");
-    let (pve, hub) = (Proxmox::start().await, &fleet.hub);
+    let pve = Proxmox::start().await;
+    let hub = &fleet.hub;
     let file = async |number: usize| {
-        let (node, address) = (format!("node-{number}"), format!("10.0.{}.{}", number / 200, number % 200 + 1));
+        let node = format!("node-{number}");
+        let address = format!("10.0.{}.{}", number / 200, number % 200 + 1);
         pve.add(&node, &format!("ip={address}/16"), json!({}));
         as_node(hub, &node).create(REQUESTS, &signing_request(&node, &node, &[&node, &address], |_| ())).await;
     };

@@ -16,17 +16,17 @@ use testbed::{Client, Connection, Daemon, Relay, eventually, expect};
 
 use self::replay::Replay;
 use crate::{
-    LIST,
-    fleet::{Fleet, pod, stop},
+    fleet::{Fleet, LIST, pod, stop},
     measure::{Cost, download, resident_memory},
-    report::{Budget::*, Growth},
+    report::{Budget::*, Column, Growth, Size},
 };
 
 const MEMBERS: &str = "/apis/flagship.dev/v1alpha1/memberclusters";
+const SIZES: [(Size, usize); 2] = [(Size::Tenth, 100), (Size::Whole, 1000)];
 const PODS_EACH: usize = 100;
 const PAGE: usize = 500;
 const CLIENTS: usize = 100;
-/// The default.
+/// The default of `proxy.member_timeout`, in seconds.
 const MEMBER_TIMEOUT: f64 = 5.0;
 
 fn selector(kind: &str, size: usize) -> String {
@@ -40,8 +40,8 @@ fn labels(kind: &str, number: usize) -> Value {
 struct Simulated<'a> {
     fleet: &'a Fleet,
     replay: Replay,
-    /// One member in twenty is behind this, and another one in twenty can stall.
-    mortal: Relay,
+    /// A relay that can be cut. One member in twenty is behind it, and another one in twenty can stall.
+    breakable: Relay,
     size: usize,
 }
 
@@ -54,36 +54,39 @@ pub async fn members(fleet: &Fleet, growth: &mut Growth) {
     )
     .await;
     let replay = Replay::start(&recorded).await;
-    let (server, hub) = (replay.server.client.clone(), fleet.hub.connect().await);
-    let mut it = Simulated { fleet, mortal: Relay::to(server.port).await, replay, size: 0 };
+    let server = replay.server.client.clone();
+    let hub = fleet.hub.connect().await;
+    let mut simulated = Simulated { fleet, breakable: Relay::to(server.port).await, replay, size: 0 };
     let register = async |number: usize| {
-        let (name, port) =
-            (format!("sim-{number:03}"), if number.is_multiple_of(20) { it.mortal.port } else { server.port });
+        let name = format!("sim-{number:03}");
+        let port = if number.is_multiple_of(20) { simulated.breakable.port } else { server.port };
         let secret = json!({"metadata": {"name": name}, "stringData": {"token": "t".repeat(900), "ca.crt": server.ca}});
         hub.send("POST", "/api/v1/namespaces/flagship-system/secrets", secret.to_string()).await.ok();
         let url = format!("https://127.0.0.1:{port}/{}{name}", if number % 20 == 10 { "stalling/" } else { "" });
-        let (metadata, spec) = (
-            json!({"name": name, "labels": labels("simulated", number)}),
-            json!({"server": url, "secretRef": {"name": name}}),
-        );
+        let metadata = json!({"name": name, "labels": labels("simulated", number)});
+        let spec = json!({"server": url, "secretRef": {"name": name}});
         let member =
             json!({"apiVersion": "flagship.dev/v1alpha1", "kind": "MemberCluster", "metadata": metadata, "spec": spec});
         hub.send("POST", MEMBERS, member.to_string()).await.ok();
     };
     stream::iter(0..1000).for_each_concurrent(8, register).await;
 
-    for size in [100, 1000] {
+    for (column, size) in SIZES {
         eprintln!("Measuring {size} members...");
-        it.size = size;
-        it.idle_and_lists(growth).await;
-        it.watch(growth).await;
-        it.many_clients(growth).await;
+        let mut column = growth.column(column);
+        simulated.size = size;
+        simulated.idle_and_lists(&mut column).await;
+        simulated.watch(&mut column).await;
+        simulated.many_clients(&mut column).await;
     }
 }
 
-/// Lists as kubectl does, sending each page to the next of `replicas`. Returns the first page's time, and the items.
+/// Lists in pages, sending each page to the next of `replicas`. Returns the first page's time, and the items.
 async fn paged(replicas: &[Connection]) -> (Duration, usize) {
-    let (started, mut first, mut items, mut token) = (Instant::now(), None, 0, String::new());
+    let started = Instant::now();
+    let mut first = None;
+    let mut items = 0;
+    let mut token = String::new();
     for replica in replicas.iter().cycle() {
         let page = replica.send("GET", &format!("{LIST}?limit={PAGE}&continue={token}"), "").await;
         assert!(page.code == 200 && page.warnings().is_empty(), "{:?}", page.headers);
@@ -131,42 +134,44 @@ impl Simulated<'_> {
         lists
             .iter()
             .flat_map(|list| list["items"].as_array().unwrap())
-            .map(|it| it["metadata"]["resourceVersion"].clone())
+            .map(|object| object["metadata"]["resourceVersion"].clone())
             .collect()
     }
 
-    async fn idle_and_lists(&self, growth: &mut Growth) {
-        let ((daemon, proxy), state, size) = (self.daemon(self.size).await, &self.replay.state, self.size);
+    async fn idle_and_lists(&self, column: &mut Column<'_>) {
+        let size = self.size;
+        let state = &self.replay.state;
+        let (daemon, proxy) = self.daemon(size).await;
         let last = format!("{MEMBERS}/sim-{:03}", size - 1);
         self.fleet.hub.until(&last, |member| member["status"]["conditions"][0]["status"] == "True").await;
         tokio::time::sleep(Duration::from_secs(3)).await;
         let before = self.written().await;
         let (idle, ()) = Cost::of(Some(daemon.id()), tokio::time::sleep(Duration::from_secs(20))).await;
-        growth.add("Idle members: memory", "MiB", resident_memory(daemon.id(), "VmRSS"), AtMost(100.0));
-        growth.add("Idle members: share of a core", "%", idle.cpu.div_duration_f64(idle.wall) * 100.0, AtMost(5.0));
+        column.add("Idle members: memory", "MiB", resident_memory(daemon.id(), "VmRSS"), AtMost(100.0));
+        column.add("Idle members: share of a core", "%", idle.cpu.div_duration_f64(idle.wall) * 100.0, AtMost(5.0));
         let writes = self.written().await.iter().filter(|version| !before.contains(version)).count();
-        growth.add("Idle members: writes to the hub in 20 s, besides the Lease", "", writes as f64, AtMost(0.0));
+        column.add("Idle members: writes to the hub in 20 s, besides the Lease", "", writes as f64, AtMost(0.0));
 
-        let (connection, sent) = ([proxy.connect().await], || state.sent_bytes.swap(0, Relaxed) as f64);
-        sent();
+        let connection = [proxy.connect().await];
+        state.sent_bytes.store(0, Relaxed);
         let (whole, (first, items)) = Cost::of(None, paged(&connection)).await;
         assert_eq!(items, size * PODS_EACH);
-        growth.add("100 pods each, 50 ms away: first page", "s", first.as_secs_f64(), AtMost(1.0));
-        growth.add("All pages", "s", whole.wall.as_secs_f64(), Unset);
-        growth.add(
+        column.add("100 pods each, 50 ms away: first page", "s", first.as_secs_f64(), AtMost(1.0));
+        column.add("All pages", "s", whole.wall.as_secs_f64(), Unset);
+        column.add(
             "Bytes from members, paged over unpaged",
             "×",
-            sent() / (size * state.unpaged_bytes()) as f64,
+            state.sent_bytes.load(Relaxed) as f64 / (size * state.unpaged_bytes()) as f64,
             AtMost(2.0),
         );
         let (unpaged, bytes) = Cost::of(None, download(&connection[0], LIST)).await;
         assert!(bytes > size * state.unpaged_bytes());
-        growth.add("The same list, unpaged", "s", unpaged.wall.as_secs_f64(), Unset);
-        growth.add("Peak memory over both", "MiB", resident_memory(daemon.id(), "VmHWM"), AtMost(256.0));
+        column.add("The same list, unpaged", "s", unpaged.wall.as_secs_f64(), Unset);
+        column.add("Peak memory over both", "MiB", resident_memory(daemon.id(), "VmHWM"), AtMost(256.0));
 
         let (second, other) = self.daemon(size).await;
         let items = paged(&[proxy.connect().await, other.connect().await]).await.1;
-        growth.add(
+        column.add(
             "Each page from another replica: pods missing",
             "",
             (size * PODS_EACH).abs_diff(items) as f64,
@@ -175,15 +180,15 @@ impl Simulated<'_> {
         stop(second).await;
 
         state.stalls.store(true, Relaxed);
-        self.mortal.cut();
+        self.breakable.cut();
         let (waited, page) = Cost::of(None, connection[0].send("GET", &format!("{LIST}?limit={PAGE}"), "")).await;
         assert_eq!(page.ok()["metadata"]["remainingItemCount"], size * 9 / 10 * PODS_EACH - PAGE);
-        growth.add("A tenth dead or stalled: first page", "s", waited.wall.as_secs_f64(), AtMost(MEMBER_TIMEOUT + 1.0));
+        column.add("A tenth dead or stalled: first page", "s", waited.wall.as_secs_f64(), AtMost(MEMBER_TIMEOUT + 1.0));
         // The smallest limit in common use is nginx's 4 KiB for all of a reply's headers; Go's is 10 MB.
-        growth.add("Its Warning headers", "KiB", page.warnings().len() as f64 / 1024.0, AtMost(4.0));
+        column.add("Its Warning headers", "KiB", page.warnings().len() as f64 / 1024.0, AtMost(4.0));
         stop(daemon).await;
         state.stalls.store(false, Relaxed);
-        self.mortal.restore();
+        self.breakable.restore();
     }
 
     async fn open_watch(&self, proxy: &Client) -> hyper::body::Incoming {
@@ -195,38 +200,34 @@ impl Simulated<'_> {
         watch.into_body()
     }
 
-    async fn watch(&self, growth: &mut Growth) {
+    async fn watch(&self, column: &mut Column<'_>) {
         const EVENTS: usize = 100_000;
         let (daemon, proxy) = self.daemon(self.size).await;
-        let (mut body, events) = (self.open_watch(&proxy).await, &self.replay.state.events);
+        let mut body = self.open_watch(&proxy).await;
+        let events = &self.replay.state.events;
         events.send_modify(|count| *count += EVENTS / self.size);
         let (cost, _) = Cost::of(Some(daemon.id()), receive(&mut body, EVENTS)).await;
-        growth.add(
+        column.add(
             "Merged watch: events to one client",
             "/s",
             EVENTS as f64 / cost.wall.as_secs_f64(),
             AtLeast(20_000.0),
         );
-        growth.add("Proxy CPU for each", "µs", cost.cpu.as_secs_f64() * 1e6 / EVENTS as f64, Unset);
+        column.add("Proxy CPU for each", "µs", cost.cpu.as_secs_f64() * 1e6 / EVENTS as f64, Unset);
         let version = proxy.get(&format!("{LIST}?limit=1")).await.ok()["metadata"]["resourceVersion"].take();
         let mut sample = proxy.watch(&format!("{LIST}?watch=1&resourceVersion={}", version.as_str().unwrap())).await;
         events.send_modify(|count| *count += 1);
         let length = sample.next().await["object"]["metadata"]["resourceVersion"].as_str().unwrap().len();
-        // A hundred members' positions fit in the version itself, which then works on every replica.
-        growth.add(
-            "An event's resourceVersion",
-            "B",
-            length as f64,
-            if self.size == 100 { Unset } else { AtMost(1024.0) },
-        );
+        column.add("An event's resourceVersion", "B", length as f64, AtMost(1024.0));
         drop((body, sample));
         stop(daemon).await;
     }
 
     /// At the tenth, ten clients.
-    async fn many_clients(&self, growth: &mut Growth) {
+    async fn many_clients(&self, column: &mut Column<'_>) {
         const ROUNDS: usize = 10;
-        let ((daemon, proxy), events) = (self.daemon(100).await, &self.replay.state.events);
+        let (daemon, proxy) = self.daemon(100).await;
+        let events = &self.replay.state.events;
         let mut bodies = Vec::new();
         for _ in 0..CLIENTS * self.size / 1000 {
             bodies.push(self.open_watch(&proxy).await);
@@ -241,13 +242,13 @@ impl Simulated<'_> {
         deliver(&mut bodies[1..]).await;
         deliver(&mut bodies[1..]).await;
         let one_stalled = deliver(&mut bodies[1..]).await;
-        growth.add(
+        column.add(
             "Clients on 100 members: time for the others with one stalled",
             "×",
             one_stalled.div_duration_f64(all_reading),
             AtMost(1.25),
         );
-        growth.add("Peak memory with them", "MiB", resident_memory(daemon.id(), "VmHWM"), AtMost(512.0));
+        column.add("Peak memory with them", "MiB", resident_memory(daemon.id(), "VmHWM"), AtMost(400.0));
         receive(&mut bodies[0], 3 * ROUNDS * 100).await;
         drop(bodies);
         stop(daemon).await;

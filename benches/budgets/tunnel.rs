@@ -4,21 +4,22 @@ use serde_json::json;
 use testbed::{Daemon, argocd, eventually, expect};
 
 use crate::{
-    LIST, ROUNDS,
-    fleet::{Fleet, PODS, flagship},
+    fleet::{Fleet, LIST, PODS, agent_member, flagship},
     measure::{Cost, download, median},
-    report::Report,
+    report::{Baselines, Report},
 };
 
+const LISTS: usize = 18;
 const GETS: usize = 500;
 
 pub async fn run(fleet: &Fleet, report: &mut Report) {
     eprintln!("Reading through a tunnel...");
-    let (link, member) = (argocd::Link::default(), &fleet.members[0]);
+    let link = argocd::Link::default();
+    let member = &fleet.members[0];
     // Two daemons, since one would take the second way to a cluster for a duplicate.
     let (_plain, direct) = fleet.daemon("real").await;
     let metadata = json!({"name": "tunnelled", "labels": {"kind": "tunnelled"}});
-    let declaration = json!({"apiVersion": "flagship.dev/v1alpha1", "kind": "MemberCluster", "metadata": metadata, "spec": {"agent": {}}});
+    let declaration = agent_member(&metadata);
     fleet.hub.create("/apis/flagship.dev/v1alpha1/memberclusters", &declaration).await;
     let daemon =
         fleet.daemon_with(&[link.principal_settings(), vec!["hub.selector=kind=tunnelled".into()]].concat()).await;
@@ -41,12 +42,12 @@ pub async fn run(fleet: &Fleet, report: &mut Report) {
         }
         taken.map(|taken| median(taken.into_iter().skip(1)))
     };
-    let [direct, tunnelled] = time(LIST, ROUNDS * 2).await;
+    let [direct, tunnelled] = time(LIST, LISTS).await;
     report.rate("A large list through the tunnel, in pods", PODS / fleet.members.len(), direct, tunnelled, 0.8);
     let [direct, tunnelled] = time("/api/v1/namespaces/default/pods/pod-0", GETS).await;
     report.added_delay(
         "A GET through the tunnel",
-        [Some(direct), None],
+        Baselines::direct(direct),
         tunnelled,
         std::time::Duration::from_millis(1),
     );

@@ -1,6 +1,9 @@
 //! Simulated agents with ten Applications each, all connecting at once by mutual TLS.
 
-use std::time::Instant;
+use std::{
+    collections::HashSet,
+    time::{Duration, Instant},
+};
 
 use futures::{StreamExt, future::join_all, stream};
 use serde_json::{Value, json};
@@ -10,10 +13,10 @@ use testbed::{
     grpc::{AuthRequest, Call, Event, Grpc, SUBSCRIBE, Wire},
 };
 
-use super::{MEMBERS, labels, selector};
+use super::{MEMBERS, SIZES, labels, selector};
 use crate::{
     argocd::{send, watch_from_now},
-    fleet::{Fleet, stop},
+    fleet::{Fleet, agent_member, stop},
     measure::resident_memory,
     report::{Budget::*, Growth},
 };
@@ -25,7 +28,8 @@ const NAMESPACE: &str = "many";
 async fn converge(client: &Client) -> Call {
     let grpc = Grpc(client.clone(), Wire::Http2);
     let tokens = grpc.log_in(AuthRequest::new("mtls", "managed")).await.unwrap();
-    let (mut call, mut acknowledged) = (grpc.call(SUBSCRIBE, &tokens.access), 0);
+    let mut call = grpc.call(SUBSCRIBE, &tokens.access);
+    let mut acknowledged = 0;
     while acknowledged < EACH {
         let event = call.next().await.unwrap();
         if event.name() == "eventProcessed/processed" {
@@ -45,14 +49,16 @@ async fn converge(client: &Client) -> Call {
 }
 
 pub async fn run(fleet: &Fleet, growth: &mut Growth) {
-    let (link, hub, mut agents) = (argocd::Link::default(), fleet.hub.connect().await, Vec::new());
+    let link = argocd::Link::default();
+    let hub = fleet.hub.connect().await;
+    let mut agents = Vec::new();
     fleet.hub.create_namespace(NAMESPACE).await;
-    for size in [100, 1000] {
+    for (column, size) in SIZES {
         eprintln!("Connecting {size} simulated agents...");
         let add = async |number: usize| {
             let name = format!("agent-{number}");
             let metadata = json!({"name": name, "labels": labels("agent", number)});
-            send(&hub, "POST", MEMBERS, &json!({"apiVersion": "flagship.dev/v1alpha1", "kind": "MemberCluster", "metadata": metadata, "spec": {"agent": {}}})).await;
+            send(&hub, "POST", MEMBERS, &agent_member(&metadata)).await;
             for index in 0..EACH {
                 // As they are after an earlier connection.
                 let mut app = application(&format!("{name}-{index}"));
@@ -73,8 +79,10 @@ pub async fn run(fleet: &Fleet, growth: &mut Growth) {
 
         // Until the hub shows every agent as connected, too.
         let connect_all = async || {
-            let (mut members, started) = (watch_from_now(&fleet.hub, MEMBERS).await, Instant::now());
-            let (calls, mut shown) = (join_all(agents.iter().map(converge)).await, std::collections::HashSet::new());
+            let mut members = watch_from_now(&fleet.hub, MEMBERS).await;
+            let started = Instant::now();
+            let calls = join_all(agents.iter().map(converge)).await;
+            let mut shown = HashSet::new();
             while shown.len() < size {
                 let member: Value = members.next().await["object"].take();
                 if member["status"]["agent"]["connected"] == true {
@@ -87,7 +95,7 @@ pub async fn run(fleet: &Fleet, growth: &mut Growth) {
         first.until_metric("flagship_leader", Some(1.0)).await;
         let earlier = connect_all().await;
         fleet.hub.until(&format!("/api/v1/namespaces/argocd/secrets/cluster-agent-{}", size - 1), |_| true).await;
-        tokio::time::sleep(std::time::Duration::from_secs(5)).await;
+        tokio::time::sleep(Duration::from_secs(5)).await;
         first.signal("KILL");
         drop(earlier);
 
@@ -100,19 +108,21 @@ pub async fn run(fleet: &Fleet, growth: &mut Growth) {
             lists
                 .iter()
                 .flat_map(|list| list["items"].as_array().unwrap())
-                .map(|it| it["metadata"]["resourceVersion"].to_string())
-                .collect::<std::collections::HashSet<_>>()
+                .map(|object| object["metadata"]["resourceVersion"].to_string())
+                .collect::<HashSet<_>>()
         };
-        let (before, daemon) = (versions().await, fleet.daemon_with(&settings).await);
+        let before = versions().await;
+        let daemon = fleet.daemon_with(&settings).await;
         let (took, calls) = connect_all().await;
-        growth.add(
+        let mut column = growth.column(column);
+        column.add(
             "Agents with 10 Applications, all moving to a new replica: converged",
             "s",
             took.as_secs_f64(),
             AtMost(15.0),
         );
-        growth.add("Writes of unchanged objects", "", versions().await.difference(&before).count() as f64, AtMost(0.0));
-        growth.add("Peak memory of the principal", "MiB", resident_memory(daemon.id(), "VmHWM"), AtMost(300.0));
+        column.add("Writes of unchanged objects", "", versions().await.difference(&before).count() as f64, AtMost(0.0));
+        column.add("Peak memory of the principal", "MiB", resident_memory(daemon.id(), "VmHWM"), AtMost(300.0));
         drop(calls);
         stop(daemon).await;
     }

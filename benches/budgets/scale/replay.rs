@@ -23,12 +23,12 @@ pub struct Replay {
 }
 
 pub struct State {
-    /// Each with a comma before it.
+    /// The pods as JSON, each with a comma before it.
     items: Vec<Bytes>,
     event: Bytes,
-    /// Of lists, since the start.
+    /// The bytes of lists that have been sent.
     pub sent_bytes: AtomicUsize,
-    /// Members under `/stalling` then answer only probes.
+    /// Whether members under `/stalling` answer only probes.
     pub stalls: AtomicBool,
     /// Each member's version. Raising it sends that many events.
     pub events: watch::Sender<usize>,
@@ -56,7 +56,7 @@ impl Replay {
 }
 
 impl State {
-    /// Of one member's items.
+    /// The size of one member's items.
     pub fn unpaged_bytes(&self) -> usize {
         self.items.iter().map(Bytes::len).sum()
     }
@@ -78,7 +78,8 @@ impl State {
     }
 
     fn list(&self, start: usize, limit: usize) -> FakeReply {
-        let (end, version) = (start.saturating_add(limit).min(self.items.len()), *self.events.borrow());
+        let end = start.saturating_add(limit).min(self.items.len());
+        let version = *self.events.borrow();
         let more = if end < self.items.len() {
             format!(r#","continue":"{end}","remainingItemCount":{}"#, self.items.len() - end)
         } else {
@@ -88,10 +89,9 @@ impl State {
             r#"{{"kind":"PodList","apiVersion":"v1","metadata":{{"resourceVersion":"{version}"{more}}},"items":["#
         )
         .into_bytes();
-        self.items[start..end]
-            .iter()
-            .enumerate()
-            .for_each(|(index, item)| body.extend_from_slice(&item[usize::from(index == 0)..]));
+        for (index, item) in self.items[start..end].iter().enumerate() {
+            body.extend_from_slice(if index == 0 { &item[1..] } else { item });
+        }
         body.extend_from_slice(b"]}");
         self.sent_bytes.fetch_add(body.len(), Relaxed);
         FakeReply::new(200, body)
