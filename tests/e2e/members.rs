@@ -123,8 +123,9 @@ async fn each_kind_of_failure_has_its_reason_and_stops_no_other_member() {
 
 #[tokio::test]
 async fn open_watches_and_unread_replies_block_nothing() {
-    // A probe, or a dial that times out, would add a connection to the count.
-    let world = World::start(&["members.probe_interval=10m", "members.probe_timeout=60s"]).await;
+    // A probe, a dial that times out, or a recheck of the watches' rights would add a connection to the count.
+    let world =
+        World::start(&["members.probe_interval=10m", "members.probe_timeout=60s", "proxy.auth.cache_ttl=10m"]).await;
     let megabyte = "x".repeat(1_000_000);
     for name in ["a", "b", "c", "d"] {
         world
