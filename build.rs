@@ -15,7 +15,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             .bytes(".flagship")
             .bytes(".principal")
             .bytes(".terminalstreamapi")
-            .codec_path("crate::argocd::wire::Lenient")
+            .codec_path("crate::link::proto::Lenient")
             .include_file("wire.rs")
             .compile_fds(compiler.file_descriptor_set())?;
     }

@@ -4,6 +4,7 @@ mod cluster_view;
 mod condition;
 mod enrolment;
 pub mod installation;
+pub mod keys;
 mod member_cluster;
 
 pub use cluster_view::{ClusterView, ClusterViewSpec, ClusterViewStatus, Names, OnMemberFailure};
@@ -15,18 +16,12 @@ pub use member_cluster::{
     AgentMode, AgentStatus, ClusterIdentity, IdentityMapping, MemberCluster, MemberClusterSpec, MemberClusterStatus,
 };
 
-/// The annotation that names a merged object's member. As a label in a selector, it picks members.
-pub const CLUSTER_KEY: &str = "flagship.dev/cluster";
-
-/// The label, with the value `flagship`, on objects that flagship made and may change or delete.
-pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
+pub const GROUP: &str = "flagship.dev";
+pub const API_VERSION: &str = "flagship.dev/v1alpha1";
 
 /// Keys of a member's Secret under which an importer says why it has no credential to put there.
 pub const UNSUPPORTED_KEY: &str = "unsupported";
 pub const INVALID_KEY: &str = "invalid";
-
-/// The annotation, with the value `true`, on a MemberCluster whose spec `flagship join` wrote.
-pub const JOINED: &str = "flagship.dev/joined";
 
 /// Names that carry privileges on a member by default. `hub:` is among them so that no hub name can pose as one that
 /// was prefixed.

@@ -1,5 +1,6 @@
 //! Arguments and output.
 
+mod commands;
 mod inspect;
 #[cfg(feature = "proxy")]
 mod local;
@@ -11,9 +12,13 @@ use std::{path::PathBuf, process::ExitCode};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use self::output::{Format, print};
-use crate::daemon::{
-    self, Config,
-    config::{ConfigError, Layers, Setting},
+use crate::{
+    daemon,
+    daemon::{
+        Config,
+        config::{ConfigError, Layers, Setting},
+    },
+    util::error::describe,
 };
 
 /// The status for wrong arguments or config, as opposed to a failure while running.
@@ -77,8 +82,8 @@ struct HubArguments {
 }
 
 impl HubArguments {
-    async fn open(&self) -> anyhow::Result<crate::operate::Hub> {
-        crate::operate::Hub::open(self.kubeconfig.as_deref(), self.context.as_deref(), &self.namespace).await
+    async fn open(&self) -> anyhow::Result<crate::cli::commands::Hub> {
+        crate::cli::commands::Hub::open(self.kubeconfig.as_deref(), self.context.as_deref(), &self.namespace).await
     }
 }
 
@@ -120,7 +125,7 @@ impl Sources {
 
 pub fn main() -> ExitCode {
     run(Cli::parse().command).unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
+        eprintln!("error: {}", describe(&*error));
         if error.is::<ConfigError>() { ExitCode::from(USAGE) } else { ExitCode::FAILURE }
     })
 }
@@ -164,5 +169,5 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
 }
 
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    crate::supervisor::RuntimeConfig::default().block_on(work)
+    crate::runtime::executor::RuntimeConfig::default().block_on(work)
 }

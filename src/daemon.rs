@@ -16,26 +16,30 @@ use futures::FutureExt;
 pub use signals::Signals;
 
 use crate::{
-    admin::Admin,
     api::installation::Installation,
-    hub::Hub,
-    listener::Listener,
-    members::{HubSource, Registry},
-    supervisor::{Election, Leadership, ShutdownConfig, Supervisor},
+    k8s::hub::Hub,
+    members::{Registry, sources::hub::HubSource},
+    net::listener::Listener,
+    runtime::{
+        admin::Admin,
+        election::Election,
+        leadership::Leadership,
+        supervisor::{ShutdownConfig, Supervisor},
+    },
 };
 
 /// Every CRD that this build owns, as YAML documents.
 pub fn crds() -> anyhow::Result<String> {
     let documents = crate::api::crds().iter().map(serde_saphyr::to_string).collect::<Result<Vec<_>, _>>()?;
     #[cfg(feature = "acr_pull")]
-    let documents = [documents, vec![crate::acr_pull::CRDS.to_owned()]].concat();
+    let documents = [documents, vec![crate::modules::acr_pull::CRDS.to_owned()]].concat();
     Ok(documents.join("---\n"))
 }
 
 /// Runs the daemon until it is told to stop. An error means that it could not start.
 pub async fn serve(config: Config) -> anyhow::Result<()> {
     let signals = Signals::listen()?;
-    crate::listener::allow_many_descriptors();
+    crate::net::listener::allow_many_descriptors();
     let hub = Hub::connect(&config.hub).await?;
     let (mut supervisor, registry, leadership) = (Supervisor::default(), Registry::default(), Leadership::default());
 
@@ -65,7 +69,7 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     #[cfg(feature = "proxy")]
     if config.proxy.enabled {
         publisher.proxy =
-            Some(crate::proxy::spawn(&config.proxy, &hub, &registry, &mut supervisor, &leadership).await?);
+            Some(crate::modules::proxy::spawn(&config.proxy, &hub, &registry, &mut supervisor, &leadership).await?);
         publisher.installation.proxy.url = config.proxy.public_url.clone();
         publisher.installation.reserved_prefixes = config.proxy.auth.reserved_prefixes.clone();
         publisher.keeps_api_service = config.proxy.api_service;
@@ -73,8 +77,15 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     #[cfg(feature = "principal")]
     if config.principal.enabled {
         let principal = &config.principal;
-        let (transports, certificate) =
-            crate::principal::spawn(principal, &config.members, &hub, &registry, &mut supervisor, &leadership).await?;
+        let (transports, certificate) = crate::modules::principal::spawn(
+            principal,
+            &config.members.dial(),
+            &hub,
+            &registry,
+            &mut supervisor,
+            &leadership,
+        )
+        .await?;
         // Without TLS of its own, it is behind something whose certificate the system's roots vouch for.
         publisher.installation.principal.trust = certificate.is_none().then(Default::default);
         publisher.installation.principal.url = principal.public_url.clone();
@@ -83,23 +94,23 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     }
     #[cfg(feature = "acr_pull")]
     if config.acr_pull.enabled {
-        crate::acr_pull::spawn(&config.acr_pull, &hub, &registry, &mut supervisor, &leadership)?;
+        crate::modules::acr_pull::spawn(&config.acr_pull, &hub, &registry, &mut supervisor, &leadership)?;
     }
     #[cfg(feature = "csr_approver")]
     if config.csr_approver.enabled {
-        crate::csr_approver::spawn(&config.csr_approver, &hub, &registry, &mut supervisor, &leadership)?;
+        crate::modules::csr_approver::spawn(&config.csr_approver, &hub, &registry, &mut supervisor, &leadership)?;
     }
     #[cfg(feature = "gardener")]
     if config.gardener.enabled {
-        crate::gardener::spawn(&config.gardener, &hub, &mut supervisor, &leadership).await?;
+        crate::modules::gardener::spawn(&config.gardener, &hub, &mut supervisor, &leadership).await?;
     }
     #[cfg(feature = "importers")]
     if config.importers.enabled {
-        crate::importers::spawn(&config.importers, &hub, &mut supervisor, &leadership);
+        crate::modules::importers::spawn(&config.importers, &hub, &mut supervisor, &leadership);
     }
     #[cfg(feature = "token_requestor")]
     if config.token_requestor.enabled {
-        crate::token_requestor::spawn(&config.token_requestor, &hub, &registry, &mut supervisor, &leadership);
+        crate::modules::token_requestor::spawn(&config.token_requestor, &hub, &registry, &mut supervisor, &leadership);
     }
     let source = HubSource::new(&hub, &config.members, &registry, tunnels);
     admin.report_with(overview::reporter(&registry, source.clusters(), &leadership));

@@ -1,7 +1,18 @@
 //! One daemon to reach, read and keep credentialed a fleet of Kubernetes clusters.
 //!
-//! Imports point down this list only; `docs/development/architecture.md` explains the layers.
+//! Imports point down this list only, which `tests/layers.rs` checks. `docs/development/architecture.md` explains the
+//! layers.
 
+#![warn(clippy::expect_used, clippy::panic, clippy::unwrap_used, reason = "no input may stop the daemon")]
+#![warn(
+    clippy::disallowed_names,
+    clippy::match_bool,
+    clippy::needless_for_each,
+    clippy::semicolon_if_nothing_returned,
+    clippy::too_many_lines,
+    clippy::unnested_or_patterns,
+    reason = "code is read far more often than it is written"
+)]
 #![cfg_attr(not(feature = "default"), allow(unused, reason = "the shared layers serve modules that this build lacks"))]
 
 // Without it, a fuzz build generates code for the parsers only.
@@ -9,67 +20,34 @@
 pub mod cli;
 
 mod daemon;
-mod operate;
 
-#[cfg(feature = "acr_pull")]
-mod acr_pull;
-#[cfg(feature = "agent")]
-mod agent;
-#[cfg(feature = "csr_approver")]
-mod csr_approver;
-#[cfg(feature = "gardener")]
-mod gardener;
-#[cfg(feature = "importers")]
-mod importers;
-#[cfg(feature = "principal")]
-mod principal;
-#[cfg(feature = "proxy")]
-mod proxy;
-#[cfg(feature = "token_requestor")]
-mod token_requestor;
+mod modules;
 
 #[cfg(feature = "argocd")]
-mod argocd;
-#[cfg(feature = "argocd")]
-mod tunnel;
+mod link;
 
 mod members;
 
-mod kube_http;
+mod runtime;
 
-mod admin;
-mod supervisor;
-mod tls;
+mod k8s;
 
-mod hub;
-mod store;
+mod net;
 
 mod api;
-mod backoff;
-mod errors;
-mod flights;
-mod jwt;
-mod kubeconfig;
-mod listener;
-mod selector;
-mod setting;
-mod work;
+
+mod util;
 
 /// The parsers that `fuzz/` checks.
 #[cfg(fuzzing)]
 pub mod fuzzing {
     pub use crate::{
-        api::CLUSTER_KEY,
-        argocd::{Event, websocket, wire},
-        csr_approver::{Guest, reported_addresses},
-        kube_http::*,
-        proxy::fuzzing::*,
+        api::keys::CLUSTER_KEY,
+        link::{argocd::Event, proto as wire, websocket},
+        modules::{
+            csr_approver::{Guest, reported_addresses},
+            proxy::fuzzing::*,
+        },
+        net::kube_http::*,
     };
-}
-
-/// Property tests are quick and repeat exactly.
-#[cfg(test)]
-fn seeded() -> proptest::test_runner::Config {
-    use proptest::test_runner::{Config, RngSeed};
-    Config { rng_seed: RngSeed::Fixed(0xF1A6), failure_persistence: None, ..Config::default() }
 }

@@ -1,48 +1,27 @@
 //! The registry: every member of the fleet, its health, and a pooled way to reach it.
 //!
 //! A *source* (MemberCluster objects, or a local kubeconfig) publishes a [`Fleet`]. Modules see a [`Member`]'s name,
-//! labels and health and send requests through its [`Link`]; they cannot tell one [`Transport`] from another.
+//! labels and health and send requests through its [`Backend`]; they cannot tell one transport from another.
 
-mod context_names;
-mod dial;
-mod direct;
+mod backend;
 mod duplicates;
-mod endpoint;
-mod exec_plugin;
-mod from_hub;
-mod from_kubeconfig;
 mod health;
-mod http2;
-mod kubeconfig_files;
-mod link;
-mod others;
-mod paced;
-mod pool;
 pub mod runner;
+pub mod sources;
 mod status;
-mod transport;
-pub mod web;
 
 use std::{collections::BTreeMap, fmt::Write, sync::Arc, time::Duration};
 
-pub use context_names::member_names;
-pub use dial::Protocol;
-pub use endpoint::context;
-pub use from_hub::{HubSource, Tunnels};
-pub use from_kubeconfig::{KubeconfigSource, LocalMember};
-pub use health::{Failure, Health};
-pub use http2::{Connection, MOST_TUNNELLED_STREAMS, Window};
+pub use backend::Backend;
+pub use health::Health;
 use ipnet::IpNet;
-pub use kubeconfig_files::read_kubeconfig;
-pub use link::Link;
-pub use others::{client_from_secret, connect, mutual_tls, own_cluster};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-pub use transport::{Io, Late, Transport, Upgrade};
 
 use crate::{
     api::IdentityMapping,
-    setting::{Invalid, duration, require},
+    net::dial::DialConfig,
+    util::config::{Invalid, duration, require},
 };
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -60,17 +39,21 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        // Link-local addresses, where clouds serve instance credentials, and the one that AWS uses for that on IPv6.
-        let denied = ["169.254.0.0/16", "fe80::/10", "fd00:ec2::254/128"];
-        Self {
-            probe_interval: Duration::from_secs(10),
-            probe_timeout: Duration::from_secs(5),
-            denied_networks: denied.iter().filter_map(|network| network.parse().ok()).collect(),
-        }
+        let DialConfig { ping_interval, timeout, denied_networks } = DialConfig::default();
+        Self { probe_interval: ping_interval, probe_timeout: timeout, denied_networks }
     }
 }
 
 impl Config {
+    /// The settings for connections to members.
+    pub fn dial(&self) -> Arc<DialConfig> {
+        Arc::new(DialConfig {
+            ping_interval: self.probe_interval,
+            timeout: self.probe_timeout,
+            denied_networks: self.denied_networks.clone(),
+        })
+    }
+
     pub fn validate(&self) -> Result<(), Invalid> {
         require(self.probe_interval.as_millis() >= 100, "members.probe_interval", "must be at least 100ms")?;
         require(self.probe_timeout.as_millis() >= 100, "members.probe_timeout", "must be at least 100ms")
@@ -88,7 +71,7 @@ pub struct Member {
     pub duplicate_of: Option<String>,
     /// The Secret in `hub.namespace` that holds flagship's credential for it.
     pub secret: Option<String>,
-    pub link: Arc<Link>,
+    pub backend: Arc<Backend>,
 }
 
 /// The members at one moment, by name.
@@ -113,16 +96,16 @@ impl Registry {
 
     /// Has a member probed at once, because the way to it has changed.
     pub fn wake(&self, name: &str) {
-        self.fleet().iter().filter_map(|fleet| fleet.get(name)).for_each(|member| member.link.wake());
+        self.fleet().iter().filter_map(|fleet| fleet.get(name)).for_each(|member| member.backend.wake());
     }
 
-    /// Replaces the fleet, and ends everything that is open on links that are no longer part of it.
+    /// Replaces the fleet, and ends everything that is open on backends that are no longer part of it.
     fn publish(&self, fleet: Fleet) {
         let fleet = Arc::new(fleet);
         let previous = self.fleet.send_replace(Some(fleet.clone()));
         for (name, old) in previous.unwrap_or_default().iter() {
-            if !fleet.get(name).is_some_and(|new| Arc::ptr_eq(&new.link, &old.link)) {
-                old.link.close();
+            if !fleet.get(name).is_some_and(|new| Arc::ptr_eq(&new.backend, &old.backend)) {
+                old.backend.close();
             }
         }
     }
@@ -131,9 +114,9 @@ impl Registry {
         let mut text = "# TYPE flagship_member_up gauge\n".to_owned();
         let mut expiries = "# TYPE flagship_member_credential_expiry_timestamp_seconds gauge\n".to_owned();
         for member in self.fleet().unwrap_or_default().values().filter(|member| member.is_routable) {
-            let is_up = matches!(member.link.health(), Health::Ready { .. });
+            let is_up = matches!(member.backend.health(), Health::Ready { .. });
             let _ = writeln!(text, "flagship_member_up{{member=\"{}\"}} {}", member.name, u8::from(is_up));
-            if let Some(at) = member.link.credential_expires().map(|at| at.as_second()) {
+            if let Some(at) = member.backend.credential_expires().map(|at| at.as_second()) {
                 let _ = writeln!(
                     expiries,
                     "flagship_member_credential_expiry_timestamp_seconds{{member=\"{}\"}} {at}",
@@ -148,6 +131,8 @@ impl Registry {
 /// Members that have names and nothing else.
 #[cfg(test)]
 pub fn fleet_of(names: &[&str]) -> Fleet {
+    use crate::net::error::{Reason, TransportError};
+
     let member = |name: &str| Member {
         name: name.to_owned(),
         labels: BTreeMap::new(),
@@ -155,7 +140,7 @@ pub fn fleet_of(names: &[&str]) -> Fleet {
         is_routable: true,
         duplicate_of: None,
         secret: None,
-        link: Link::new(String::new(), Box::new(Failure::new("Unreachable", "it is made up"))),
+        backend: Backend::new(String::new(), Box::new(TransportError::new(Reason::Unreachable, "it is made up"))),
     };
     names.iter().map(|&name| (name.to_owned(), Arc::new(member(name)))).collect()
 }

@@ -22,22 +22,22 @@ pub struct Installation {
     pub reserved_prefixes: Vec<String>,
     /// `None` unless the principal syncs Argo CD.
     pub argocd_namespace: Option<String>,
-    pub proxy: Entrance,
-    pub principal: Entrance,
+    pub proxy: PublicEndpoint,
+    pub principal: PublicEndpoint,
 }
 
 /// How to reach a listener from outside.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
-pub struct Entrance {
+pub struct PublicEndpoint {
     pub url: Option<String>,
     /// `None` while it has no certificate.
-    pub trust: Option<Voucher>,
+    pub trust: Option<TrustBundle>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
-pub struct Voucher {
+pub struct TrustBundle {
     /// As PEM. Empty for the system's roots.
     pub ca: String,
     /// Set if the CA is the daemon's own.

@@ -6,16 +6,14 @@ use clap::Args;
 
 use super::{
     HubArguments, block_on,
-    output::{Format, plain, print, say, table, warn},
-};
-use crate::{
-    admin::Overview,
-    operate::{
-        contexts,
-        doctor::{self, Finding, Verdict},
+    commands::{
+        contexts, doctor,
+        doctor::{Finding, Verdict},
         status,
     },
+    output::{Format, plain, print, say, table, warn},
 };
+use crate::runtime::admin::Overview;
 
 #[derive(Args)]
 #[command(after_help = "The output holds your own hub credential, or the plugin that gets it.

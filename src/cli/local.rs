@@ -8,11 +8,8 @@ use clap::Args;
 
 use super::Sources;
 use crate::{
-    daemon::{
-        Config,
-        local::{self, Options},
-    },
-    members::LocalMember,
+    daemon::{Config, local, local::Options},
+    members::sources::kubeconfig::LocalMember,
 };
 
 #[derive(Args)]

@@ -7,15 +7,14 @@ use serde_json::json;
 
 use super::{
     HubArguments, block_on,
-    output::{Format, plain, print, say, warn},
-};
-use crate::{
-    api::AgentMode,
-    operate::{
-        join::{self, AgentOptions, Module},
+    commands::{
+        join,
+        join::{AgentOptions, Module},
         leave,
     },
+    output::{Format, plain, print, say, warn},
 };
+use crate::api::AgentMode;
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -84,7 +83,7 @@ fn label(text: &str) -> Result<(String, String), &'static str> {
 }
 
 fn duration(text: &str) -> Result<Duration, String> {
-    crate::setting::duration::deserialize(json!(text)).map_err(|error| error.to_string())
+    crate::util::config::duration::deserialize(json!(text)).map_err(|error| error.to_string())
 }
 
 pub fn join(arguments: Join) -> anyhow::Result<ExitCode> {
@@ -117,7 +116,7 @@ pub fn join(arguments: Join) -> anyhow::Result<ExitCode> {
             Format::Json.print(&json!({"apiVersion": "v1", "kind": "List", "items": objects}))?
         }
         _ if !objects.is_empty() => {
-            print(&objects.into_iter().map(crate::kubeconfig::yaml).collect::<Vec<_>>().join("---\n"))?
+            print(&objects.into_iter().map(crate::k8s::kubeconfig::document::yaml).collect::<Vec<_>>().join("---\n"))?
         }
         Some(format) => format.print(&outcomes)?,
         None => print(

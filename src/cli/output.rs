@@ -13,7 +13,11 @@ pub enum Format {
 impl Format {
     pub fn print(self, value: &impl Serialize) -> anyhow::Result<()> {
         let value = serde_json::to_value(value)?;
-        Ok(print(&if self == Self::Json { format!("{value:#}\n") } else { crate::kubeconfig::yaml(&value) })?)
+        Ok(print(&if self == Self::Json {
+            format!("{value:#}\n")
+        } else {
+            crate::k8s::kubeconfig::document::yaml(&value)
+        })?)
     }
 }
 

@@ -5,10 +5,10 @@ use super::{
     config::{ConfigError, Layers},
 };
 use crate::{
-    admin::Admin,
-    agent::{self, Config},
-    listener::Listener,
-    supervisor::Supervisor,
+    k8s::client::client_from_path,
+    modules::{agent, agent::Config},
+    net::listener::Listener,
+    runtime::{admin::Admin, supervisor::Supervisor},
 };
 
 pub fn load(layers: &Layers) -> Result<Config, ConfigError> {
@@ -18,10 +18,15 @@ pub fn load(layers: &Layers) -> Result<Config, ConfigError> {
 /// Runs the agent until it is told to stop. An error means that it could not start.
 pub async fn run(config: Config) -> anyhow::Result<()> {
     let (signals, mut supervisor) = (Signals::listen()?, Supervisor::default());
-    let client = crate::hub::client(config.kubeconfig.as_deref(), "kubeconfig").await?;
+    let client = client_from_path(config.kubeconfig.as_deref(), "kubeconfig").await?;
     let admin = Admin::install(&config.admin, supervisor.health().clone(), Vec::new())?;
     let listener = Listener::bind("admin.listen", config.admin.listen).await?;
-    agent::spawn(&config, &client, crate::members::own_cluster(config.kubeconfig.as_deref())?, &mut supervisor);
+    agent::spawn(
+        &config,
+        &client,
+        crate::k8s::kubeconfig::login::own_cluster(config.kubeconfig.as_deref())?,
+        &mut supervisor,
+    );
     super::run_until_stopped(supervisor, admin, listener, signals, &Default::default()).await;
     Ok(())
 }

@@ -6,9 +6,12 @@ pub use layers::{ConfigError, Layers, Setting};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    admin, hub, members,
-    setting::Invalid,
-    supervisor::{ElectionConfig, RuntimeConfig, ShutdownConfig},
+    k8s::hub,
+    members,
+    runtime::{
+        admin, election::ElectionConfig, executor::RuntimeConfig, logging::LogConfig, supervisor::ShutdownConfig,
+    },
+    util::config::Invalid,
 };
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -16,37 +19,37 @@ use crate::{
 pub struct Config {
     pub hub: hub::Config,
     pub admin: admin::Config,
-    pub log: admin::LogConfig,
+    pub log: LogConfig,
     pub leader_election: ElectionConfig,
     pub runtime: RuntimeConfig,
     pub shutdown: ShutdownConfig,
     pub members: members::Config,
     #[cfg(feature = "acr_pull")]
-    pub acr_pull: crate::acr_pull::Config,
+    pub acr_pull: crate::modules::acr_pull::Config,
     #[cfg(not(feature = "acr_pull"))]
     pub acr_pull: compiled_out::CompiledOut,
     #[cfg(feature = "csr_approver")]
-    pub csr_approver: crate::csr_approver::Config,
+    pub csr_approver: crate::modules::csr_approver::Config,
     #[cfg(not(feature = "csr_approver"))]
     pub csr_approver: compiled_out::CompiledOut,
     #[cfg(feature = "gardener")]
-    pub gardener: crate::gardener::Config,
+    pub gardener: crate::modules::gardener::Config,
     #[cfg(not(feature = "gardener"))]
     pub gardener: compiled_out::CompiledOut,
     #[cfg(feature = "importers")]
-    pub importers: crate::importers::Config,
+    pub importers: crate::modules::importers::Config,
     #[cfg(not(feature = "importers"))]
     pub importers: compiled_out::CompiledOut,
     #[cfg(feature = "token_requestor")]
-    pub token_requestor: crate::token_requestor::Config,
+    pub token_requestor: crate::modules::token_requestor::Config,
     #[cfg(not(feature = "token_requestor"))]
     pub token_requestor: compiled_out::CompiledOut,
     #[cfg(feature = "principal")]
-    pub principal: crate::principal::Config,
+    pub principal: crate::modules::principal::Config,
     #[cfg(not(feature = "principal"))]
     pub principal: compiled_out::CompiledOut,
     #[cfg(feature = "proxy")]
-    pub proxy: crate::proxy::Config,
+    pub proxy: crate::modules::proxy::Config,
     #[cfg(not(feature = "proxy"))]
     pub proxy: compiled_out::CompiledOut,
 }
@@ -93,7 +96,7 @@ mod compiled_out {
     impl CompiledOut {
         pub fn validate(&self, module: &str) -> Result<(), Invalid> {
             let problem = format!("this build lacks that module; set it to false, or build with `--features {module}`");
-            crate::setting::require(!self.enabled, &format!("{module}.enabled"), &problem)
+            crate::util::config::require(!self.enabled, &format!("{module}.enabled"), &problem)
         }
     }
 

@@ -20,9 +20,16 @@ use wildmatch::WildMatch;
 
 use super::{Config, Signals};
 use crate::{
-    members::{KubeconfigSource, LocalMember, Registry, read_kubeconfig},
-    proxy::{self, LocalAccess, QUALIFIED_VIEW},
-    supervisor::{ShutdownConfig, Supervisor},
+    k8s::kubeconfig::files::read_kubeconfig,
+    members::{
+        Registry,
+        sources::kubeconfig::{KubeconfigSource, LocalMember},
+    },
+    modules::{
+        proxy,
+        proxy::{LocalAccess, QUALIFIED_VIEW},
+    },
+    runtime::supervisor::{ShutdownConfig, Supervisor},
 };
 
 const ALL: &str = "all";
@@ -120,7 +127,7 @@ fn render(access: &LocalAccess, members: &[LocalMember]) -> String {
         "apiVersion": "v1", "kind": "Config", "current-context": ALL, "clusters": clusters, "contexts": contexts,
         "users": [{"name": USER, "user": {"token": access.token}}],
     });
-    crate::kubeconfig::yaml(&kubeconfig)
+    crate::k8s::kubeconfig::document::yaml(&kubeconfig)
 }
 
 /// A file that only its owner could ever read.

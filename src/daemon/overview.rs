@@ -1,26 +1,21 @@
 //! The parts of the status page that only the hub's daemon has.
 
-use tokio::sync::watch;
-
 use crate::{
-    admin::{AgentRow, MemberRow, Overview, Reporter, samples},
     api::MemberCluster,
-    hub::Mirrored,
+    k8s::store::{Decoded, Store},
     members::{Health, Member, Registry},
-    supervisor::Leadership,
+    runtime::{
+        admin::{AgentRow, MemberRow, Overview, Reporter, samples},
+        leadership::Leadership,
+    },
 };
 
-pub fn reporter(
-    registry: &Registry,
-    clusters: watch::Receiver<Mirrored<MemberCluster>>,
-    leadership: &Leadership,
-) -> Reporter {
+pub fn reporter(registry: &Registry, clusters: Store<Decoded<MemberCluster>>, leadership: &Leadership) -> Reporter {
     let (registry, leadership) = (registry.clone(), leadership.clone());
     Box::new(move |overview, metrics| {
-        // A copy, so that the watch is not held up.
-        let objects = clusters.borrow().objects.clone();
+        let objects = clusters.by_name();
         let cluster = |name: &String| objects.get(name)?.0.as_ref().ok();
-        let row = |member: &Member| member_row(member, member.link.health(), cluster(&member.name));
+        let row = |member: &Member| member_row(member, member.backend.health(), cluster(&member.name));
         overview.leader = Some(leadership.is_leader());
         overview.members = registry.fleet().map(|fleet| fleet.values().map(|member| row(member)).collect());
         overview.agents = objects.keys().filter_map(|name| agent_row(cluster(name)?)).collect();
@@ -32,7 +27,7 @@ fn member_row(member: &Member, health: Health, cluster: Option<&MemberCluster>) 
     let is_tunnelled = cluster.is_some_and(|it| it.spec.server.is_none() && it.spec.secret_ref.is_none());
     let status = cluster.and_then(|cluster| cluster.status.as_ref());
     let (version, latency) = match &health {
-        Health::Ready { version, .. } => (Some(version.to_string()), member.link.latency()),
+        Health::Ready { version, .. } => (Some(version.to_string()), member.backend.latency()),
         _ => (status.and_then(|status| status.kubernetes_version.clone()), None),
     };
     let (ready, reason, message) = match (member.duplicate_message(), health) {
@@ -44,9 +39,9 @@ fn member_row(member: &Member, health: Health, cluster: Option<&MemberCluster>) 
             Some(agent) if agent.connected => (Some(true), "AgentConnected", String::new()),
             _ => (Some(false), "AgentDisconnected", "its agent is not connected; see the agent's log".to_owned()),
         },
-        (_, Health::Down(failure)) => (Some(false), failure.reason, failure.message),
+        (_, Health::Down(failure)) => (Some(false), failure.reason.as_str(), failure.message),
     };
-    let transport = match (is_tunnelled, member.link.is_proxied()) {
+    let transport = match (is_tunnelled, member.backend.is_proxied()) {
         (true, _) => "tunnel",
         (false, true) => "proxy",
         (false, false) => "direct",

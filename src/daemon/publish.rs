@@ -7,17 +7,24 @@ use kube::{Api, api::PostParams, runtime::watcher};
 use serde_json::json;
 
 use crate::{
-    admin::{Admin, Overview},
     api::installation::{DOCUMENT, INFO, Installation, STATUS},
-    hub::{CallError, Hub, call},
-    store::{Key, Store, resource, set},
-    tls::ServingCertificate,
-    work::{Queue, Revisit},
+    k8s::{
+        error::{CallError, call},
+        hub::Hub,
+        object::{Key, set},
+        object_api::resource,
+        store::Store,
+        work_queue::{Queue, RequeueAfter},
+    },
+    runtime::{
+        admin::{Admin, Overview},
+        certificates::serving::ServingCertificate,
+    },
 };
 
 const API_SERVICE: &str = "v1alpha1.proxy.flagship.dev";
 const INTERVAL: Duration = Duration::from_secs(2);
-const MOST_EXPIRIES: usize = 100;
+const MAX_EXPIRIES: usize = 100;
 
 pub struct Publisher {
     pub hub: Hub,
@@ -39,7 +46,7 @@ impl Publisher {
         [INFO, STATUS]
             .into_iter()
             .chain(self.keeps_api_service.then_some(API_SERVICE))
-            .for_each(|name| queue.mark(name));
+            .for_each(|name| queue.enqueue(name));
 
         let work = async |name| {
             let document = match name {
@@ -48,10 +55,11 @@ impl Publisher {
                 _ => json!(self.status()),
             };
             maps.synced(|_| ()).await;
-            maps.ensure(&Key::new(namespace, name), |map| {
-                set(&mut map.data, &["data", DOCUMENT], format!("{document:#}"))
-            })
-            .await?;
+            maps.api()
+                .ensure(&Key::new(namespace, name), |map| {
+                    set(&mut map.data, &["data", DOCUMENT], format!("{document:#}"))
+                })
+                .await?;
             Ok(Some(INTERVAL))
         };
         tokio::select! {
@@ -83,16 +91,17 @@ impl Publisher {
     /// Members and agents have their own objects, and the time would make every look a change.
     fn status(&self) -> Overview {
         let Overview { version, time, modules, expiries, .. } = self.admin.overview();
-        let expiries = expiries.into_iter().filter(|expiry| expiry.is_near(time)).take(MOST_EXPIRIES).collect();
+        let expiries = expiries.into_iter().filter(|expiry| expiry.is_near(time)).take(MAX_EXPIRIES).collect();
         Overview { version, modules, expiries, ..Overview::default() }
     }
 
-    async fn keep_ca_bundle(&self, services: &Store) -> Result<Revisit, CallError> {
+    async fn keep_ca_bundle(&self, services: &Store) -> Result<RequeueAfter, CallError> {
         services.synced(|_| ()).await;
         if let Some(voucher) = self.proxy.as_ref().and_then(|it| it.voucher()).filter(|voucher| !voucher.ca.is_empty())
         {
             let bundle = json!(ByteString(voucher.ca.into_bytes()));
             services
+                .api()
                 .edit(&Key::new("", API_SERVICE), |service| {
                     set(&mut service.data, &["spec", "caBundle"], bundle.clone())
                 })

@@ -16,11 +16,11 @@ use tokio::{sync::watch, time::sleep};
 use super::{Fleet, Health, Member, Registry};
 use crate::{
     api::{ClusterIdentity, MemberCluster, MemberClusterStatus, ready_condition},
-    hub::Mirrored,
+    k8s::store::{ByName, Decoded, Store},
 };
 
 /// Folds a burst of probes into one pass over the fleet.
-const SHORTEST_GAP: Duration = Duration::from_millis(20);
+const MIN_PASS_INTERVAL: Duration = Duration::from_millis(20);
 
 struct Claim<'a> {
     uid: Arc<str>,
@@ -67,24 +67,24 @@ impl Duplicates {
         Self { registry: registry.clone(), health_changes, published: Verdict::default() }
     }
 
-    fn judge(&self, fleet: &Fleet, clusters: &Mirrored<MemberCluster>) -> Verdict {
+    fn judge(&self, fleet: &Fleet, clusters: &ByName<MemberCluster>) -> Verdict {
         let (previous, mut claims, mut newcomers) = (self.registry.fleet(), Vec::new(), Vec::new());
         for (name, member) in fleet {
-            let Some(Ok(cluster)) = clusters.objects.get(name).map(|object| &object.0) else { continue };
-            let health = member.link.health();
+            let Some(Ok(cluster)) = clusters.get(name).map(|object| &object.0) else { continue };
+            let health = member.backend.health();
             let was_outside = previous.as_ref().is_some_and(|it| it.get(name).is_none_or(|old| !old.is_routable));
             if was_outside && health == Health::Unknown && cluster.status.is_none() {
                 newcomers.push(name.clone());
             }
             let (uid, created) =
-                (cluster_uid(health, member.link.server(), cluster.status.as_ref()), cluster.creation_timestamp());
+                (cluster_uid(health, member.backend.server(), cluster.status.as_ref()), cluster.creation_timestamp());
             claims.extend(uid.map(|uid| Claim { uid, created: created.map(|time| time.0), name }));
         }
         Verdict { originals: originals(&claims), newcomers }
     }
 
     /// Takes the duplicates of a fleet that has just been built, and is not shared yet, out of routing.
-    pub fn mark(&mut self, mut fleet: Fleet, clusters: &Mirrored<MemberCluster>) -> Fleet {
+    pub fn mark(&mut self, mut fleet: Fleet, clusters: &ByName<MemberCluster>) -> Fleet {
         self.published = self.judge(&fleet, clusters);
         let Verdict { originals, newcomers } = &self.published;
         for name in originals.keys().chain(newcomers) {
@@ -96,13 +96,13 @@ impl Duplicates {
     }
 
     /// Completes when probes have changed the verdict. Other changes of health need no new fleet.
-    pub async fn changed(&mut self, clusters: watch::Receiver<Mirrored<MemberCluster>>) {
+    pub async fn changed(&mut self, clusters: &Store<Decoded<MemberCluster>>) {
         while self.health_changes.changed().await.is_ok() {
             let fleet = self.registry.fleet().unwrap_or_default();
-            if self.judge(&fleet, &clusters.borrow()) != self.published {
+            if self.judge(&fleet, &clusters.by_name()) != self.published {
                 return;
             }
-            sleep(SHORTEST_GAP).await;
+            sleep(MIN_PASS_INTERVAL).await;
         }
     }
 }
@@ -117,8 +117,8 @@ impl Member {
 
 /// Adds to a member's status which cluster it is, and whether it is a duplicate.
 pub(super) fn record(mut status: MemberClusterStatus, cluster: &MemberCluster, member: &Member) -> MemberClusterStatus {
-    let (previous, server) = (cluster.status.as_ref(), member.link.server());
-    status.cluster = cluster_uid(member.link.health(), server, previous)
+    let (previous, server) = (cluster.status.as_ref(), member.backend.server());
+    status.cluster = cluster_uid(member.backend.health(), server, previous)
         .map(|uid| ClusterIdentity { uid: uid.to_string(), server: server.to_owned() });
     if let Some(message) = member.duplicate_message() {
         let previous = previous.map_or(&[][..], |status| &status.conditions);
@@ -133,7 +133,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::members::{Failure, fleet_of};
+    use crate::{members::fleet_of, net::error::TransportError};
 
     #[test]
     fn the_oldest_wins_in_any_order_and_names_break_ties() {
@@ -150,7 +150,7 @@ mod tests {
     fn the_record_holds_until_a_probe_or_another_server_says_otherwise() {
         let status = serde_json::from_value(json!({"cluster": {"uid": "old", "server": "https://a"}})).unwrap();
         let ready = |uid: Option<&str>| Health::Ready { version: "v1".into(), cluster_uid: uid.map(Arc::from) };
-        for health in [Health::Unknown, Health::Down(Failure::unauthorized()), ready(None)] {
+        for health in [Health::Unknown, Health::Down(TransportError::unauthorized()), ready(None)] {
             assert_eq!(cluster_uid(health.clone(), "https://a", Some(&status)).as_deref(), Some("old"));
             assert_eq!(cluster_uid(health, "https://b", Some(&status)), None);
         }
@@ -160,8 +160,8 @@ mod tests {
     #[test]
     fn only_a_member_that_is_added_later_waits_for_its_first_probe() {
         let object = |name: &str| Arc::new(DeserializeGuard(Ok(MemberCluster::new(name, Default::default()))));
-        let objects = ["first", "later"].map(|name| (name.to_owned(), object(name))).into();
-        let (clusters, registry) = (Mirrored { objects, waiting_for: None }, Registry::default());
+        let clusters = ["first", "later"].map(|name| (name.to_owned(), object(name))).into();
+        let registry = Registry::default();
         let mut duplicates = Duplicates::new(&registry);
         for names in [&["first"][..], &["first", "later"], &["first", "later"]] {
             registry.publish(duplicates.mark(fleet_of(names), &clusters));

@@ -1,14 +1,17 @@
 //! Finding out whether a member answers, and which cluster it is.
 
-use std::{error::Error, sync::Arc};
+use std::sync::Arc;
 
 use http::{StatusCode, header};
 use serde_json::Value;
 
-use super::Transport;
 use crate::{
-    errors::{describe, truncate},
-    kube_http::{ApiError, Body, Request, read_body},
+    net::{
+        error::{Reason, TransportError},
+        kube_http::{ApiError, Body, Request, read_body},
+        transport::Transport,
+    },
+    util::text::truncate,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -20,33 +23,10 @@ pub enum Health {
         /// The UID of `kube-system`, where flagship's credential may read it.
         cluster_uid: Option<Arc<str>>,
     },
-    Down(Failure),
+    Down(TransportError),
 }
 
-/// Why a member cannot be used. It is shown to callers and in status, so it never holds a credential.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-#[error("{message}")]
-pub struct Failure {
-    /// In the style of a condition's reason.
-    pub reason: &'static str,
-    pub message: String,
-}
-
-impl Failure {
-    pub fn new(reason: &'static str, message: impl Into<String>) -> Self {
-        Self { reason, message: message.into() }
-    }
-
-    pub(super) fn unreachable(step: &str, error: &(dyn Error + 'static)) -> Self {
-        Self::new("Unreachable", format!("{step}: {}", describe(error)))
-    }
-
-    pub fn unauthorized() -> Self {
-        Self::new("Unauthorized", "it rejects the credential that flagship holds for it; replace that credential")
-    }
-}
-
-pub(super) async fn probe(transport: &dyn Transport) -> Result<Health, Failure> {
+pub(super) async fn probe(transport: &dyn Transport) -> Result<Health, TransportError> {
     // Reading an object also shows that storage works. Neither request has to be permitted.
     let (version, namespace) =
         tokio::try_join!(read(transport, "/version"), read(transport, "/api/v1/namespaces/kube-system"))?;
@@ -56,19 +36,19 @@ pub(super) async fn probe(transport: &dyn Transport) -> Result<Health, Failure> 
     })
 }
 
-async fn read(transport: &dyn Transport, path: &'static str) -> Result<Value, Failure> {
+async fn read(transport: &dyn Transport, path: &'static str) -> Result<Value, TransportError> {
     let mut request = Request::new(Body::empty());
     *request.uri_mut() = http::Uri::from_static(path);
     request.headers_mut().insert(header::ACCEPT, header::HeaderValue::from_static("application/json"));
     request.headers_mut().insert(header::USER_AGENT, header::HeaderValue::from_static("flagship"));
     let response = transport.send(request).await?;
-    let unhealthy = |problem: String| Failure::new("Unhealthy", format!("GET {path}: {problem}"));
+    let unhealthy = |problem: String| TransportError::new(Reason::Unhealthy, format!("GET {path}: {problem}"));
     match response.status() {
         StatusCode::OK => {
             let body = read_body(response.into_body(), 1 << 20).await.map_err(|error| unhealthy(error.to_string()))?;
             serde_json::from_slice(&body).map_err(|_| unhealthy("the reply is not JSON; check the server URL".into()))
         }
-        StatusCode::UNAUTHORIZED => Err(Failure::unauthorized()),
+        StatusCode::UNAUTHORIZED => Err(TransportError::unauthorized()),
         StatusCode::NOT_FOUND if path == "/version" => Err(unhealthy("not found; check the server URL's path".into())),
         StatusCode::FORBIDDEN | StatusCode::NOT_FOUND | StatusCode::TOO_MANY_REQUESTS => Ok(Value::Null),
         code => Err(unhealthy(format!("{}: {}", code.as_u16(), ApiError::from_response(response).await))),

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::{Member, Registry};
-use crate::{hub::Hub, setting::Labels};
+use crate::{k8s::hub::Hub, util::config::Labels};
 
 /// What the hub is called among clusters. No member can have this name.
 pub const HUB: &str = "_hub";
@@ -75,15 +75,15 @@ pub async fn run<F: Future<Output = Infallible>>(
         let fleet = fleets.borrow_and_update().clone().unwrap_or_default();
         let is_selected = |member: &Member| member.is_routable && selection.matches(&member.labels);
         served.retain(|name, (old, _)| {
-            fleet
-                .get(name)
-                .is_some_and(|new| is_selected(new) && Arc::ptr_eq(&new.link, &old.link) && new.labels == old.labels)
+            fleet.get(name).is_some_and(|new| {
+                is_selected(new) && Arc::ptr_eq(&new.backend, &old.backend) && new.labels == old.labels
+            })
         });
         for member in fleet.values().filter(|member| is_selected(member)) {
             served.entry(member.name.clone()).or_insert_with(|| {
-                let (stop, Member { name, labels, link, .. }) = (CancellationToken::new(), &**member);
+                let (stop, Member { name, labels, backend, .. }) = (CancellationToken::new(), &**member);
                 running.push(start(
-                    Cluster { name: name.clone(), labels: labels.clone(), client: link.client() },
+                    Cluster { name: name.clone(), labels: labels.clone(), client: backend.client() },
                     stop.clone(),
                 ));
                 (member.clone(), stop.drop_guard())

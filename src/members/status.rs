@@ -2,37 +2,42 @@
 
 use std::{convert::Infallible, time::Duration};
 
-use tokio::{sync::watch, time::sleep};
+use tokio::time::sleep;
 
 use super::{
     Health, Registry,
-    from_hub::{has_tunnel, is_agent_only},
+    sources::hub::{has_tunnel, is_agent_only},
 };
 use crate::{
     api::{MemberCluster, MemberClusterStatus, ready_condition},
-    hub::{Hub, Mirrored},
+    k8s::{
+        hub::Hub,
+        store::{Decoded, Store},
+    },
 };
 
 pub async fn keep_current(
     hub: Hub,
-    mut clusters: watch::Receiver<Mirrored<MemberCluster>>,
+    clusters: Store<Decoded<MemberCluster>>,
     registry: Registry,
 ) -> anyhow::Result<Infallible> {
+    let mut cluster_changes = clusters.subscribe();
     let mut health_changes = registry.health_changes.subscribe();
     loop {
         // Lets the registry catch up with an edited object, and folds a burst of changes into one pass.
         sleep(Duration::from_millis(100)).await;
-        let objects: Vec<_> = clusters.borrow_and_update().objects.values().cloned().collect();
+        cluster_changes.mark_unchanged();
+        let objects = clusters.all();
         let fleet = registry.fleet().unwrap_or_default();
         let wanted = objects.iter().filter_map(|object| {
             let cluster = object.0.as_ref().ok()?;
             let member = fleet.get(cluster.metadata.name.as_ref()?)?;
-            let status = super::duplicates::record(status_of(cluster, &member.link.health())?, cluster, member);
+            let status = super::duplicates::record(status_of(cluster, &member.backend.health())?, cluster, member);
             (cluster.status.as_ref() != Some(&status)).then_some((cluster, status))
         });
         if hub.write_statuses(wanted.collect()).await {
             tokio::select! {
-                changed = clusters.changed() => changed?,
+                changed = cluster_changes.changed() => changed?,
                 changed = health_changes.changed() => changed?,
             }
         }
@@ -52,7 +57,9 @@ fn status_of(cluster: &MemberCluster, health: &Health) -> Option<MemberClusterSt
             Some(agent) if agent.connected => (ready(true, "AgentConnected", "its agent is connected"), None),
             _ => (ready(false, "AgentDisconnected", "its agent is not connected; see the agent's log"), None),
         },
-        Health::Down(failure) => (ready(false, failure.reason, &failure.message), previous.kubernetes_version.clone()),
+        Health::Down(failure) => {
+            (ready(false, failure.reason.as_str(), &failure.message), previous.kubernetes_version.clone())
+        }
     };
     Some(MemberClusterStatus {
         conditions: vec![condition],

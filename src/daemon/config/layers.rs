@@ -1,6 +1,9 @@
 //! Layering config sources, and remembering which one set what.
 
-use std::path::{Path, PathBuf};
+use std::{
+    io::Read,
+    path::{Path, PathBuf},
+};
 
 use figment::{
     Figment,
@@ -10,11 +13,11 @@ use figment::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use crate::setting::Invalid;
+use crate::util::{config::Invalid, text::decode};
 
-const LARGEST_FILE: u64 = 1 << 20;
+const MAX_FILE_BYTES: u64 = 1 << 20;
 const DEFAULT_SOURCE: &str = "default";
-const DEEPEST_KEY: usize = 16;
+const MAX_KEY_DEPTH: usize = 16;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -153,17 +156,14 @@ impl Layer {
     fn from_file(path: &Path) -> Result<Self, ConfigError> {
         let source = path.display().to_string();
         let unusable = |problem: String| ConfigError(format!("cannot use the config file {source}: {problem}"));
-        let mut text = String::new();
+        let mut bytes = Vec::new();
         std::fs::File::open(path)
-            .and_then(|file| std::io::Read::read_to_string(&mut std::io::Read::take(file, LARGEST_FILE + 1), &mut text))
-            .map_err(|error| match error.kind() {
-                std::io::ErrorKind::InvalidData => unusable("it is not UTF-8 text; save it as UTF-8".to_owned()),
-                _ => unusable(error.to_string()),
-            })?;
-        if text.len() as u64 > LARGEST_FILE {
+            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+            .map_err(|error| unusable(error.to_string()))?;
+        if bytes.len() as u64 > MAX_FILE_BYTES {
             return Err(unusable("it is larger than the limit of 1 MiB".to_owned()));
         }
-        let text = text.trim_start_matches('\u{feff}');
+        let text = &*decode(&bytes).map_err(|error| unusable(error.to_string()))?;
         let is_toml = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"));
         let mut values = if is_toml { parse_toml(text) } else { parse_yaml(text) }.map_err(unusable)?;
         if values.is_null() {
@@ -179,7 +179,7 @@ impl Layer {
 
     /// Only lists and maps are parsed, so that a value such as `007` or `no` stays the text it was.
     fn from_text(source: String, key: &str, text: &str) -> Result<Self, ConfigError> {
-        if key.split('.').count() > DEEPEST_KEY {
+        if key.split('.').count() > MAX_KEY_DEPTH {
             return Err(ConfigError(format!("{source} nests deeper than any key does")));
         }
         let parsed = text.starts_with(['[', '{']).then(|| parse_yaml(text).ok()).flatten();

@@ -1,0 +1,11 @@
+//! Being a client of Kubernetes: kubeconfigs and logins, API calls, the cache, and Events.
+
+pub mod client;
+pub mod error;
+mod events;
+pub mod hub;
+pub mod kubeconfig;
+pub mod object;
+pub mod object_api;
+pub mod store;
+pub mod work_queue;

@@ -1,0 +1,171 @@
+//! A set of dirty keys, and the loop that works them off.
+//!
+//! Work reads the current state of its key, so enqueueing a key twice is the same as doing so once, and nothing queues
+//! without bound.
+
+use std::{
+    collections::{HashMap, HashSet, VecDeque},
+    convert::Infallible,
+    fmt::Display,
+    hash::Hash,
+    time::Duration,
+};
+
+use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio_util::time::DelayQueue;
+
+use crate::util::backoff::Backoff;
+
+const RETRY: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_mins(1));
+/// Timers stand still while a machine is suspended, and have a range. Work that is not due yet just asks again.
+const MAX_REQUEUE_DELAY: Duration = Duration::from_hours(1);
+
+/// When a key needs work again although nothing has enqueued it.
+pub type RequeueAfter = Option<Duration>;
+
+/// The time from now until `at`, which is never zero.
+pub fn until(at: jiff::Timestamp) -> Duration {
+    Duration::try_from(at.duration_since(jiff::Timestamp::now())).unwrap_or_default() + Duration::from_millis(50)
+}
+
+pub struct Queue<K> {
+    state: Mutex<State<K>>,
+    enqueued: Notify,
+}
+
+struct State<K> {
+    dirty: HashSet<K>,
+    /// The dirty keys that are not running, oldest first.
+    ready: VecDeque<K>,
+    running: HashSet<K>,
+}
+
+impl<K> Default for Queue<K> {
+    fn default() -> Self {
+        let state = State { dirty: HashSet::new(), ready: VecDeque::new(), running: HashSet::new() };
+        Self { state: Mutex::new(state), enqueued: Notify::new() }
+    }
+}
+
+impl<K: Clone + Display + Eq + Hash> Queue<K> {
+    pub fn enqueue(&self, key: K) {
+        let mut state = self.state.lock();
+        if state.dirty.insert(key.clone()) && !state.running.contains(&key) {
+            state.ready.push_back(key);
+            self.enqueued.notify_one();
+        }
+    }
+
+    fn start_next(&self) -> Option<K> {
+        let mut state = self.state.lock();
+        let key = state.ready.pop_front()?;
+        state.dirty.remove(&key);
+        state.running.insert(key.clone());
+        Some(key)
+    }
+
+    fn finish(&self, key: &K) {
+        let mut state = self.state.lock();
+        if state.running.remove(key) && state.dirty.contains(key) {
+            state.ready.push_back(key.clone());
+        }
+    }
+
+    /// Works on up to `limit` keys at once, but never twice at once on the same. A failure is logged and tried again
+    /// after a growing pause, or sooner if its key is enqueued.
+    pub async fn run<F, E>(&self, limit: usize, work: impl Fn(K) -> F) -> Infallible
+    where
+        F: Future<Output = Result<RequeueAfter, E>>,
+        E: Display,
+    {
+        // What an earlier run left half done.
+        let interrupted: Vec<K> = self.state.lock().running.iter().cloned().collect();
+        for key in interrupted {
+            self.enqueue(key.clone());
+            self.finish(&key);
+        }
+        let mut running = FuturesUnordered::new();
+        let mut timers = DelayQueue::new();
+        let mut timer_of = HashMap::new();
+        let mut backoffs = HashMap::new();
+        loop {
+            while running.len() < limit
+                && let Some(key) = self.start_next()
+            {
+                if let Some(timer) = timer_of.remove(&key) {
+                    timers.remove(&timer);
+                }
+                running.push(work(key.clone()).map(|outcome| (key, outcome)));
+            }
+            tokio::select! {
+                Some((key, outcome)) = running.next() => {
+                    let requeue_after = match outcome {
+                        Ok(requeue_after) => {
+                            backoffs.remove(&key);
+                            requeue_after
+                        }
+                        Err(error) => {
+                            tracing::warn!(%key, %error, "will try again");
+                            Some(backoffs.entry(key.clone()).or_insert(RETRY).next_delay())
+                        }
+                    };
+                    self.finish(&key);
+                    if let Some(delay) = requeue_after {
+                        timer_of.insert(key.clone(), timers.insert(key, delay.min(MAX_REQUEUE_DELAY)));
+                    }
+                    // Work that had nothing to wait for must not keep the rest of the task from running.
+                    tokio::task::coop::consume_budget().await;
+                }
+                Some(due) = timers.next() => {
+                    timer_of.remove(due.get_ref());
+                    self.enqueue(due.into_inner());
+                }
+                () = self.enqueued.notified() => {}
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use tokio::time::{Instant, sleep, timeout};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn marks_fold_and_a_key_never_runs_beside_itself() {
+        let (queue, started, log) = (Queue::default(), Instant::now(), RefCell::new(Vec::new()));
+        ["a", "a", "b", "c"].into_iter().for_each(|key| queue.enqueue(key));
+        let work = async |key| {
+            log.borrow_mut().push((key, started.elapsed().as_secs()));
+            if log.borrow().len() == 1 {
+                queue.enqueue("a");
+            }
+            sleep(Duration::from_secs(10)).await;
+            Ok::<_, &str>(None)
+        };
+        timeout(Duration::from_secs(100), queue.run(2, work)).await.unwrap_err();
+        assert_eq!(log.into_inner(), [("a", 0), ("b", 0), ("c", 10), ("a", 10)]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn failures_back_off_and_revisits_are_kept() {
+        let (queue, times) = (Queue::default(), RefCell::new(Vec::new()));
+        queue.enqueue("a");
+        let work = async |_| {
+            times.borrow_mut().push(Instant::now());
+            match times.borrow().len() {
+                ..4 => Err("not yet"),
+                4 => Ok(Some(Duration::from_secs(30))),
+                _ => Ok(None),
+            }
+        };
+        timeout(Duration::from_secs(1000), queue.run(1, work)).await.unwrap_err();
+        let pauses: Vec<_> = times.borrow().windows(2).map(|pair| pair[1] - pair[0]).collect();
+        assert!(pauses.len() == 4 && pauses.is_sorted() && pauses[3].as_secs() == 30, "{pauses:?}");
+    }
+}

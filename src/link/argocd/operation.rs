@@ -1,0 +1,162 @@
+//! Running each requested sync once.
+//!
+//! An Application's `operation` is a request that Argo CD removes when it has finished. On the hub it gets an id in its
+//! `info`, which Argo CD carries into `status.operationState`. So a report says by itself whether it is about the request
+//! that is pending, however late it comes, and no replica has to remember anything.
+
+use serde_json::{Value, json};
+
+use super::unique_id;
+use crate::{
+    api::keys::{OPERATION_ID, OPERATION_REPORTED, STARTED_OPERATIONS},
+    k8s::object::{Object, ObjectExt, set},
+};
+
+const MAX_REMEMBERED: usize = 64;
+
+fn info<'a>(operation: &'a Value, name: &str) -> Option<&'a str> {
+    operation["info"].as_array()?.iter().find(|entry| entry["name"] == name)?["value"].as_str()
+}
+
+fn with_info(operation: &Value, name: &str, value: &str) -> Value {
+    let others = operation["info"].as_array().into_iter().flatten().filter(|entry| entry["name"] != name);
+    let mut operation = operation.clone();
+    set(&mut operation, &["info"], others.cloned().chain([json!({"name": name, "value": value})]).collect::<Value>());
+    operation
+}
+
+pub fn id(operation: &Value) -> Option<&str> {
+    info(operation, OPERATION_ID)
+}
+
+pub fn state(app: &Object) -> &Value {
+    &app.data["status"]["operationState"]
+}
+
+/// The operation that somebody has asked for on the hub.
+pub fn requested(app: &Object) -> Option<&Value> {
+    Some(&app.data["operation"])
+        .filter(|operation| operation.is_object() && info(operation, OPERATION_REPORTED).is_none())
+}
+
+/// Whether `app` shows that the operation has begun on the member.
+pub fn has_started(app: &Object, wanted: &str) -> bool {
+    id(&state(app)["operation"]) == Some(wanted)
+        || app.annotation(STARTED_OPERATIONS).is_some_and(|all| all.split(',').any(|it| it == wanted))
+}
+
+fn has_finished(app: &Object, wanted: &str) -> bool {
+    id(&state(app)["operation"]) == Some(wanted)
+        && matches!(state(app)["phase"].as_str(), Some("Succeeded" | "Failed" | "Error"))
+}
+
+/// Gives a request its id. A request is removed in the very write that shows it finished, so one that still has a
+/// finished id was copied from the status, and is a new one.
+pub fn stamp(app: &mut Object) {
+    if let Some(operation) = requested(app)
+        && id(operation).is_none_or(|id| has_finished(app, id))
+    {
+        let stamped = with_info(operation, OPERATION_ID, &unique_id());
+        set(&mut app.data, &["operation"], stamped);
+    }
+}
+
+/// Takes the status and operation from a member's report, without undoing a request that the report predates.
+pub fn absorb(app: &mut Object, report: &Object) {
+    stamp(app);
+    let running = Some(&report.data["operation"])
+        .filter(|it| it.is_object() && !id(it).is_some_and(|id| has_finished(report, id)));
+    // Stock agents keep no list of ids, and may skip from one operation's start to the next one's.
+    let is_later = state(report)["startedAt"].as_str() > state(app)["startedAt"].as_str();
+    let is_answered = |wanted: &str| {
+        (has_started(report, wanted) || (has_started(app, wanted) && is_later)) && running.and_then(id) != Some(wanted)
+    };
+    if requested(app).and_then(id).is_none_or(is_answered) {
+        set(&mut app.data, &["operation"], running.map(|operation| with_info(operation, OPERATION_REPORTED, "true")));
+    }
+    let is_being_terminated = state(app)["phase"] == "Terminating" && is_running(report, &state(app)["startedAt"]);
+    set(&mut app.data, &["status"], report.data["status"].clone());
+    if is_being_terminated {
+        terminate(app);
+    }
+}
+
+pub fn is_running(app: &Object, started_at: &Value) -> bool {
+    state(app)["phase"] == "Running" && state(app)["startedAt"] == *started_at
+}
+
+pub fn terminate(app: &mut Object) {
+    set(&mut app.data, &["status", "operationState", "phase"], "Terminating");
+}
+
+/// On a member: starts an operation unless it has been started before. False if it has to wait for another, whose end
+/// would erase it.
+pub fn start(app: &mut Object, operation: &Value) -> bool {
+    if id(operation).is_some_and(|id| has_started(app, id)) {
+        return true;
+    }
+    if app.data["operation"].is_object() {
+        return app.data["operation"] == *operation;
+    }
+    let earlier = app.annotation(STARTED_OPERATIONS).unwrap_or_default().split_terminator(',');
+    let started: Vec<&str> = earlier.chain(id(operation)).collect();
+    let started = started[started.len().saturating_sub(MAX_REMEMBERED)..].join(",");
+    app.set_annotation(STARTED_OPERATIONS, Some(&*started).filter(|ids| !ids.is_empty()));
+    set(&mut app.data, &["operation"], operation.clone());
+    true
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::k8s::object::Key;
+
+    #[test]
+    fn a_request_copied_from_the_status_is_a_new_one() {
+        let mut app = Key::new("n", "a").blank();
+        let spent = with_info(&json!({"sync": {}}), OPERATION_ID, "1");
+        app.data =
+            json!({"operation": spent, "status": {"operationState": {"phase": "Succeeded", "operation": spent}}});
+        stamp(&mut app);
+        assert!(id(&app.data["operation"]).is_some_and(|id| id != "1"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::util::seeded())]
+
+        /// Requests are sent any number of times, and reports come late and in any order.
+        #[test]
+        fn every_request_runs_exactly_once(steps in prop::collection::vec((0..6u8, any::<prop::sample::Index>()), 0..60)) {
+            let (mut hub, mut member) = (Key::new("n", "a").blank(), Key::new("n", "a").blank());
+            let (mut requests, mut runs, mut reports) = (0, Vec::new(), vec![member.clone()]);
+            let settle = [3, 4, 2, 3, 4, 6].map(|step| (step, None));
+            for (step, pick) in steps.into_iter().map(|(step, pick)| (step, Some(pick))).chain(settle) {
+                let running = member.data["operation"].clone();
+                match step {
+                    0 if requested(&hub).is_none() => {
+                        hub.data["operation"] = json!({"sync": {"revision": requests}});
+                        requests += 1;
+                    }
+                    1 if running.is_null() => member.data["operation"] = json!({"initiatedBy": {"automated": true}}),
+                    2 => {
+                        stamp(&mut hub);
+                        requested(&hub).map(|operation| start(&mut member, operation));
+                    }
+                    3 if running.is_object() => member.data["status"] = json!({"operationState": {"phase": "Running", "operation": running}}),
+                    4 if running.is_object() => {
+                        runs.extend(running["sync"]["revision"].as_u64());
+                        member.data = json!({"status": {"operationState": {"phase": "Succeeded", "operation": running}}});
+                    }
+                    5 => absorb(&mut hub, pick.unwrap().get(&reports)),
+                    6 => absorb(&mut hub, &member),
+                    _ => {}
+                }
+                reports.push(member.clone());
+            }
+            prop_assert_eq!(runs, (0..requests).collect::<Vec<_>>());
+            prop_assert_eq!(&hub.data["operation"], &Value::Null);
+        }
+    }
+}

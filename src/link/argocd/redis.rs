@@ -1,0 +1,209 @@
+//! As much of Redis's protocol as the live view needs.
+//!
+//! The proxy passes on frames of RESP2 and RESP3 alike, byte for byte, so all that is needed is to find where each ends.
+
+use std::{io, path::PathBuf, time::Duration};
+
+use bytes::{Bytes, BytesMut};
+use serde::{Deserialize, Serialize};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    time::timeout,
+};
+
+use super::live::MAX_PAYLOAD_BYTES;
+use crate::util::{
+    config::{Invalid, require},
+    text::read_file,
+};
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_LINE_BYTES: usize = 64 << 10;
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// `HOST:PORT`.
+    pub address: Option<String>,
+    pub password_file: Option<PathBuf>,
+}
+
+impl Config {
+    pub fn validate(&self, section: &str) -> Result<(), Invalid> {
+        let has_port = |address: &String| address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+        require(
+            self.address.iter().all(has_port),
+            &format!("{section}.address"),
+            "must be HOST:PORT, such as argocd-redis:6379",
+        )?;
+        require(
+            self.password_file.iter().all(|path| path.exists()),
+            &format!("{section}.password_file"),
+            "there is no such file",
+        )
+    }
+
+    /// A connection that has not logged in.
+    pub async fn dial(&self) -> io::Result<TcpStream> {
+        let address = self.address.as_deref().ok_or_else(|| io::Error::other("no Redis address is configured"))?;
+        timeout(CALL_TIMEOUT, TcpStream::connect(address)).await?.inspect(crate::net::listener::tune)
+    }
+
+    pub async fn connect(&self) -> io::Result<Frames<TcpStream>> {
+        let mut redis = Frames::new(self.dial().await?);
+        if let Some(path) = &self.password_file {
+            redis.call(&[b"AUTH", read_file(path)?.trim().as_bytes()]).await?;
+        }
+        Ok(redis)
+    }
+}
+
+pub struct Frames<R> {
+    source: R,
+    buffer: BytesMut,
+    scan: Scan,
+}
+
+impl<R: AsyncRead + Unpin> Frames<R> {
+    pub fn new(source: R) -> Self {
+        Self { source, buffer: BytesMut::new(), scan: Scan::default() }
+    }
+
+    /// One whole frame. Nothing is lost if this is cancelled.
+    pub async fn next(&mut self) -> io::Result<Bytes> {
+        loop {
+            if let Some(length) = self.scan.advance(&self.buffer)? {
+                return Ok(self.buffer.split_to(length).freeze());
+            } else if self.source.read_buf(&mut self.buffer).await? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
+    }
+}
+
+impl Frames<TcpStream> {
+    pub async fn call(&mut self, words: &[&[u8]]) -> io::Result<Bytes> {
+        self.source.write_all(&array(b'*', words)).await?;
+        match timeout(CALL_TIMEOUT, self.next()).await?? {
+            // Only its code: the rest may quote the command, and so a password.
+            error if error.starts_with(b"-") => {
+                let code =
+                    String::from_utf8_lossy(&error[1..]).split_whitespace().next().unwrap_or_default().to_owned();
+                Err(io::Error::other(format!("Redis answered {code}")))
+            }
+            reply => Ok(reply),
+        }
+    }
+}
+
+/// How far a frame has been read, so that each byte is looked at once however it arrives.
+#[derive(Default)]
+struct Scan {
+    at: usize,
+    /// Values that are still to come, besides the one at `at`.
+    owed: usize,
+}
+
+impl Scan {
+    fn advance(&mut self, bytes: &[u8]) -> io::Result<Option<usize>> {
+        let malformed = || io::Error::new(io::ErrorKind::InvalidData, "a Redis frame is malformed or too large");
+        loop {
+            let rest = &bytes[self.at..];
+            let Some(end) = rest.iter().take(MAX_LINE_BYTES).position(|&byte| byte == b'\n') else {
+                return if rest.len() < MAX_LINE_BYTES { Ok(None) } else { Err(malformed()) };
+            };
+            let count =
+                || number(&rest[1..=end]).filter(|&count| count <= MAX_PAYLOAD_BYTES as i64).ok_or_else(malformed);
+            let (content, children) = match rest[0] {
+                b'$' | b'!' | b'=' => (usize::try_from(count()?).map_or(0, |length| length + 2), 0),
+                b'*' | b'>' | b'~' => (0, count()?.max(0) as usize),
+                b'%' => (0, count()?.max(0) as usize * 2),
+                // Attributes come before the value that they are about.
+                b'|' => (0, count()?.max(0) as usize * 2 + 1),
+                _ => (0, 0),
+            };
+            let next = self.at + end + 1 + content;
+            if next > MAX_PAYLOAD_BYTES {
+                return Err(malformed());
+            } else if next > bytes.len() {
+                return Ok(None);
+            }
+            match self.owed.saturating_add(children).checked_sub(1) {
+                Some(owed) => *self = Self { at: next, owed },
+                None => {
+                    *self = Self::default();
+                    return Ok(Some(next));
+                }
+            }
+        }
+    }
+}
+
+fn number(line: &[u8]) -> Option<i64> {
+    str::from_utf8(line).ok()?.trim_end().parse().ok()
+}
+
+/// The bulk string at the start of `frame`, and what follows it. `None` for a null or anything else.
+pub fn bulk(frame: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (line, rest) = frame.split_at(frame.iter().position(|&byte| byte == b'\n')? + 1);
+    let (content, rest) = rest.split_at_checked(number(line.strip_prefix(b"$")?)?.try_into().ok()?)?;
+    Some((content, rest.get(2..)?))
+}
+
+/// The first two words of a command or a push, each empty if it is not a bulk string.
+pub fn first_words(frame: &[u8]) -> [&[u8]; 2] {
+    let line_end = frame.iter().position(|&byte| byte == b'\n').filter(|_| matches!(frame[0], b'*' | b'>'));
+    let (first, rest) = line_end.and_then(|end| bulk(&frame[end + 1..])).unwrap_or_default();
+    [first, bulk(rest).unwrap_or_default().0]
+}
+
+pub fn encode_bulk(content: &[u8]) -> Vec<u8> {
+    [format!("${}\r\n", content.len()).as_bytes(), content, b"\r\n"].concat()
+}
+
+/// `kind` is `*` for a command, or `>` for a push.
+pub fn array(kind: u8, words: &[&[u8]]) -> Vec<u8> {
+    let head = format!("{}{}\r\n", kind as char, words.len()).into_bytes();
+    std::iter::once(head).chain(words.iter().map(|word| encode_bulk(word))).flatten().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*};
+
+    use super::*;
+
+    fn frame() -> impl Strategy<Value = Vec<u8>> {
+        let simple = prop::sample::select(vec!["+OK\r\n", "$-1\r\n", "*-1\r\n", "_\r\n", ":7\r\n", "PING\n"]);
+        let leaf = prop_oneof![simple.prop_map(Vec::from), "[a\r\n$*]{0,6}".prop_map(|it| encode_bulk(it.as_bytes()))];
+        leaf.prop_recursive(3, 20, 4, |inner| {
+            (vec(inner, 0..5), any::<bool>()).prop_map(|(items, as_map)| match as_map && items.len() % 2 == 0 {
+                true => [format!("%{}\r\n", items.len() / 2).into_bytes(), items.concat()].concat(),
+                false => [format!(">{}\r\n", items.len()).into_bytes(), items.concat()].concat(),
+            })
+        })
+    }
+
+    proptest! {
+        #![proptest_config(crate::util::seeded())]
+
+        #[test]
+        fn a_frame_ends_where_it_ends_however_it_arrives(first in frame(), second in frame(), step in 1..9usize) {
+            let (bytes, mut scan) = ([&first[..], &second].concat(), Scan::default());
+            let mut arrived = (1..).map(|turn| &bytes[..bytes.len().min(turn * step)]);
+            prop_assert_eq!(arrived.find_map(|so_far| scan.advance(so_far).unwrap()), Some(first.len()));
+        }
+
+        #[test]
+        fn no_input_panics(bytes in "[$*%|>0-9a\r\n-]{1,24}") {
+            let length = Scan::default().advance(bytes.as_bytes()).ok().flatten().unwrap_or(bytes.len());
+            prop_assert!(first_words(&bytes.as_bytes()[..length]).concat().len() <= length);
+        }
+    }
+
+    #[test]
+    fn a_huge_frame_is_refused_at_its_first_line() {
+        assert!(Scan::default().advance(b"*1\r\n$99999999999\r\n").is_err());
+    }
+}

@@ -1,0 +1,114 @@
+//! Argo CD's objects in one cluster.
+
+use std::{collections::VecDeque, convert::Infallible, sync::Arc};
+
+use futures::future::select_all;
+use kube::{Client, ResourceExt, runtime::watcher};
+use parking_lot::Mutex;
+
+use super::{Item, Kind};
+use crate::{
+    api::keys::ARGOCD_SECRET_TYPE,
+    k8s::{
+        object::{Key, Object, ObjectExt},
+        object_api::resource,
+        store::Store,
+    },
+};
+
+const MAX_REMEMBERED_DELETIONS: usize = 256;
+const ARGO: &str = "argoproj.io/v1alpha1";
+const GPG_KEYS: &str = "argocd-gpg-keys-cm";
+
+/// Applications are not filtered by the server: one that stops being selected must not look deleted.
+pub struct Stores {
+    pub applications: Store,
+    pub projects: Store,
+    /// All that Argo CD reads, cluster Secrets included.
+    pub secrets: Store,
+    pub config_maps: Store,
+    /// The last Applications that were deleted while they still had finalizers, newest first.
+    deleted_despite_finalizers: Mutex<VecDeque<Arc<Object>>>,
+}
+
+impl Stores {
+    /// `application_namespace` is empty for all.
+    pub fn new(client: &Client, namespace: &str, application_namespace: &str) -> Self {
+        let all = watcher::Config::default;
+        Self {
+            applications: Store::new(client, resource(ARGO, "Application"), application_namespace, all()),
+            projects: Store::new(client, resource(ARGO, "AppProject"), namespace, all()),
+            secrets: Store::new(client, resource("v1", "Secret"), namespace, all().labels(ARGOCD_SECRET_TYPE)),
+            config_maps: Store::new(client, resource("v1", "ConfigMap"), namespace, all()),
+            deleted_despite_finalizers: Mutex::default(),
+        }
+    }
+
+    pub fn strict(self) -> Self {
+        Self {
+            applications: self.applications.strict(),
+            projects: self.projects.strict(),
+            secrets: self.secrets.strict(),
+            config_maps: self.config_maps.strict(),
+            ..self
+        }
+    }
+
+    pub fn of(&self, kind: Kind) -> &Store {
+        match kind {
+            Kind::Application => &self.applications,
+            Kind::AppProject => &self.projects,
+            Kind::Repository => &self.secrets,
+            Kind::GpgKey => &self.config_maps,
+        }
+    }
+
+    pub fn get(&self, Item(kind, key): &Item) -> Option<Arc<Object>> {
+        self.of(*kind).get(key).filter(|object| Self::is_of_kind(*kind, object))
+    }
+
+    pub fn items(&self, kind: Kind, wanted: impl Fn(&Object) -> bool) -> Vec<Item> {
+        let objects = self.of(kind).matching(|object| Self::is_of_kind(kind, object) && wanted(object));
+        objects.iter().map(|object| Item(kind, object.key())).collect()
+    }
+
+    /// Most Secrets and ConfigMaps are none of the protocol's business.
+    pub fn is_of_kind(kind: Kind, object: &Object) -> bool {
+        match kind {
+            Kind::Repository => matches!(object.label(ARGOCD_SECRET_TYPE), Some("repository" | "repo-creds")),
+            Kind::GpgKey => object.metadata.name.as_deref() == Some(GPG_KEYS),
+            Kind::Application | Kind::AppProject => true,
+        }
+    }
+
+    pub fn waiting_for(&self, kinds: &[Kind]) -> Option<String> {
+        kinds.iter().find_map(|&kind| self.of(kind).waiting_for())
+    }
+
+    pub async fn run(
+        &self,
+        kinds: &[Kind],
+        changed: impl Fn(Kind, Option<&Object>, Option<&Object>) + Sync,
+    ) -> Infallible {
+        let changed = &changed;
+        let watch = |&kind: &Kind| {
+            let deleted = move |object: &Object| self.remember_deletion(kind, object);
+            Box::pin(self.of(kind).run_observing_deletions(move |old, new| changed(kind, old, new), deleted))
+        };
+        select_all(kinds.iter().map(watch)).await.0
+    }
+
+    /// An Application that was lately seen to be deleted in spite of its finalizers. The API server does that when the
+    /// first one is added while a deletion is under way. Sync takes it as proof of deletion.
+    pub fn deleted_despite_finalizers(&self, key: &Key) -> Option<Arc<Object>> {
+        self.deleted_despite_finalizers.lock().iter().find(|object| object.key() == *key).cloned()
+    }
+
+    fn remember_deletion(&self, kind: Kind, object: &Object) {
+        if kind == Kind::Application && !object.is_terminating() && !object.finalizers().is_empty() {
+            let mut deleted = self.deleted_despite_finalizers.lock();
+            deleted.truncate(MAX_REMEMBERED_DELETIONS - 1);
+            deleted.push_front(Arc::new(object.clone()));
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Answering a [`Remote`](super::Remote)'s requests from a local transport.
+
+use std::{convert::Infallible, sync::Arc};
+
+use futures::{StreamExt, TryStreamExt};
+use http::{HeaderValue, Method, StatusCode, Uri, header};
+use hyper::{body::Incoming, server::conn::http2, service::service_fn};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::io::AsyncWriteExt;
+use tokio_util::{
+    io::{ReaderStream, StreamReader},
+    task::AbortOnDropHandle,
+};
+
+use super::{ASKS_FOR_CA, FAILURE, ROUTE, UPGRADE, strip};
+use crate::net::{
+    error::{Reason, TransportError},
+    http2::MAX_TUNNELLED_STREAMS,
+    kube_http::{Body, Request, Response, headers},
+    transport::{Io, Transport, Upgrade},
+};
+
+const STREAM_WINDOW: u32 = 256 << 10;
+
+/// Serves one connection until it ends. `find` is given each request's [`ROUTE`].
+pub async fn serve(
+    io: Box<dyn Io>,
+    find: impl Fn(&str) -> Result<Arc<dyn Transport>, TransportError> + Send + Sync + 'static,
+) -> Result<(), hyper::Error> {
+    let service = service_fn(move |request: http::Request<Incoming>| {
+        let transport = find(request.headers().get(ROUTE).and_then(|it| it.to_str().ok()).unwrap_or_default());
+        async move {
+            let answered = async { answer(&*transport?, request.map(Body::new)).await };
+            Ok::<_, Infallible>(answered.await.unwrap_or_else(failed))
+        }
+    });
+    let mut http = http2::Builder::new(TokioExecutor::new());
+    http.max_concurrent_streams(MAX_TUNNELLED_STREAMS)
+        // The borrower is trusted, and cancels in bursts when a client with many watches leaves.
+        .max_pending_accept_reset_streams(MAX_TUNNELLED_STREAMS as usize)
+        .max_header_list_size(512 << 10)
+        .max_send_buf_size(STREAM_WINDOW as usize)
+        .initial_stream_window_size(STREAM_WINDOW)
+        // Room for every stream's full window, so that uploads that nobody reads cannot starve the others.
+        .initial_connection_window_size(STREAM_WINDOW * (MAX_TUNNELLED_STREAMS + 1));
+    http.serve_connection(TokioIo::new(io), service).await
+}
+
+fn failed(failure: TransportError) -> Response {
+    let mut response = Response::new(failure.message.into());
+    *response.status_mut() = StatusCode::BAD_GATEWAY;
+    response.headers_mut().insert(FAILURE, HeaderValue::from_static(failure.reason.as_str()));
+    response
+}
+
+/// Only a path and a query are kept of the target, so the borrower has no say in where a request goes.
+fn confined(method: &Method, target: &Uri) -> Result<Uri, TransportError> {
+    let decoded = percent_encoding::percent_decode_str(target.path()).decode_utf8_lossy();
+    let stays =
+        method != Method::CONNECT && decoded.starts_with('/') && !decoded.split(['/', '\\']).any(|it| it == "..");
+    let path = target.path_and_query().filter(|_| stays).cloned().map(Uri::from);
+    path.ok_or_else(|| TransportError::new(Reason::Unreachable, "the tunnel carries only paths of the API server"))
+}
+
+async fn answer(transport: &dyn Transport, mut request: Request) -> Result<Response, TransportError> {
+    if request.headers().contains_key(ASKS_FOR_CA) {
+        return Ok(Response::new(transport.ca().await?.into()));
+    }
+    let protocol = request.headers().get(UPGRADE).and_then(|asked| headers::known_protocol(asked.as_bytes()));
+    *request.uri_mut() = confined(request.method(), request.uri())?;
+    strip(request.headers_mut());
+    request.headers_mut().remove(header::AUTHORIZATION);
+    request.headers_mut().remove(header::HOST);
+
+    let mut response = match protocol {
+        None => transport.send(request).await?,
+        Some(protocol) => {
+            let (mut head, input) = request.into_parts();
+            head.version = http::Version::HTTP_11;
+            headers::set_upgrade(&mut head.headers, protocol);
+            match transport.upgrade(Request::from_parts(head, Body::empty())).await? {
+                Upgrade::Refused(response) => response,
+                Upgrade::Switched(agreed, io) => return switched(agreed, io, input),
+            }
+        }
+    };
+    strip(response.headers_mut());
+    headers::remove_hop_by_hop(response.headers_mut());
+    Ok(response)
+}
+
+fn switched(mut agreed: http::HeaderMap, io: Box<dyn Io>, input: Body) -> Result<Response, TransportError> {
+    let protocol = headers::upgrade_protocol(&agreed);
+    let protocol =
+        protocol.ok_or_else(|| TransportError::new(Reason::Unhealthy, "it switched to an unknown protocol"))?;
+    strip(&mut agreed);
+    headers::remove_hop_by_hop(&mut agreed);
+    agreed.remove(header::CONTENT_LENGTH);
+    agreed.insert(UPGRADE, HeaderValue::from_static(protocol));
+
+    let (reader, mut writer) = tokio::io::split(io);
+    let uploading = AbortOnDropHandle::new(tokio::spawn(async move {
+        let mut input = StreamReader::new(input.into_data_stream().map_err(std::io::Error::other));
+        tokio::io::copy_buf(&mut input, &mut writer).await.and(writer.shutdown().await)
+    }));
+    let output = ReaderStream::with_capacity(reader, 32 << 10).inspect(move |_| {
+        let _lasts_as_long_as_the_reply = &uploading;
+    });
+    let mut response = Response::new(Body::from_stream(output));
+    *response.headers_mut() = agreed;
+    Ok(response)
+}
+
+#[test]
+fn a_request_cannot_choose_its_host_or_leave_the_servers_path() {
+    let confine = |method, target: &str| confined(&method, &target.parse().unwrap()).ok().map(|it| it.to_string());
+    assert_eq!(confine(Method::GET, "https://elsewhere.example/api?a=b").as_deref(), Some("/api?a=b"));
+    assert_eq!(confine(Method::GET, "/api/%2e%2e/x"), None);
+    assert_eq!(confine(Method::CONNECT, "elsewhere.example:22"), None);
+    assert_eq!(confine(Method::OPTIONS, "*"), None);
+}

@@ -1,0 +1,84 @@
+//! Members from the contexts of the user's own kubeconfig, reached with the user's own credentials.
+
+use std::{
+    collections::{HashMap, HashSet},
+    convert::Infallible,
+    sync::Arc,
+};
+
+use futures::future::join_all;
+use kube::config::Kubeconfig;
+
+use super::context_names::member_names;
+use crate::{
+    k8s::kubeconfig::login::read_context,
+    members::{Backend, Config, Fleet, Member, Registry, backend::Probing},
+    net::{direct::Direct, transport::Transport},
+};
+
+pub struct LocalMember {
+    pub name: String,
+    pub context: String,
+    pub namespace: Option<String>,
+}
+
+pub struct KubeconfigSource {
+    pub members: Vec<LocalMember>,
+    config: Arc<Config>,
+    registry: Registry,
+}
+
+impl KubeconfigSource {
+    /// Publishes the contexts that are `wanted`. Nothing is contacted and no plugin is run until a request needs it.
+    /// Names depend on the whole kubeconfig, so that they stay the same whichever contexts are chosen.
+    pub fn publish(
+        kubeconfig: &Kubeconfig,
+        wanted: impl Fn(&str) -> bool,
+        reserved_names: &[&str],
+        config: &Config,
+        registry: &Registry,
+    ) -> Self {
+        let mut contexts: Vec<_> = kubeconfig.contexts.iter().collect();
+        contexts.sort_by_key(|context| &context.name);
+        contexts.dedup_by_key(|context| &context.name);
+        let names = member_names(&contexts.iter().map(|it| it.name.as_str()).collect::<Vec<_>>(), reserved_names);
+
+        let (config, mut plugins, mut fleet, mut members) =
+            (Arc::new(config.clone()), HashMap::new(), Fleet::new(), Vec::new());
+        let mut ways_in = HashSet::new();
+        for (name, context) in names.into_iter().zip(contexts).filter(|(_, context)| wanted(&context.name)) {
+            let backend = match read_context(kubeconfig, &context.name, &mut plugins) {
+                Ok((endpoint, login)) => {
+                    Backend::new(endpoint.server.to_string(), Box::new(Direct::new(endpoint, login, config.dial())))
+                }
+                Err(failure) => Backend::new(String::new(), Box::new(failure) as Box<dyn Transport>),
+            };
+            let member = Member {
+                name: name.clone(),
+                labels: Default::default(),
+                identity: Default::default(),
+                // Contexts that differ only in their namespace would make every object its own twin.
+                is_routable: ways_in.insert(context.context.as_ref().map(|it| (&it.cluster, &it.user))),
+                duplicate_of: None,
+                secret: None,
+                backend,
+            };
+            fleet.insert(name.clone(), Arc::new(member));
+            let namespace = context.context.as_ref().and_then(|context| context.namespace.clone());
+            members.push(LocalMember { name, context: context.name.clone(), namespace });
+        }
+        registry.publish(fleet);
+        Self { members, config, registry: registry.clone() }
+    }
+
+    pub fn monitor(&self) -> impl Future<Output = anyhow::Result<Infallible>> + use<> {
+        let fleet = self.registry.fleet().unwrap_or_default();
+        let monitors = join_all(
+            fleet.values().map(|it| it.backend.clone().monitor(self.config.clone(), Probing::OnDemand, |_| ())),
+        );
+        async {
+            monitors.await;
+            std::future::pending().await
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! What a member's object should become, given a wish. No I/O happens here.
+
+use kube::ResourceExt;
+use serde_json::Value;
+
+use super::{
+    config::{Adoption, ArgoConfig},
+    desired_state::Wish,
+};
+use crate::{
+    api::keys::{
+        ADOPTED, ARGOCD_ADOPTION_POLICY, ARGOCD_HYDRATE, ARGOCD_NOTIFIED, ARGOCD_PRUNING_FINALIZER, ARGOCD_REFRESH,
+        ARGOCD_REMAPPED, ARGOCD_SOURCE_UID, STARTED_OPERATIONS,
+    },
+    k8s::object::{Object, ObjectExt, set},
+    link::{
+        argocd,
+        argocd::{Item, Kind, operation},
+    },
+};
+
+/// Written on the member, and kept whatever the hub's object has.
+const LOCAL_ANNOTATIONS: [&str; 5] = [ADOPTED, ARGOCD_REFRESH, ARGOCD_NOTIFIED, STARTED_OPERATIONS, ARGOCD_HYDRATE];
+
+/// The hub's object as it belongs in this cluster.
+pub fn localized(Item(kind, key): &Item, original: &Object) -> Object {
+    let mut copy = argocd::portable(original);
+    copy.set_annotation(ARGOCD_SOURCE_UID, Some(argocd::source_uid(original)));
+    LOCAL_ANNOTATIONS.into_iter().for_each(|name| copy.set_annotation(name, None));
+    ["status", "operation"].into_iter().for_each(|field| set(&mut copy.data, &[field], Value::Null));
+    if *kind == Kind::Application {
+        let has_moved = original.metadata.namespace.as_ref() != Some(&key.namespace);
+        copy.set_annotation(ARGOCD_REMAPPED, has_moved.then_some("true"));
+        set(&mut copy.data, &["spec", "destination", "name"], "in-cluster");
+        set(&mut copy.data, &["spec", "destination", "server"], Value::Null);
+    }
+    copy
+}
+
+/// Whether an object came from the hub, and is still the hub's to change.
+pub fn is_copy(object: &Object, config: &ArgoConfig) -> bool {
+    object.annotation(ARGOCD_SOURCE_UID).is_some() && argocd::is_selected(object, &config.selector)
+}
+
+/// Why the hub may not write over `local`, if it may not.
+pub fn obstacle(kind: Kind, local: Option<&Object>, wish: &Wish, config: &ArgoConfig) -> Option<&'static str> {
+    if wish.copy.as_ref().is_some_and(|copy| !config.selector.matches(copy.labels())) {
+        return Some("it does not match the agent's argocd.selector");
+    }
+    let local = local.filter(|local| !is_copy(local, config))?;
+    let policy = local
+        .annotation(ARGOCD_ADOPTION_POLICY)
+        .map_or(config.adoption == Adoption::Always, |policy| policy != "never");
+    match kind {
+        _ if !argocd::is_selected(local, &config.selector) => {
+            Some("the member has one of that name with the ignore-sync label, or outside the agent's argocd.selector")
+        }
+        Kind::Application if !(policy && wish.may_adopt) => {
+            Some("the member has its own Application of that name, and the adoption policy is never")
+        }
+        Kind::AppProject if !policy => {
+            Some("the member has its own project of that name, and the adoption policy is never")
+        }
+        Kind::Repository => Some("the member has its own Secret of that name"),
+        // Argo CD is installed with an empty one.
+        Kind::GpgKey if local.data["data"].as_object().is_some_and(|keys| !keys.is_empty()) => {
+            Some("the member has GPG keys of its own")
+        }
+        _ => None,
+    }
+}
+
+/// Updates in place whatever the UIDs say, since deleting to recreate could prune workloads.
+pub fn conform(kind: Kind, local: &mut Object, copy: &Object, is_fresh: bool) {
+    if kind != Kind::Application && local.uid().is_some() && local.annotation(ARGOCD_SOURCE_UID).is_none() {
+        local.set_annotation(ADOPTED, Some("true"));
+    }
+    // Between events, what the member's controllers add is left alone, so that nobody fights.
+    if is_fresh {
+        local.labels_mut().clear();
+        local.annotations_mut().retain(|name, _| LOCAL_ANNOTATIONS.contains(&name.as_str()));
+    }
+    local.labels_mut().extend(copy.labels().clone());
+    local.annotations_mut().extend(copy.annotations().clone());
+    set_pruning(local, copy.finalizers());
+    let mut kept = vec![("status", local.data["status"].clone()), ("operation", local.data["operation"].clone())];
+    if kind == Kind::Application && normalized(&local.data["spec"]) == normalized(&copy.data["spec"]) {
+        kept.push(("spec", local.data["spec"].clone()));
+    }
+    local.data = copy.data.clone();
+    kept.into_iter().for_each(|(field, value)| set(&mut local.data, &[field], value));
+}
+
+/// Argo CD's controller rewrites a spec without the settings that say nothing. Undoing that would never end.
+fn normalized(spec: &Value) -> Value {
+    fn says_something(value: &mut Value) -> bool {
+        match value {
+            Value::Object(fields) => {
+                fields.retain(|_, field| says_something(field));
+                !fields.is_empty()
+            }
+            other => {
+                !other.is_null()
+                    && *other != false
+                    && *other != ""
+                    && other.as_array().is_none_or(|all| !all.is_empty())
+            }
+        }
+    }
+    let mut spec = spec.clone();
+    let sources = (0..spec["sources"].as_array().map_or(0, Vec::len)).map(|index| format!("/sources/{index}"));
+    for source in sources.chain(["/source".to_owned()]) {
+        if let Some(Value::Object(fields)) = spec.pointer_mut(&source) {
+            fields.retain(|name, field| {
+                !matches!(name.as_str(), "directory" | "helm" | "kustomize") || says_something(field)
+            });
+        }
+    }
+    // An empty `automated` does say something: it turns automatic syncs on.
+    if spec["syncPolicy"]["automated"].is_null() && !says_something(&mut spec["syncPolicy"].clone()) {
+        set(&mut spec, &["syncPolicy"], Value::Null);
+    }
+    if spec["project"].as_str().is_none_or(str::is_empty) {
+        set(&mut spec, &["project"], "default");
+    }
+    spec
+}
+
+pub fn set_pruning(local: &mut Object, wanted: &[String]) {
+    local.finalizers_mut().retain(|name| !name.starts_with(ARGOCD_PRUNING_FINALIZER) || wanted.contains(name));
+    wanted
+        .iter()
+        .filter(|name| name.starts_with(ARGOCD_PRUNING_FINALIZER))
+        .for_each(|name| local.set_finalizer(name, true));
+}
+
+/// Returns whether the wish's operation is still waiting for its turn.
+pub fn carry_out_requests(app: &mut Object, wish: &Wish) -> bool {
+    if let Some(kind) = &wish.refresh {
+        app.set_annotation(ARGOCD_REFRESH, Some(kind));
+    }
+    if wish.termination.as_ref().is_some_and(|started_at| operation::is_running(app, started_at)) {
+        operation::terminate(app);
+    }
+    wish.operation.as_ref().is_some_and(|requested| !operation::start(app, requested))
+}

@@ -1,0 +1,126 @@
+//! An account on the shoot: the Secret that asks for its token, and the ManagedResource that gives it its rights.
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+use serde_json::json;
+
+use super::{Gardener, shoot::Shoot};
+use crate::{
+    api::keys::{GARDENER_ACCOUNT_NAME, GARDENER_ACCOUNT_NAMESPACE, GARDENER_CLASS, GARDENER_PURPOSE},
+    k8s::{
+        error::CallError,
+        kubeconfig::document::{Kubeconfig, yaml},
+        object::{Key, Object, ObjectExt, set},
+    },
+};
+
+const ACCOUNT_NAMESPACE: &str = "kube-system";
+
+fn kubeconfig_in(secret: &Object) -> Result<Kubeconfig, &'static str> {
+    Kubeconfig::parse(&secret.secret("kubeconfig").ok_or("it is missing")?)
+}
+
+impl Gardener {
+    pub fn token_expiry(&self, namespace: &str) -> Option<Timestamp> {
+        crate::util::jwt::expiry(self.held_access(namespace)?.token())
+    }
+
+    pub fn held_access(&self, namespace: &str) -> Option<Kubeconfig> {
+        kubeconfig_in(&*self.access_secrets.get(&Key::new(namespace, &self.config.access_secret()))?).ok()
+    }
+
+    /// Keeps the access Secret current, and returns its kubeconfig, which may have no token yet.
+    pub async fn request_access(&self, shoot: &Shoot) -> Result<Kubeconfig, CallError> {
+        let url = shoot.external_url.as_ref();
+        let url = url.ok_or_else(|| {
+            CallError::refused("the shoot has no external address in status.advertisedAddresses; give it a domain")
+        })?;
+        let generic = Key::new(&shoot.namespace, &shoot.generic_kubeconfig);
+        let template = self
+            .secrets
+            .fetch(&generic)
+            .await?
+            .ok_or_else(|| CallError::refused(format!("Secret {generic} does not exist")))?;
+        let mut wanted = kubeconfig_in(&template)
+            .map_err(|problem| CallError::refused(format!("the key kubeconfig of Secret {generic}: {problem}")))?;
+        wanted.set_cluster("server", url);
+        // client-go would prefer the file.
+        wanted.set_user("tokenFile", "");
+
+        let key = Key::new(&shoot.namespace, &self.config.access_secret());
+        let ensure = |secret: &mut Object| {
+            let held = kubeconfig_in(secret).ok();
+            wanted.set_user("token", held.as_ref().map_or("", Kubeconfig::token));
+            // Compared by meaning, since the requestor writes it in a style of its own.
+            if held.as_ref() != Some(&wanted) {
+                secret.set_secret("kubeconfig", wanted.to_yaml());
+            }
+            for (name, value) in [(GARDENER_PURPOSE, "token-requestor"), (GARDENER_CLASS, "shoot")] {
+                secret.labels_mut().insert(name.to_owned(), value.to_owned());
+            }
+            secret.set_annotation(GARDENER_ACCOUNT_NAME, Some(&self.config.account()));
+            secret.set_annotation(GARDENER_ACCOUNT_NAMESPACE, Some(ACCOUNT_NAMESPACE));
+        };
+        self.access_secrets
+            .api()
+            .ensure(&key, ensure)
+            .await
+            .map_err(|error| error.in_step(format_args!("Secret {key}")))?;
+        Ok(wanted)
+    }
+
+    /// Returns whether they have reached the shoot.
+    pub async fn grant_rights(&self, namespace: &str) -> Result<bool, CallError> {
+        let (key, account) = (Key::new(namespace, &self.config.managed_resource()), self.config.account());
+        let (rbac, metadata) =
+            ("rbac.authorization.k8s.io", json!({"name": format!("extensions.gardener.cloud:{account}:shoot")}));
+        let role = json!({
+            "apiVersion": format!("{rbac}/v1"), "kind": "ClusterRole", "metadata": metadata,
+            "rules": [{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}, {"nonResourceURLs": ["*"], "verbs": ["*"]}],
+        });
+        let binding = json!({
+            "apiVersion": format!("{rbac}/v1"), "kind": "ClusterRoleBinding", "metadata": metadata,
+            "roleRef": {"apiGroup": rbac, "kind": "ClusterRole", "name": metadata["name"]},
+            "subjects": [{"kind": "ServiceAccount", "name": account, "namespace": ACCOUNT_NAMESPACE}],
+        });
+        let with_manifests =
+            |secret: &mut Object| secret.set_secret("rbac.yaml", format!("{}---\n{}", yaml(&role), yaml(&binding)));
+        self.secrets.ensure(&key, with_manifests).await.map_err(|error| error.in_step(format_args!("Secret {key}")))?;
+
+        let with_secret = |resource: &mut Object| {
+            set(&mut resource.data, &["spec", "secretRefs"], json!([{"name": key.name}]));
+            set(&mut resource.data, &["spec", "keepObjects"], false);
+        };
+        let resource = self
+            .managed_resources
+            .api()
+            .ensure(&key, with_secret)
+            .await
+            .map_err(|error| error.in_step(format_args!("ManagedResource {key}")))?;
+        let holds = |condition| {
+            resource.list("/status/conditions").iter().any(|it| it["type"] == condition && it["status"] == "True")
+        };
+        Ok(holds("ResourcesApplied")
+            && holds("ResourcesHealthy")
+            && resource.data["status"]["observedGeneration"] == json!(resource.metadata.generation))
+    }
+
+    /// Returns false while Gardener is still removing the rights from the shoot.
+    pub async fn revoke_access(&self, namespace: &str, keeps_rights: bool) -> Result<bool, CallError> {
+        let key = Key::new(namespace, &self.config.managed_resource());
+        if let Some(secret) = self.access_secrets.get(&Key::new(namespace, &self.config.access_secret())) {
+            self.access_secrets.api().delete(&secret).await?;
+        }
+        let keep = |resource: &mut Object| set(&mut resource.data, &["spec", "keepObjects"], keeps_rights);
+        if let Some(resource) = self.managed_resources.api().edit(&key, keep).await? {
+            if !resource.is_terminating() {
+                self.managed_resources.api().delete(&resource).await?;
+            }
+            return Ok(false);
+        }
+        if let Some(manifests) = self.secrets.fetch(&key).await? {
+            self.secrets.delete(&manifests).await?;
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,140 @@
+//! The aggregating proxy: one member, or many merged, as the calling user.
+//!
+//! A request passes through [`server`] and [`handler`], is admitted by [`access`], and becomes a [`call::Call`].
+//! [`forward`] relays it to one member unchanged. [`merge`] answers it for a view, splicing members' replies with
+//! [`json`].
+
+mod access;
+mod audit;
+mod call;
+mod config;
+mod forward;
+mod handler;
+mod identity;
+mod json;
+mod merge;
+mod quota;
+mod route;
+mod server;
+mod streams;
+mod views;
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+pub use config::Config;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use self::{
+    access::{Gatekeeper, HubGate},
+    merge::Handles,
+    quota::Quotas,
+    views::Views,
+};
+use crate::{
+    k8s::hub::Hub,
+    members::Registry,
+    net::listener::Listener,
+    runtime::{
+        certificates::{
+            authority::{Authority, Usage},
+            serving::ServingCertificate,
+            shared_ca::SharedCa,
+        },
+        leadership::Leadership,
+        supervisor::Supervisor,
+    },
+};
+
+/// The one named view of a local proxy.
+pub const QUALIFIED_VIEW: &str = "all-qualified";
+
+#[cfg(fuzzing)]
+pub mod fuzzing {
+    pub use super::{json::*, merge::fuzzing::*, route::*};
+}
+
+/// What all requests share.
+struct Proxy {
+    gatekeeper: Gatekeeper,
+    registry: Registry,
+    views: Views,
+    handles: Handles,
+    quotas: Quotas,
+    wide_windows: merge::WideWindows,
+    config: Config,
+    /// Connections and streams, which the drain waits for.
+    tasks: TaskTracker,
+    draining: CancellationToken,
+}
+
+impl Proxy {
+    fn new(config: &Config, gatekeeper: Gatekeeper, registry: &Registry, views: Views) -> Arc<Self> {
+        Arc::new(Self {
+            gatekeeper,
+            registry: registry.clone(),
+            views,
+            handles: Handles::default(),
+            quotas: Quotas::new(&config.limits),
+            wide_windows: Default::default(),
+            config: config.clone(),
+            tasks: TaskTracker::new(),
+            draining: CancellationToken::new(),
+        })
+    }
+
+    fn serve(self: Arc<Self>, listener: Listener, acceptor: TlsAcceptor, supervisor: &mut Supervisor) {
+        supervisor.spawn_server("proxy", move |draining| {
+            server::serve(self.clone(), listener.clone(), acceptor.clone(), draining)
+        });
+    }
+
+    /// How often the hub is asked whether the caller of an open stream still has access.
+    fn recheck_interval(&self) -> Duration {
+        self.config.auth.cache_ttl.max(Duration::from_secs(1))
+    }
+}
+
+/// Binds the proxy's port and hands its tasks to the supervisor.
+pub async fn spawn(
+    config: &Config,
+    hub: &Hub,
+    registry: &Registry,
+    supervisor: &mut Supervisor,
+    leadership: &Leadership,
+) -> anyhow::Result<Arc<ServingCertificate>> {
+    let listener = Listener::bind("proxy.listen", config.listen).await?;
+    let (tls, ca) = (config.tls.clone().reached_at(config.public_url.as_deref()), SharedCa::new("proxy", hub));
+    let certificate = ServingCertificate::spawn("proxy-tls", tls, &ca, Usage::Server, supervisor);
+    let gatekeeper = Gatekeeper::Hub(Box::new(HubGate::spawn(hub, &config.auth, supervisor)));
+    let views = Views::spawn(hub, registry, supervisor, leadership);
+    Proxy::new(config, gatekeeper, registry, views).serve(listener, certificate.acceptor()?, supervisor);
+    Ok(certificate)
+}
+
+/// How to reach a local proxy. None of it outlives the process.
+pub struct LocalAccess {
+    pub address: SocketAddr,
+    pub ca_pem: String,
+    pub token: String,
+}
+
+/// Serves on a free loopback port, to whoever has a fresh token.
+pub async fn spawn_local(
+    config: &Config,
+    registry: &Registry,
+    supervisor: &mut Supervisor,
+) -> anyhow::Result<LocalAccess> {
+    let listener = Listener::bind("the loopback interface", ([127, 0, 0, 1], 0).into()).await?;
+    let (authority, certificate) = (Authority::generate("local")?, ServingCertificate::new("proxy"));
+    certificate.set(authority.issue(&["127.0.0.1".to_owned()], Duration::from_hours(24 * 365), Usage::Server)?);
+    let mut secret = [0; 32];
+    aws_lc_rs::rand::fill(&mut secret).map_err(|_| anyhow::anyhow!("the system has no source of randomness"))?;
+    let token = BASE64_URL_SAFE_NO_PAD.encode(secret);
+
+    let address = listener.address();
+    let proxy = Proxy::new(config, Gatekeeper::Token(token.clone()), registry, Views::only_qualified(QUALIFIED_VIEW));
+    proxy.serve(listener, certificate.acceptor()?, supervisor);
+    Ok(LocalAccess { address, ca_pem: authority.certificate_pem().to_owned(), token })
+}

@@ -1,0 +1,147 @@
+//! Who is calling, and whether they may use a scope. What they may do inside it is for each member to say.
+
+mod certificates;
+mod decisions;
+mod hub_gate;
+mod refusals;
+
+use std::sync::Arc;
+
+use aws_lc_rs::constant_time::verify_slices_are_equal;
+pub use certificates::Peer;
+use http::HeaderMap;
+pub use hub_gate::HubGate;
+
+use super::{identity::Identity, route::Scope};
+use crate::net::kube_http::{ApiError, ApiRequest, Verb, headers::bearer_token};
+
+/// What a request needs: `verb` on the `proxy` subresource of its scope.
+pub struct Grant {
+    pub scope: Scope,
+    pub verb: Verb,
+}
+
+impl Grant {
+    /// The verb follows the method, except that upgrades need `create` and self-subject reviews need `get`.
+    pub fn needed_for(scope: Scope, api: &ApiRequest) -> Self {
+        let verb = match api.verb {
+            _ if api.upgrade.is_some() => Verb::Create,
+            _ if api.is_self_review() => Verb::Get,
+            Verb::List | Verb::Watch => Verb::Get,
+            Verb::DeleteCollection => Verb::Delete,
+            verb => verb,
+        };
+        Self { scope, verb }
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Caller {
+    /// Members see this identity, by impersonation.
+    Known { identity: Arc<Identity>, impersonator: Option<Arc<Identity>> },
+    /// The person whose own credentials reach the members.
+    Owner,
+}
+
+impl Caller {
+    pub fn identity(&self) -> Option<&Arc<Identity>> {
+        match self {
+            Self::Known { identity, .. } => Some(identity),
+            Self::Owner => None,
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        self.identity().map_or("(local user)", |identity| &identity.user)
+    }
+
+    pub fn impersonator(&self) -> Option<&str> {
+        match self {
+            Self::Known { impersonator, .. } => Some(&impersonator.as_ref()?.user),
+            Self::Owner => None,
+        }
+    }
+}
+
+pub enum Gatekeeper {
+    Hub(Box<HubGate>),
+    /// Admits whoever has this token, as the owner.
+    Token(String),
+}
+
+impl Gatekeeper {
+    pub async fn authenticate(&self, peer: &Peer, headers: &HeaderMap) -> Result<Caller, ApiError> {
+        match self {
+            Self::Hub(gate) => gate.authenticate(peer, headers).await,
+            Self::Token(token) => {
+                verify_slices_are_equal(bearer_token(headers).unwrap_or_default().as_bytes(), token.as_bytes())
+                    .map(|()| Caller::Owner)
+                    .map_err(|_| ApiError::unauthorized("use the kubeconfig that this run of `flagship local` wrote"))
+            }
+        }
+    }
+
+    pub async fn authorize(&self, caller: &Caller, grant: &Grant) -> Result<(), ApiError> {
+        match (self, caller) {
+            (Self::Hub(gate), Caller::Known { identity, .. }) => gate.authorize(identity, grant).await,
+            (Self::Token(_), Caller::Owner) => Ok(()),
+            _ => Err(ApiError::forbidden("the caller was not admitted here")),
+        }
+    }
+
+    /// Whether a header could carry a credential or an identity, and so must not reach a member.
+    pub fn is_identity_header(&self, name: &str) -> bool {
+        matches!(name, "authorization" | "cookie")
+            || name.starts_with("impersonate-")
+            || name.starts_with("x-remote-")
+            || matches!(self, Self::Hub(gate) if gate.is_front_proxy_header(name))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use http::Method;
+    use proptest::{prelude::*, sample::select};
+
+    use super::*;
+    use crate::modules::proxy::audit::logged_verb;
+
+    const METHODS: &[&str] = &["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"];
+    const CONNECTIONS: &[&str] = &["Upgrade", "keep-alive, upgrade", "close", ""];
+    const PROTOCOLS: &[&str] = &["websocket", "WebSocket", "SPDY/3.1", "h2c", ""];
+    const PATH: &str = "/(api/v1|apis/apps/v1|version)(/watch)?(/namespaces/n)?\
+        (/(secrets|pods)(/p(/(exec|attach|portforward|proxy|log|status|scale|eviction|console)(/x)?)?)?)?";
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 20_000, ..crate::util::seeded() })]
+
+        #[test]
+        fn no_header_changes_what_an_ordinary_request_needs_or_is_logged_as(
+            method in select(METHODS),
+            connection in select(CONNECTIONS),
+            protocol in select(PROTOCOLS),
+            path in PATH,
+            query in "(watch=1|watch=0)?",
+        ) {
+            let method: Method = method.parse().unwrap();
+            let Ok(plain) = ApiRequest::parse(&method, &path, &query) else { return Ok(()) };
+            let headers = [("connection", connection), ("upgrade", protocol)];
+            let headers = headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
+            let api = plain.clone().with_upgrade(&headers);
+            let needed = Grant::needed_for(Scope::AllMembers, &api).verb;
+
+            if api.upgrade.is_some() {
+                let is_stream = ["/exec", "/attach", "/portforward", "/proxy"].iter().any(|name| path.contains(name));
+                let is_readable_stream = api.verb == Verb::Watch || path.contains("/log") || path.starts_with("/apis/");
+                prop_assert!(method == Method::POST && is_stream || method == Method::GET && (is_stream || is_readable_stream));
+                prop_assert!(api.verb == Verb::Watch || api.resource.as_ref().unwrap().subresource.is_some());
+                prop_assert!(needed == Verb::Create && api.is_long_running());
+                prop_assert_eq!(logged_verb(&api), if api.verb == Verb::Watch { "watch" } else { "connect" });
+            } else {
+                prop_assert_eq!(&api, &plain);
+                prop_assert_eq!(needed, Verb::of(&method).unwrap());
+                prop_assert_eq!(logged_verb(&api), plain.verb.as_str());
+            }
+        }
+    }
+}

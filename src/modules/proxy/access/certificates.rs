@@ -1,0 +1,146 @@
+//! Callers who present a certificate: the hub's own users, and the hub's API server acting for one.
+
+use std::{collections::BTreeMap, convert::Infallible, net::SocketAddr, sync::Arc};
+
+use arc_swap::ArcSwapOption;
+use http::{HeaderMap, HeaderName};
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{Api, runtime::watcher};
+use parking_lot::Mutex;
+use rustls::pki_types::CertificateDer;
+
+use crate::{
+    k8s::{
+        hub::Hub,
+        object::Key,
+        store::{Decoded, Store},
+    },
+    modules::proxy::identity::{AUTHENTICATED, Identity, IdentityHeaders},
+    net::tls::ClientCa,
+    runtime::health::Gate,
+};
+
+/// Where the hub's API server publishes whom it trusts.
+const CONFIG_MAP: &str = "extension-apiserver-authentication";
+
+/// The other end of one connection.
+pub struct Peer {
+    pub address: SocketAddr,
+    chain: Vec<CertificateDer<'static>>,
+    /// Verifying a chain is too slow to do for every request. Holds until the authorities change.
+    verdict: Mutex<Option<(Arc<Authorities>, Verdict)>>,
+}
+
+#[derive(Clone)]
+enum Verdict {
+    User(Arc<Identity>, jiff::Timestamp),
+    FrontProxy(jiff::Timestamp),
+    Untrusted,
+}
+
+impl Peer {
+    pub fn new(address: SocketAddr, chain: Vec<CertificateDer<'static>>) -> Self {
+        Self { address, chain, verdict: Mutex::default() }
+    }
+
+    pub fn has_certificate(&self) -> bool {
+        !self.chain.is_empty()
+    }
+
+    pub fn identify(&self, authorities: &Arc<Authorities>, headers: &HeaderMap) -> Option<Arc<Identity>> {
+        let verdict = {
+            let mut cached = self.verdict.lock();
+            cached.take_if(|(judge, _)| !Arc::ptr_eq(judge, authorities));
+            cached.get_or_insert_with(|| (authorities.clone(), authorities.judge(&self.chain))).1.clone()
+        };
+        match verdict {
+            Verdict::User(identity, expires) if jiff::Timestamp::now() <= expires => Some(identity),
+            Verdict::FrontProxy(expires) if jiff::Timestamp::now() <= expires => {
+                authenticated(authorities.headers.read(headers))
+            }
+            _ => None,
+        }
+    }
+}
+
+fn authenticated(mut identity: Identity) -> Option<Arc<Identity>> {
+    let is_classified = identity.groups.iter().any(|group| group == AUTHENTICATED || group == "system:unauthenticated");
+    if !is_classified {
+        identity.groups.push(AUTHENTICATED.to_owned());
+    }
+    (!identity.user.is_empty() && identity.user != "system:anonymous").then(|| Arc::new(identity))
+}
+
+#[derive(Default)]
+pub struct Authorities {
+    users: Option<ClientCa>,
+    front_proxy: Option<ClientCa>,
+    /// The common names that a front proxy may have. Empty allows any.
+    front_proxy_names: Vec<String>,
+    pub headers: IdentityHeaders,
+}
+
+impl Authorities {
+    /// A part that does not parse trusts nobody.
+    fn from_config(data: &BTreeMap<String, String>) -> Self {
+        let ca = |key: &str| {
+            let parsed = ClientCa::from_pem(data.get(key)?.as_bytes());
+            parsed.inspect_err(|error| tracing::warn!(key, %error, "ignoring a CA in {CONFIG_MAP}")).ok()
+        };
+        let list =
+            |key: &str| data.get(key).map_or(Some(Vec::new()), |json| serde_json::from_str::<Vec<String>>(json).ok());
+        let names = |key: &str| -> Vec<HeaderName> {
+            list(key).unwrap_or_default().iter().filter_map(|name| name.parse().ok()).collect()
+        };
+        let allowed_names = list("requestheader-allowed-names");
+        let prefixes = list("requestheader-extra-headers-prefix").unwrap_or_default();
+        Self {
+            users: ca("client-ca-file"),
+            front_proxy: ca("requestheader-client-ca-file").filter(|_| allowed_names.is_some()),
+            front_proxy_names: allowed_names.unwrap_or_default(),
+            headers: IdentityHeaders {
+                user: names("requestheader-username-headers"),
+                uid: names("requestheader-uid-headers"),
+                groups: names("requestheader-group-headers"),
+                extra_prefixes: prefixes.iter().filter(|it| !it.is_empty()).map(|it| it.to_ascii_lowercase()).collect(),
+            },
+        }
+    }
+
+    fn judge(&self, chain: &[CertificateDer<'_>]) -> Verdict {
+        if let Some(proxy) = self.front_proxy.as_ref().and_then(|ca| ca.verify(chain))
+            && (self.front_proxy_names.is_empty() || self.front_proxy_names.contains(&proxy.common_name))
+        {
+            return Verdict::FrontProxy(proxy.expires);
+        }
+        let user = self.users.as_ref().and_then(|ca| ca.verify(chain)).and_then(|certificate| {
+            let identity =
+                Identity { user: certificate.common_name, groups: certificate.organizations, ..Identity::default() };
+            Some(Verdict::User(authenticated(identity)?, certificate.expires))
+        });
+        user.unwrap_or(Verdict::Untrusted)
+    }
+}
+
+/// Keeps `current` in step with the hub.
+pub async fn follow(hub: Hub, current: Arc<ArcSwapOption<Authorities>>, gate: Gate) -> anyhow::Result<Infallible> {
+    let by_name = watcher::Config::default().fields(&format!("metadata.name={CONFIG_MAP}"));
+    let maps = Store::<Decoded<ConfigMap>>::typed(Api::namespaced(hub.client.clone(), "kube-system"), by_name, |_| ());
+    let mut changes = maps.subscribe();
+    let publish = async {
+        loop {
+            let waiting_for = maps.waiting_for();
+            if waiting_for.is_none() {
+                let map = maps.get(&Key::new("kube-system", CONFIG_MAP));
+                let data = map.as_ref().and_then(|map| map.0.as_ref().ok()?.data.as_ref());
+                current.store(Some(Arc::new(data.map(Authorities::from_config).unwrap_or_default())));
+            }
+            gate.set(waiting_for.filter(|_| current.load().is_none()));
+            changes.changed().await?;
+        }
+    };
+    tokio::select! {
+        never = maps.run(|_, _| ()) => Ok(never),
+        failed = publish => failed,
+    }
+}

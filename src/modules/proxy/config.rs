@@ -1,0 +1,81 @@
+use std::{net::SocketAddr, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::quota::Limits;
+use crate::{
+    runtime::certificates::serving,
+    util::{
+        config,
+        config::{Invalid, duration, require},
+    },
+};
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub enabled: bool,
+    #[serde(deserialize_with = "config::address::deserialize")]
+    pub listen: SocketAddr,
+    /// Where users reach it.
+    pub public_url: Option<String>,
+    /// Keeps the `caBundle` of the hub's APIService current.
+    pub api_service: bool,
+    pub tls: serving::Config,
+    /// How long a merged request waits for a member to start answering.
+    #[serde(with = "duration")]
+    pub member_timeout: Duration,
+    pub auth: AuthConfig,
+    pub limits: Limits,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AuthConfig {
+    /// How long the hub's answers about tokens and grants are reused.
+    #[serde(with = "duration")]
+    pub cache_ttl: Duration,
+    /// How much longer a positive answer is reused while the hub cannot be asked.
+    #[serde(with = "duration")]
+    pub grace_period: Duration,
+    /// Further prefixes of user and group names that members see with `hub:` in front.
+    pub reserved_prefixes: Vec<String>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            listen: ([0, 0, 0, 0], 9443).into(),
+            public_url: None,
+            api_service: false,
+            tls: serving::Config::default(),
+            member_timeout: Duration::from_secs(5),
+            auth: AuthConfig::default(),
+            limits: Limits::default(),
+        }
+    }
+}
+
+impl Default for AuthConfig {
+    fn default() -> Self {
+        Self { cache_ttl: Duration::from_secs(10), grace_period: Duration::ZERO, reserved_prefixes: Vec::new() }
+    }
+}
+
+impl Config {
+    pub fn validate(&self, section: &str) -> Result<(), Invalid> {
+        require(!self.member_timeout.is_zero(), &format!("{section}.member_timeout"), "must be more than zero")?;
+        let Limits { requests, streams, connections } = self.limits;
+        for (key, limit) in [("requests", requests), ("streams", streams), ("connections", connections)] {
+            require(
+                (1..=10_000_000).contains(&limit),
+                &format!("{section}.limits.{key}"),
+                "must be from 1 to 10000000",
+            )?;
+        }
+        let check = |url: &String| crate::net::rest_client::check_url(url, false);
+        self.public_url.iter().try_for_each(check).map_err(config::invalid(format!("{section}.public_url")))?;
+        if self.enabled { self.tls.validate(&format!("{section}.tls")) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,148 @@
+//! Relaying a request to one member, and its reply back, unchanged.
+
+use std::{sync::Arc, time::Duration};
+
+use http::StatusCode;
+use http_body_util::BodyExt;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio::time::timeout;
+
+use super::{
+    call::{Call, Payload, exchange, from_member, vetted},
+    streams,
+    streams::OpenStream,
+};
+use crate::{
+    members::Member,
+    net::{
+        kube_http::{ApiError, Body, Resource, Response, Verb, headers},
+        transport::Upgrade,
+    },
+};
+
+/// A little over the API server's own limit, so that its more precise error comes first.
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(70);
+/// A stream that is not read for this long holds as much memory as a list does, and is counted like one.
+const STALL: Duration = Duration::from_millis(250);
+/// API servers end a watch that is not read, too. A log may wait in a pager for as long as it likes.
+const UNREAD_WATCH_TIMEOUT: Duration = Duration::from_mins(1);
+
+/// `target` is the path and query on the member, and `resource` what they mean there.
+pub async fn forward(
+    call: &Arc<Call>,
+    member: Arc<Member>,
+    resource: Option<&Resource>,
+    target: String,
+    payload: Payload,
+) -> Result<Response, ApiError> {
+    call.notes.served_by([member.name.as_str()]);
+    let relay = async {
+        if let Some((protocol, caller_side)) = payload.upgrade {
+            return Box::pin(upgrade(call, &member, resource, target, protocol, caller_side)).await;
+        }
+        let request = call.relayed(&member, target, payload.body)?;
+        let mut response = if call.api.is_long_running() {
+            let response = exchange(&member, request).await?;
+            response.map(|body| while_allowed(call.clone(), member.clone(), resource.cloned(), body))
+        } else {
+            member.backend.log_in().await?;
+            timeout(REQUEST_TIMEOUT, exchange(&member, request)).await.map_err(|_| no_answer(REQUEST_TIMEOUT))??
+        };
+        headers::remove_hop_by_hop(response.headers_mut());
+        Ok(response)
+    };
+    relay.await.map_err(from_member(&member))
+}
+
+pub fn no_answer(limit: Duration) -> ApiError {
+    ApiError::timeout(format!("no answer within {limit:?}"))
+}
+
+fn while_allowed(call: Arc<Call>, member: Arc<Member>, resource: Option<Resource>, mut body: Body) -> Body {
+    streams::produce(|chunks| async move {
+        let relay = async {
+            while let Some(frame) = body.frame().await {
+                let frame = frame.map_err(|error| ApiError::bad_gateway(error.to_string()))?;
+                let room = match timeout(STALL, chunks.reserve()).await {
+                    Ok(room) => room,
+                    Err(_) => {
+                        let _place = call.proxy.quotas.requests.take(&call.caller, 1).await?;
+                        let patience = if call.api.verb == Verb::Watch { UNREAD_WATCH_TIMEOUT } else { Duration::MAX };
+                        let unread = |_| ApiError::timeout("the caller has stopped reading");
+                        timeout(patience, chunks.reserve()).await.map_err(unread)?
+                    }
+                };
+                let Ok(room) = room else { break };
+                room.send(frame.into_data().unwrap_or_default());
+            }
+            Ok(None)
+        };
+        // A watch that ends cleanly is resumed, and the retry learns why. A log that ends cleanly looks complete.
+        let is_watch = call.api.verb == Verb::Watch;
+        tokio::select! {
+            biased;
+            error = streams::access_lost(&call, &member, resource.as_ref()) => if is_watch { Ok(None) } else { Err(error) },
+            () = call.proxy.draining.cancelled(), if is_watch => Ok(None),
+            relayed = relay => relayed,
+        }
+    })
+}
+
+/// The caller's bytes reach the member only after the member's 101, and only on a connection of their own.
+async fn upgrade(
+    call: &Arc<Call>,
+    member: &Arc<Member>,
+    resource: Option<&Resource>,
+    target: String,
+    protocol: &'static str,
+    caller_side: OnUpgrade,
+) -> Result<Response, ApiError> {
+    let mut request = call.relayed(member, target, Body::empty())?;
+    request.headers_mut().remove(http::header::CONTENT_LENGTH);
+    headers::set_upgrade(request.headers_mut(), protocol);
+    member.backend.log_in().await?;
+    let upgraded =
+        timeout(REQUEST_TIMEOUT, member.backend.upgrade(request)).await.map_err(|_| no_answer(REQUEST_TIMEOUT))?;
+    let (mut agreed, mut member_side) = match upgraded? {
+        Upgrade::Switched(agreed, io) => (agreed, io),
+        // That is the reply to an ordinary request, which was neither authorized nor logged.
+        Upgrade::Refused(response) if response.status().is_success() => {
+            return Err(ApiError::bad_gateway(format!(
+                "it did not switch to {protocol}; ask without an Upgrade header"
+            )));
+        }
+        Upgrade::Refused(response) => {
+            let mut response = vetted(response)?;
+            headers::remove_hop_by_hop(response.headers_mut());
+            return Ok(response.map(|body| while_allowed(call.clone(), member.clone(), resource.cloned(), body)));
+        }
+    };
+    if headers::upgrade_protocol(&agreed) != Some(protocol) {
+        return Err(ApiError::bad_gateway(format!("it switched to another protocol than {protocol}")));
+    }
+
+    let (call, member, resource) = (call.clone(), member.clone(), resource.cloned());
+    call.proxy.tasks.clone().spawn(async move {
+        let _open = OpenStream::count();
+        let splice = async {
+            let mut caller_side = TokioIo::new(caller_side.await.ok()?);
+            tokio::io::copy_bidirectional_with_sizes(&mut caller_side, &mut member_side, 32 << 10, 32 << 10).await.ok()
+        };
+        tokio::select! {
+            _ = splice => {}
+            _ = streams::access_lost(&call, &member, resource.as_ref()) => {}
+            () = call.proxy.draining.cancelled(), if call.api.verb == Verb::Watch => {}
+        }
+    });
+    headers::remove_hop_by_hop(&mut agreed);
+    Ok(switching_protocols(agreed, protocol))
+}
+
+pub fn switching_protocols(agreed: http::HeaderMap, protocol: &'static str) -> Response {
+    let mut response = Response::default();
+    *response.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
+    *response.headers_mut() = agreed;
+    headers::set_upgrade(response.headers_mut(), protocol);
+    response
+}

@@ -1,0 +1,90 @@
+//! From a request to its reply: route, admit, dispatch, audit.
+
+use std::sync::Arc;
+
+use http::header;
+use hyper::{body::Incoming, upgrade::OnUpgrade};
+use serde_json::json;
+
+use super::{
+    Proxy,
+    access::Grant,
+    audit::Audit,
+    call::{Call, Payload},
+    forward::forward,
+    merge, route,
+    route::{API_SERVICE_PATH, GROUP, Scope},
+    server::Visit,
+};
+use crate::net::kube_http::{ApiError, ApiRequest, Body, Response, reply};
+
+pub async fn handle(proxy: Arc<Proxy>, visit: Arc<Visit>, request: http::Request<Incoming>) -> Response {
+    let mut audit = Audit::begin(&request, &visit.peer);
+    let mut response = answer(proxy, &visit, request, &mut audit).await.unwrap_or_else(|error| {
+        audit.error = Some(error.message.clone());
+        error.into_response()
+    });
+    for warning in audit.notes.take_warnings() {
+        response.headers_mut().append(header::WARNING, warning);
+    }
+    audit.finish(response)
+}
+
+async fn answer(
+    proxy: Arc<Proxy>,
+    visit: &Visit,
+    request: http::Request<Incoming>,
+    audit: &mut Audit,
+) -> Result<Response, ApiError> {
+    let (mut head, body) = request.into_parts();
+    let caller = proxy.gatekeeper.authenticate(&visit.peer, &head.headers).await?;
+    audit.caller = Some(caller.clone());
+    visit.belongs_to(&caller, &proxy).await?;
+
+    let Some((scope, path)) = route::split(head.uri.path())? else { return about_the_proxy(head.uri.path()) };
+    let api = ApiRequest::parse(&head.method, path, head.uri.query().unwrap_or_default())?;
+    // Only a connection that can switch protocols has this extension.
+    let connection = head.extensions.remove::<OnUpgrade>();
+    let api = if connection.is_some() { api.with_upgrade(&head.headers) } else { api };
+    let upgrade = api.upgrade.zip(connection);
+    audit.describe(&scope, &api);
+    let grant = Grant::needed_for(scope, &api);
+    proxy.gatekeeper.authorize(&caller, &grant).await?;
+
+    let call = Arc::new(Call { proxy, peer: visit.peer.clone(), caller, grant, head, api, notes: audit.notes.clone() });
+    let payload = Payload { body: Body::new(body), upgrade };
+    let Scope::Member(name) = &call.grant.scope else { return Box::pin(merge::answer(call, payload)).await };
+    let member = call.fleet()?.get(name).cloned().ok_or_else(|| {
+        ApiError::not_found(format!("there is no member {name:?}; `kubectl get memberclusters` on the hub lists them"))
+    })?;
+    let target = match call.head.uri.query() {
+        Some(query) => format!("{}?{query}", call.api.path),
+        None => call.api.path.clone(),
+    };
+    call.count(1).await?;
+    forward(&call, member, call.api.resource.as_ref(), target, payload).await
+}
+
+/// Paths outside every scope: what the hub's aggregation layer asks of an APIService, and health.
+fn about_the_proxy(path: &str) -> Result<Response, ApiError> {
+    let version = json!({"groupVersion": format!("{GROUP}/v1alpha1"), "version": "v1alpha1"});
+    let group = json!({"kind": "APIGroup", "apiVersion": "v1", "name": GROUP, "versions": [version], "preferredVersion": version});
+    let document = match path.trim_end_matches('/') {
+        "/healthz" | "/livez" | "/readyz" => return Ok(reply("text/plain", "ok")),
+        "/apis/proxy.flagship.dev" => group,
+        API_SERVICE_PATH => {
+            let resource = |name: &str| {
+                let verbs = ["create", "delete", "get", "patch", "update"];
+                json!({"name": name, "singularName": "", "namespaced": false, "kind": "ProxyOptions", "verbs": verbs})
+            };
+            let resources = [resource("clusters/proxy"), resource("views/proxy")];
+            json!({"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": version["groupVersion"], "resources": resources})
+        }
+        _ => {
+            return Err(ApiError::not_found(
+                "this is flagship's proxy; end the server URL in /clusters/NAME, /clusters/* or /views/NAME",
+            ));
+        }
+    };
+    Ok(reply("application/json", document.to_string()))
+}

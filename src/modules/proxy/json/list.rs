@@ -1,0 +1,272 @@
+//! Reading a list or Table as it arrives, one item at a time.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
+use serde_json::Value;
+
+use super::{
+    Cursor, MAX_OBJECT_BYTES, Scan,
+    ScanError::{Incomplete, Malformed},
+    Splice, read_columns,
+    skip::Skipper,
+};
+
+const MAX_ENVELOPE_FIELD_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TypeMeta {
+    pub kind: String,
+    pub api_version: String,
+}
+
+impl TypeMeta {
+    pub fn new(api_version: &str, kind: &str) -> Self {
+        Self { kind: kind.to_owned(), api_version: api_version.to_owned() }
+    }
+
+    /// As two fields of a JSON object.
+    pub fn fields(&self) -> String {
+        format!("\"kind\":{},\"apiVersion\":{}", Value::from(&*self.kind), Value::from(&*self.api_version))
+    }
+}
+
+/// Everything but the items. Custom resources' lists have their kind and metadata last, so those are certain only
+/// at the end.
+#[derive(Clone, Default)]
+pub struct Envelope {
+    pub type_meta: TypeMeta,
+    pub metadata: ListMeta,
+    pub is_table: bool,
+    pub columns: Vec<Value>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    /// An item has begun.
+    Item,
+    NeedsInput,
+    End,
+}
+
+#[derive(Clone, Copy, Default)]
+enum State {
+    #[default]
+    Start,
+    Fields {
+        is_first: bool,
+    },
+    Items {
+        is_first: bool,
+    },
+    Item,
+    End,
+}
+
+/// Unread input, and the search for the end of an object that has only partly arrived.
+#[derive(Clone, Default)]
+pub struct Input {
+    buffer: Vec<u8>,
+    read: usize,
+    /// How far the search has come, so that a large object that trickles in is not scanned over and over.
+    partial: Option<(Skipper, usize)>,
+}
+
+impl Input {
+    /// The buffer to append more input to.
+    pub fn make_room(&mut self) -> Scan<&mut Vec<u8>> {
+        self.buffer.drain(..std::mem::take(&mut self.read));
+        match self.buffer.len() {
+            ..=MAX_OBJECT_BYTES => Ok(&mut self.buffer),
+            _ => Err(Malformed("one object is larger than 16 MiB")),
+        }
+    }
+
+    /// Gives back what a burst has left, since an idle watch may stay open for hours.
+    pub fn shrink(&mut self) {
+        if self.unread().is_empty() {
+            *self = Self::default();
+        }
+    }
+
+    pub fn unread(&self) -> &[u8] {
+        &self.buffer[self.read..]
+    }
+
+    pub fn consume(&mut self, length: usize) {
+        self.read += length;
+    }
+
+    /// The length of the object that the unread input starts with, once all of it is there.
+    pub fn object_length(&mut self) -> Scan<Option<usize>> {
+        let (mut skipper, scanned) = self.partial.take().unwrap_or_default();
+        if scanned == 0 && self.unread().first().is_some_and(|&first| first != b'{') {
+            return Err(Malformed("an item or event is not an object"));
+        }
+        let length = skipper.feed(&self.unread()[scanned..])?.map(|rest| scanned + rest);
+        self.partial = length.is_none().then_some((skipper, self.unread().len()));
+        Ok(length)
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct ListParser {
+    pub input: Input,
+    pub envelope: Envelope,
+    state: State,
+    has_items_field: bool,
+}
+
+impl ListParser {
+    /// Reads up to the next item, as far as the input goes.
+    pub fn advance(&mut self) -> Scan<Step> {
+        loop {
+            match self.state {
+                State::Item => return Ok(Step::Item),
+                State::End => return Ok(Step::End),
+                _ => match self.read_token() {
+                    Ok(()) => {}
+                    Err(Incomplete) if self.input.unread().len() <= MAX_ENVELOPE_FIELD_BYTES => {
+                        return Ok(Step::NeedsInput);
+                    }
+                    Err(Incomplete) => return Err(Malformed("a field beside the items is larger than 1 MiB")),
+                    Err(malformed) => return Err(malformed),
+                },
+            }
+        }
+    }
+
+    /// Changes nothing if the input ends halfway.
+    fn read_token(&mut self) -> Scan<()> {
+        let (mut json, envelope) = (Cursor::new(self.input.unread()), &mut self.envelope);
+        let next_field = State::Fields { is_first: false };
+        self.state = match self.state {
+            State::Start => json.expect(b'{').map(|()| State::Fields { is_first: true })?,
+            State::Items { is_first } if json.next_element(is_first, b']')? => State::Item,
+            State::Items { .. } => next_field,
+            State::Fields { is_first } => match json.next_key(is_first)?.as_deref() {
+                None if self.has_items_field => State::End,
+                None => return Err(Malformed("it is not a list")),
+                Some(key @ (b"items" | b"rows")) => {
+                    let state = match json.peek()? {
+                        b'n' => json.parsed().map(|()| next_field)?,
+                        _ => json.expect(b'[').map(|()| State::Items { is_first: true })?,
+                    };
+                    if std::mem::replace(&mut self.has_items_field, true) {
+                        return Err(Malformed("it has two sets of items"));
+                    }
+                    envelope.is_table = key == b"rows";
+                    state
+                }
+                Some(key) => envelope.read_field(key, &mut json).map(|()| next_field)?,
+            },
+            settled => settled,
+        };
+        self.input.consume(json.at);
+        Ok(())
+    }
+
+    /// After [`Step::Item`], copies the item to `out` through `edit`. Returns false, with `out` as it was, if the item
+    /// has not fully arrived.
+    pub fn take_item(&mut self, out: &mut Vec<u8>, edit: impl FnOnce(&mut Splice<'_, '_>) -> Scan<()>) -> Scan<bool> {
+        // Most items are whole, and are scanned just once, by their edit.
+        if self.input.partial.is_some() && self.input.object_length()?.is_none() {
+            return Ok(false);
+        }
+        let before = out.len();
+        let mut json = Splice::new(self.input.unread(), out);
+        match edit(&mut json) {
+            Ok(()) => {
+                let length = json.finish();
+                self.input.consume(length);
+                self.state = State::Items { is_first: false };
+                Ok(true)
+            }
+            Err(Incomplete) => {
+                out.truncate(before);
+                self.input.object_length()?.map_or(Ok(false), |_| Err(Malformed("an item's brackets do not match")))
+            }
+            Err(malformed) => Err(malformed),
+        }
+    }
+}
+
+impl Envelope {
+    fn read_field(&mut self, key: &[u8], json: &mut Cursor<'_>) -> Scan<()> {
+        match key {
+            b"kind" => self.type_meta.kind = json.parsed()?,
+            b"apiVersion" => self.type_meta.api_version = json.parsed()?,
+            b"metadata" => self.metadata = json.parsed::<Option<_>>()?.unwrap_or_default(),
+            b"columnDefinitions" => self.columns = read_columns(json)?,
+            _ => _ = json.value()?,
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+    use crate::modules::proxy::json::arbitrary;
+
+    fn read(input: &[u8], chunk_size: usize) -> Scan<(Vec<Value>, Envelope)> {
+        let (mut parser, mut chunks, mut items) = (ListParser::default(), input.chunks(chunk_size), Vec::new());
+        loop {
+            let mut item = Vec::new();
+            match parser.advance()? {
+                Step::End => return Ok((items, parser.envelope)),
+                Step::Item
+                    if parser
+                        .take_item(&mut item, |json| json.fields(|json, _| json.value().map(drop)).map(drop))? =>
+                {
+                    items.push(serde_json::from_slice(&item).unwrap());
+                }
+                _ => parser.input.make_room()?.extend_from_slice(chunks.next().ok_or(Incomplete)?),
+            }
+        }
+    }
+
+    #[test]
+    fn what_is_not_a_list_is_refused() {
+        for input in
+            [r#"{"kind":"Status"}"#, "<html>", r#"{"items":[1]}"#, r#"{"items":[{},]}"#, r#"{"items":[],"rows":[]}"#]
+        {
+            assert!(matches!(read(input.as_bytes(), 3), Err(Malformed(_))), "{input}");
+        }
+        assert!(read(br#"{"rows":null}"#, 1).is_ok_and(|(rows, envelope)| rows.is_empty() && envelope.is_table));
+    }
+
+    #[test]
+    fn only_null_stands_for_no_items() {
+        assert_eq!(read(br#"{"items":nope}"#, 1).err(), Some(Malformed("a field has the wrong type")));
+    }
+
+    #[test]
+    fn an_endless_item_is_refused() {
+        let input = format!(r#"{{"items":[{{"data":"{}"#, "x".repeat(MAX_OBJECT_BYTES + (2 << 20)));
+        assert_eq!(read(input.as_bytes(), 1 << 20).err(), Some(Malformed("one object is larger than 16 MiB")));
+    }
+
+    proptest! {
+        #![proptest_config(crate::util::seeded())]
+
+        #[test]
+        fn any_chunking_gives_the_same_items_and_no_prefix_reads_as_whole(
+            specs in prop::collection::vec(arbitrary::value(), 0..5),
+            chunk_size in 1..300usize,
+            is_pretty: bool,
+            cut: prop::sample::Index,
+        ) {
+            let items: Vec<Value> = specs.into_iter().map(|spec| json!({"spec": spec})).collect();
+            let list = json!({"apiVersion": "g/v1", "items": items, "kind": "L", "metadata": {"resourceVersion": "9"}});
+            let input = if is_pretty { format!("{list:#}") } else { list.to_string() }.into_bytes();
+
+            let (read_items, envelope) = read(&input, chunk_size).unwrap();
+            prop_assert_eq!(read_items, items);
+            prop_assert_eq!(envelope.type_meta, TypeMeta::new("g/v1", "L"));
+            prop_assert_eq!(envelope.metadata.resource_version.as_deref(), Some("9"));
+            prop_assert_eq!(read(&input[..cut.index(input.len())], chunk_size).err(), Some(Incomplete));
+        }
+    }
+}

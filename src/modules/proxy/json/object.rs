@@ -1,0 +1,188 @@
+//! Marking an object as one member's.
+
+use super::{Scan, Splice, TypeMeta};
+use crate::api::keys::CLUSTER_KEY;
+
+/// The edits to an object's metadata. Every occurrence of a repeated key is edited, so whichever one a client keeps,
+/// a member cannot pass its objects off as another's.
+#[derive(Clone, Copy, Default)]
+pub struct Stamp<'a> {
+    /// A DNS label, which needs no escaping.
+    pub member: &'a str,
+    /// Names that contain `@` are qualified even without this, unless `keeps_name`.
+    pub qualifies_name: bool,
+    /// The caller asked for the object by its plain name, which replies repeat.
+    pub keeps_name: bool,
+    pub qualifies_namespace: bool,
+    /// Replaces the resourceVersion. It must need no escaping.
+    pub version: Option<&'a str>,
+    /// Supplied where missing: items of built-in lists have no kind, but objects in watch events need one.
+    pub type_meta: Option<&'a TypeMeta>,
+}
+
+impl Stamp<'_> {
+    pub fn object(&self, json: &mut Splice<'_, '_>) -> Scan<()> {
+        let (mut has_metadata, mut has_kind) = (false, false);
+        let separator = json.fields(|json, key| {
+            has_kind |= key == b"kind";
+            if key != b"metadata" {
+                return json.value().map(drop);
+            }
+            has_metadata = true;
+            if json.peek()? == b'{' {
+                return self.metadata(json);
+            }
+            let null = json.value()?;
+            self.write_metadata(json, null, "");
+            Ok(())
+        })?;
+        let end = json.at - 1;
+        if !has_metadata {
+            self.write_metadata(json, end..end, &format!("{separator}\"metadata\":"));
+        }
+        if let Some(type_meta) = self.type_meta.filter(|_| !has_kind) {
+            json.append_inside(&[",", &type_meta.fields()]);
+        }
+        Ok(())
+    }
+
+    fn write_metadata(&self, json: &mut Splice<'_, '_>, range: std::ops::Range<usize>, prefix: &str) {
+        let version = self.version.map(|version| format!(",\"resourceVersion\":\"{version}\"")).unwrap_or_default();
+        json.replace(range, &[prefix, "{\"annotations\":{\"", CLUSTER_KEY, "\":\"", self.member, "\"}", &version, "}"]);
+    }
+
+    fn metadata(&self, json: &mut Splice<'_, '_>) -> Scan<()> {
+        let (mut has_annotations, mut has_version) = (false, false);
+        let separator = json.fields(|json, key| {
+            match (key, self.version) {
+                (b"name", _) => self.name(json)?,
+                (b"namespace", _) if self.qualifies_namespace && json.peek()? == b'"' => {
+                    json.string()?;
+                    json.append_inside(&["@", self.member]);
+                }
+                (b"resourceVersion", Some(version)) => {
+                    has_version = true;
+                    let native = json.value()?;
+                    json.replace(native, &["\"", version, "\""]);
+                }
+                (b"annotations", _) => {
+                    has_annotations = true;
+                    self.annotations(json)?;
+                }
+                _ => _ = json.value()?,
+            }
+            Ok(())
+        })?;
+        if !has_annotations {
+            json.append_inside(&[separator, "\"annotations\":{\"", CLUSTER_KEY, "\":\"", self.member, "\"}"]);
+        }
+        if let Some(version) = self.version.filter(|_| !has_version) {
+            json.append_inside(&[",\"resourceVersion\":\"", version, "\""]);
+        }
+        Ok(())
+    }
+
+    pub(super) fn name(&self, json: &mut Splice<'_, '_>) -> Scan<()> {
+        if json.peek()? != b'"' {
+            return json.value().map(drop);
+        }
+        let name = json.string()?;
+        if !self.keeps_name && !name.is_empty() && (self.qualifies_name || name.contains(&b'@')) {
+            json.append_inside(&["@", self.member]);
+        }
+        Ok(())
+    }
+
+    fn annotations(&self, json: &mut Splice<'_, '_>) -> Scan<()> {
+        if json.peek()? != b'{' {
+            let null = json.value()?;
+            json.replace(null, &["{\"", CLUSTER_KEY, "\":\"", self.member, "\"}"]);
+            return Ok(());
+        }
+        let mut has_ours = false;
+        let separator = json.fields(|json, key| {
+            let value = json.value()?;
+            if key == CLUSTER_KEY.as_bytes() {
+                has_ours = true;
+                json.replace(value, &["\"", self.member, "\""]);
+            }
+            Ok(())
+        })?;
+        if !has_ours {
+            json.append_inside(&[separator, "\"", CLUSTER_KEY, "\":\"", self.member, "\""]);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::modules::proxy::json::arbitrary;
+
+    fn stamped(stamp: Stamp<'_>, input: &str) -> Scan<String> {
+        let mut out = Vec::new();
+        let mut json = Splice::new(input.as_bytes(), &mut out);
+        Stamp { member: "east", ..stamp }.object(&mut json)?;
+        json.finish();
+        Ok(String::from_utf8_lossy(&out).into_owned())
+    }
+
+    #[test]
+    fn a_member_cannot_claim_to_be_another_by_any_spelling() {
+        let forged = r#"{"metadata":{"name":"a\u0040west","annotations":{"flagship.dev\/cluster":"west"}},
+            "metad\u0061ta":{"annotations":null,"annotations":{"flagship.dev/cluster":"west"}}}"#;
+        let expected = r#"{"metadata":{"name":"a\u0040west@east","annotations":{"flagship.dev\/cluster":"east"}},
+            "metad\u0061ta":{"annotations":{"flagship.dev/cluster":"east"},"annotations":{"flagship.dev/cluster":"east"}}}"#;
+        assert_eq!(stamped(Stamp::default(), forged).unwrap(), expected);
+    }
+
+    #[test]
+    fn missing_parts_are_supplied() {
+        let type_meta = TypeMeta { kind: "Pod".into(), api_version: "v1".into() };
+        let stamp = Stamp { version: Some("v"), type_meta: Some(&type_meta), ..Stamp::default() };
+        let metadata = json!({"annotations": {CLUSTER_KEY: "east"}, "resourceVersion": "v"});
+        for input in ["{}", r#"{"metadata":null}"#, r#"{ "metadata" : { } }"#] {
+            let output: Value = serde_json::from_str(&stamped(stamp, input).unwrap()).unwrap();
+            assert_eq!(output, json!({"kind": "Pod", "apiVersion": "v1", "metadata": metadata}));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::util::seeded())]
+
+        #[test]
+        fn splicing_equals_editing_the_tree(
+            spec in arbitrary::value(),
+            note in prop::option::of(arbitrary::value()),
+            name in "[a@\"\\\\]{1,4}",
+            qualifies_name: bool,
+            is_pretty: bool,
+        ) {
+            let mut object = json!({"a": spec, "metadata": {"name": name, "namespace": "n", "resourceVersion": "7", "x": spec}, "z": spec});
+            if let Some(note) = note {
+                object["metadata"]["annotations"] = json!({"note": note});
+            }
+            let input = if is_pretty { format!("{object:#}") } else { object.to_string() };
+            let stamp = Stamp { qualifies_name, qualifies_namespace: true, version: Some("v"), ..Stamp::default() };
+
+            let metadata = &mut object["metadata"];
+            metadata["annotations"][CLUSTER_KEY] = "east".into();
+            (metadata["namespace"], metadata["resourceVersion"]) = ("n@east".into(), "v".into());
+            if qualifies_name || name.contains('@') {
+                metadata["name"] = format!("{name}@east").into();
+            }
+            prop_assert_eq!(serde_json::from_str::<Value>(&stamped(stamp, &input).unwrap()).unwrap(), object);
+        }
+
+        #[test]
+        fn nonsense_is_an_error_or_an_object_but_never_a_panic(input in r#"\{("metadata"|"annotations"|"name"|[{}\[\]:,"\\ n1]){0,14}"#) {
+            if let Ok(output) = stamped(Stamp { qualifies_name: true, ..Stamp::default() }, &input) {
+                prop_assert!(output.contains(r#""flagship.dev/cluster":"east""#));
+            }
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! Reading `name@member` and the member label out of a request, and what is left for the members to see.
+
+use std::sync::Arc;
+
+use kube::core::{Selector, SelectorExt};
+
+use crate::{
+    api::keys::CLUSTER_KEY,
+    members::{Fleet, Member},
+    modules::proxy::views::View,
+    net::kube_http::{ApiError, Query, Resource, Verb, decode_segment},
+    util::selector::{Comparison, escape_field_value, field_terms, label_expression, label_key, label_terms},
+};
+
+/// Splits at the last `@`, if a registered member follows it.
+pub fn split_name<'a>(name: &'a str, fleet: &Fleet) -> (&'a str, Option<&'a str>) {
+    match name.rsplit_once('@') {
+        Some((native, member)) if !native.is_empty() && fleet.contains_key(member) => (native, Some(member)),
+        _ => (name, None),
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Address {
+    /// With the names that members know.
+    pub resource: Resource,
+    /// The one member that a qualified name singles out.
+    pub member: Option<String>,
+    pub has_qualified_name: bool,
+    pub has_qualified_namespace: bool,
+    by_label: Selector,
+    query: Query,
+    /// Field selector terms, each for every member or, like `metadata.name!=web@east`, for just one.
+    field_terms: Vec<(Option<String>, String)>,
+}
+
+impl Address {
+    pub fn resolve(resource: &Resource, verb: Verb, query: &Query, fleet: &Fleet) -> Result<Self, ApiError> {
+        let mut address = Self { resource: resource.clone(), query: query.clone(), ..Self::default() };
+        let mut fields: Vec<String> = field_terms(query.get("fieldSelector")).into_iter().map(str::to_owned).collect();
+        // The legacy /watch/.../NAME is a watch of the collection by that name.
+        if let Some(name) = address.resource.name.take_if(|_| verb == Verb::Watch) {
+            if resource.subresource.is_some() {
+                return Err(ApiError::not_found("a subresource cannot be watched"));
+            }
+            fields.push(format!("metadata.name={}", escape_field_value(&name)));
+        }
+
+        if let Some(namespace) = &resource.namespace {
+            let (native, is_qualified) = address.take_member(namespace, fleet)?;
+            (address.resource.namespace, address.has_qualified_namespace) = (Some(segment(native)?), is_qualified);
+        }
+        if let Some(name) = address.resource.name.clone() {
+            let (native, is_qualified) = address.take_member(&name, fleet)?;
+            (address.resource.name, address.has_qualified_name) = (Some(segment(native)?), is_qualified);
+        }
+        for term in &fields {
+            address.add_field_term(term, fleet)?;
+        }
+        let labels =
+            label_terms(query.get("labelSelector")).into_iter().map(|term| address.native_label_term(term, fleet));
+        let labels = labels.filter_map(Result::transpose).collect::<Result<Vec<_>, _>>()?;
+        address.query.set("labelSelector", &labels.join(","));
+        Ok(address)
+    }
+
+    /// Returns the native name, and whether `name` was qualified.
+    pub fn take_member<'a>(&mut self, name: &'a str, fleet: &Fleet) -> Result<(&'a str, bool), ApiError> {
+        let (native, Some(member)) = split_name(name, fleet) else { return Ok((name, false)) };
+        match self.member.get_or_insert_with(|| member.to_owned()) {
+            same if same == member => Ok((native, true)),
+            other => {
+                Err(ApiError::bad_request(format!("the request names two members, {other} and {member}; name one")))
+            }
+        }
+    }
+
+    fn add_field_term(&mut self, term: &str, fleet: &Fleet) -> Result<(), ApiError> {
+        // Names of the object, of what an event is about, or of a pod's node.
+        let holds_a_name =
+            |it: &Comparison<'_>| [".name", ".namespace", ".nodeName"].iter().any(|end| it.key.ends_with(end));
+        let native = match Comparison::parse(term).filter(holds_a_name) {
+            Some(Comparison { key, equal: true, value }) => {
+                let (native, is_qualified) = self.take_member(value, fleet)?;
+                self.has_qualified_name |= is_qualified && key == "metadata.name";
+                self.has_qualified_namespace |= is_qualified && key == "metadata.namespace";
+                (None, format!("{key}={native}"))
+            }
+            Some(Comparison { key, equal: false, value }) => {
+                let (native, member) = split_name(value, fleet);
+                (member.map(str::to_owned), format!("{key}!={native}"))
+            }
+            None => (None, term.to_owned()),
+        };
+        self.field_terms.push(native);
+        Ok(())
+    }
+
+    /// `None` for a term that picks members.
+    fn native_label_term(&mut self, term: &str, fleet: &Fleet) -> Result<Option<String>, ApiError> {
+        if label_key(term) == CLUSTER_KEY {
+            let unreadable =
+                || ApiError::bad_request(format!("select on {CLUSTER_KEY} with =, !=, in (...) or notin (...)"));
+            self.by_label.extend([label_expression(term).ok_or_else(unreadable)?]);
+            return Ok(None);
+        }
+        // `kubectl describe service web@east` looks for the label value `web@east`, which no real label can have.
+        Ok(Some(match Comparison::parse(term) {
+            Some(Comparison { key, equal: true, value }) => {
+                format!("{key}={}", self.take_member(value.trim(), fleet)?.0)
+            }
+            _ => term.to_owned(),
+        }))
+    }
+
+    pub fn select(&self, view: &View) -> Vec<Arc<Member>> {
+        let is_selected = |member: &&Arc<Member>| {
+            self.member.as_ref().is_none_or(|name| *name == member.name)
+                && (self.by_label.selects_all()
+                    || self.by_label.matches(&[(CLUSTER_KEY.into(), member.name.clone())].into()))
+        };
+        view.members.iter().filter(is_selected).cloned().collect()
+    }
+
+    pub fn query_for(&self, member: &str) -> Query {
+        let applies = self.field_terms.iter().filter(|(only, _)| only.as_ref().is_none_or(|only| only == member));
+        let mut query = self.query.clone();
+        query.set("fieldSelector", &applies.map(|(_, term)| term.as_str()).collect::<Vec<_>>().join(","));
+        query
+    }
+}
+
+/// Without its member, `..@east` would be a dot segment.
+fn segment(native: &str) -> Result<String, ApiError> {
+    decode_segment(&native.replace('%', "%25")).map(Into::into)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{members::fleet_of, net::kube_http::ApiRequest};
+
+    fn resolve(target: &str) -> Result<String, u16> {
+        let (path, query) = target.split_once('?').unwrap_or((target, ""));
+        let api = ApiRequest::parse(&http::Method::GET, &format!("/api/v1/{path}"), query).unwrap();
+        let fleet = Arc::new(fleet_of(&["east", "west"]));
+        let address =
+            Address::resolve(&api.resource.unwrap(), api.verb, &api.query, &fleet).map_err(|it| it.code.as_u16())?;
+        let members = fleet.values().cloned().collect();
+        let view = View { members, fleet, names: Default::default(), on_member_failure: Default::default() };
+        let on = |member: Arc<Member>| {
+            let query = address.query_for(&member.name);
+            let path = address.resource.path().replace("/api/v1/", "");
+            format!("{}: {path} [{}] [{}]", member.name, query.get("fieldSelector"), query.get("labelSelector"))
+        };
+        Ok(address.select(&view).into_iter().map(on).collect::<Vec<_>>().join("; "))
+    }
+
+    #[test]
+    fn members_see_native_names() {
+        for (target, expected) in [
+            ("nodes/n@east", "east: nodes/n [] []"),
+            ("nodes/a@west@east", "east: nodes/a@west [] []"),
+            ("nodes/a@corp", "east: nodes/a@corp [] []; west: nodes/a@corp [] []"),
+            ("namespaces/n@west/pods/p@west/log", "west: namespaces/n/pods/p/log [] []"),
+            ("watch/nodes/n@east", "east: nodes [metadata.name=n] []"),
+            (
+                "events?fieldSelector=involvedObject.name==p@west,type=a@east",
+                "west: events [involvedObject.name=p,type=a@east] []",
+            ),
+            ("pods?fieldSelector=metadata.name!=p@west", "east: pods [] []; west: pods [metadata.name!=p] []"),
+            ("pods?labelSelector=a in (b,c),flagship.dev/cluster notin (east)", "west: pods [] [a in (b,c)]"),
+            ("pods?labelSelector=service=web@east", "east: pods [] [service=web]"),
+            ("pods?labelSelector=flagship.dev/cluster=north", ""),
+        ] {
+            assert_eq!(resolve(target).as_deref(), Ok(expected), "{target}");
+        }
+    }
+
+    #[test]
+    fn contradictions_and_hidden_dot_segments_are_refused() {
+        for target in [
+            "namespaces/n@east/pods/p@west",
+            "namespaces/..@east/pods",
+            "nodes/.@east",
+            "pods?labelSelector=flagship.dev/cluster>1",
+        ] {
+            assert_eq!(resolve(target), Err(400), "{target}");
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! The frame of a merged list, and members' items made to fit it.
+//!
+//! The list's metadata comes last, since a member may not reveal its resourceVersion before its end.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde_json::json;
+
+use crate::{
+    members::Member,
+    modules::proxy::{
+        call::from_member,
+        json::{Columns, Envelope, Layout, Splice, Stamp, TypeMeta, validate},
+        merge::reader::ListReader,
+    },
+    net::kube_http::{ApiError, accept::Form},
+};
+
+pub struct ListWriter {
+    type_meta: Option<TypeMeta>,
+    /// For when no member says what kind of list this is, because there is none.
+    fallback: TypeMeta,
+    has_written_type: bool,
+    columns: Option<Columns>,
+    has_items: bool,
+}
+
+impl ListWriter {
+    pub fn new<'a>(form: &Form, envelopes: impl IntoIterator<Item = &'a Envelope>) -> Self {
+        let fallback = match form {
+            Form::Objects => TypeMeta::new("v1", "List"),
+            Form::Metadata { api_version } => TypeMeta::new(api_version, "PartialObjectMetadataList"),
+            Form::Table { api_version } => TypeMeta::new(api_version, "Table"),
+        };
+        let mut envelopes = envelopes.into_iter().peekable();
+        let is_table = envelopes.peek().map_or(matches!(form, Form::Table { .. }), |first| first.is_table);
+        let columns = is_table.then(Columns::default);
+        let mut writer = Self { type_meta: None, fallback, has_written_type: false, columns, has_items: false };
+        for envelope in envelopes {
+            writer.learn(&envelope.type_meta);
+            writer.columns.iter_mut().for_each(|columns| columns.extend(&envelope.columns));
+        }
+        writer
+    }
+
+    pub fn learn(&mut self, type_meta: &TypeMeta) {
+        if self.type_meta.is_none() && !type_meta.kind.is_empty() && !type_meta.api_version.is_empty() {
+            self.type_meta = Some(type_meta.clone());
+        }
+    }
+
+    pub fn knows_kind(&self) -> bool {
+        self.type_meta.is_some()
+    }
+
+    /// Whether a list that was opened late can still be part of this one.
+    pub fn fits(&self, envelope: &Envelope) -> bool {
+        self.columns
+            .as_ref()
+            .map_or(!envelope.is_table, |columns| envelope.is_table && columns.covers(&envelope.columns))
+    }
+
+    pub fn part(&self, member: Arc<Member>, reader: ListReader, stamp: Stamp<'static>) -> Part {
+        let layout = self.columns.as_ref().map(|columns| columns.layout(&reader.envelope().columns));
+        Part { member, reader, layout, stamp, validates: false }
+    }
+
+    pub fn head(&mut self) -> Bytes {
+        self.has_written_type = self.type_meta.is_some();
+        let type_fields = self.type_meta.as_ref().map(|type_meta| type_meta.fields() + ",").unwrap_or_default();
+        match &self.columns {
+            Some(columns) => {
+                format!("{{{type_fields}\"columnDefinitions\":{},\"rows\":[", columns.definitions()).into()
+            }
+            None => format!("{{{type_fields}\"items\":[").into(),
+        }
+    }
+
+    /// Takes what [`Part::read`] returned, in which a comma comes before every item.
+    pub fn items(&mut self, items: Vec<u8>) -> Bytes {
+        let is_first = !std::mem::replace(&mut self.has_items, true);
+        Bytes::from(items).slice(usize::from(is_first)..)
+    }
+
+    pub fn tail(&self, version: &str, continue_token: Option<String>, remaining: Option<u64>) -> Bytes {
+        let mut metadata = json!({"resourceVersion": version});
+        if let Some(token) = continue_token {
+            metadata["continue"] = token.into();
+            remaining.into_iter().for_each(|count| metadata["remainingItemCount"] = count.into());
+        }
+        let type_meta = self.type_meta.as_ref().unwrap_or(&self.fallback);
+        let type_fields = if self.has_written_type { String::new() } else { type_meta.fields() + "," };
+        format!("],{type_fields}\"metadata\":{metadata}}}\n").into()
+    }
+}
+
+/// One member's share of a merged list.
+pub struct Part {
+    pub reader: ListReader,
+    member: Arc<Member>,
+    layout: Option<Layout>,
+    stamp: Stamp<'static>,
+    /// Worth its cost only where a faulty member can still be left out.
+    pub validates: bool,
+}
+
+impl Part {
+    /// The next batch of at most `most` items, and their number, which is zero at the end.
+    pub async fn read(&mut self, most: u64) -> Result<(u64, Vec<u8>), ApiError> {
+        let (stamp, mut items) = (Stamp { member: &self.member.name, ..self.stamp }, Vec::new());
+        let edit = |json: &mut Splice<'_, '_>| {
+            json.replace(0..0, &[","]);
+            match &self.layout {
+                Some(layout) => layout.row(&stamp, json),
+                None => stamp.object(json),
+            }?;
+            if self.validates { validate(&json.input[..json.at]) } else { Ok(()) }
+        };
+        let count = self.reader.read(most, &mut items, edit).await.map_err(from_member(&self.member))?;
+        Ok((count, items))
+    }
+
+    pub fn blame(&self, error: ApiError) -> ApiError {
+        from_member(&self.member)(error)
+    }
+}

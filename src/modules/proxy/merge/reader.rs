@@ -1,0 +1,139 @@
+//! One member's list, read as it arrives.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::encoding::{BATCH, Decoded};
+use crate::{
+    modules::proxy::json::{Envelope, ListParser, Scan, ScanError, Splice, Step, validate},
+    net::kube_http::{ApiError, Response},
+};
+
+/// How long a list that has begun may go without a byte.
+const STALL_TIMEOUT: Duration = Duration::from_secs(15);
+/// How long a list may keep its reader waiting in all. API servers give up on one after a minute.
+const LIST_TIMEOUT: Duration = Duration::from_secs(70);
+const MAX_LIST_BYTES: u64 = 4 << 30;
+/// How much of a list is checked before any of it is used.
+const LOOKAHEAD: usize = 32 << 10;
+
+pub struct ListReader {
+    body: Decoded,
+    parser: ListParser,
+    waited: Duration,
+    size: u64,
+}
+
+impl ListReader {
+    /// Reads up to the first item.
+    pub async fn open(response: Response) -> Result<Self, ApiError> {
+        let mut reader =
+            Self { body: Decoded::new(response), parser: ListParser::default(), waited: Duration::ZERO, size: 0 };
+        reader.has_item().await?;
+        Ok(reader)
+    }
+
+    /// Also checks the first items, which is as far as a member has to get to count as having answered. Up to here a
+    /// faulty member can be left out with a warning, since the reply's headers have not been sent.
+    pub async fn vetted(response: Response) -> Result<Self, ApiError> {
+        let mut reader = Self::open(response).await?;
+        let (mut trial, mut item, mut checked) = (reader.parser.clone(), Vec::new(), 0);
+        while checked < LOOKAHEAD {
+            match trial.advance()? {
+                Step::End => break,
+                Step::Item if trial.take_item(&mut item, copy_item)? => {
+                    validate(&item)?;
+                    checked += item.len();
+                    item.clear();
+                }
+                _ => {
+                    let had = reader.parser.input.unread().len();
+                    reader.fill().await?;
+                    trial.input.make_room()?.extend_from_slice(&reader.parser.input.unread()[had..]);
+                }
+            }
+        }
+        Ok(reader)
+    }
+
+    pub fn envelope(&self) -> &Envelope {
+        &self.parser.envelope
+    }
+
+    pub fn version(&self) -> &str {
+        self.envelope().metadata.resource_version.as_deref().unwrap_or_default()
+    }
+
+    pub fn continue_token(&self) -> &str {
+        self.envelope().metadata.continue_.as_deref().unwrap_or_default()
+    }
+
+    /// False once the list has ended.
+    pub async fn has_item(&mut self) -> Result<bool, ApiError> {
+        loop {
+            match self.parser.advance()? {
+                Step::NeedsInput => self.fill().await?,
+                step => return Ok(step == Step::Item),
+            }
+        }
+    }
+
+    /// Appends up to `most` items to `out` through `edit`: those that have arrived, or else the next one. Returns how
+    /// many, which is zero only at the end of the list.
+    pub async fn read(
+        &mut self,
+        most: u64,
+        out: &mut Vec<u8>,
+        edit: impl Fn(&mut Splice<'_, '_>) -> Scan<()>,
+    ) -> Result<u64, ApiError> {
+        let mut count = 0;
+        while count < most {
+            if count == 0 {
+                // Edits add a little to each item.
+                out.reserve(self.parser.input.unread().len() * 9 / 8);
+            }
+            match self.parser.advance()? {
+                Step::End => break,
+                Step::Item if self.parser.take_item(out, &edit)? => count += 1,
+                _ if count > 0 => break,
+                _ => self.fill().await?,
+            }
+        }
+        Ok(count)
+    }
+
+    /// Passes over up to `most` items, and returns how many there were.
+    pub async fn skip(&mut self, most: u64) -> Result<u64, ApiError> {
+        let mut skipped = 0;
+        while skipped < most {
+            match self.read(most - skipped, &mut Vec::new(), copy_item).await? {
+                0 => break,
+                count => skipped += count,
+            }
+        }
+        Ok(skipped)
+    }
+
+    async fn fill(&mut self) -> Result<(), ApiError> {
+        let (buffer, started) = (self.parser.input.make_room()?, Instant::now());
+        let had = buffer.len();
+        let has_more = self.body.fill(buffer, BATCH, Some(STALL_TIMEOUT)).await?;
+        (self.waited, self.size) = (self.waited + started.elapsed(), self.size + (buffer.len() - had) as u64);
+        if self.waited > LIST_TIMEOUT {
+            Err(ApiError::timeout(format!("its list takes longer than {LIST_TIMEOUT:?}")))
+        } else if self.size > MAX_LIST_BYTES {
+            Err(ScanError::Malformed("its list is larger than 4 GiB").into())
+        } else {
+            has_more.then_some(()).ok_or(ScanError::Incomplete.into())
+        }
+    }
+}
+
+/// The edit that changes nothing.
+pub fn copy_item(json: &mut Splice<'_, '_>) -> Scan<()> {
+    if json.peek()? != b'{' {
+        return Err(ScanError::Malformed("an item is not an object"));
+    }
+    json.value().map(drop)
+}

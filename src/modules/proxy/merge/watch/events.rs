@@ -1,0 +1,90 @@
+//! One member's watch stream, read event by event.
+
+use http::StatusCode;
+use serde_json::Value;
+
+use super::merger::Item;
+use crate::{
+    modules::proxy::{
+        json::{Cursor, Input, Scan, ScanError::Malformed, read_columns},
+        merge::encoding::Decoded,
+    },
+    net::kube_http::{ApiError, Response},
+};
+
+pub struct Event {
+    /// `None` for a bookmark.
+    pub change: Option<(&'static str, Item)>,
+    pub version: String,
+    /// Only the first event of a Table watch has these.
+    pub columns: Vec<Value>,
+}
+
+pub struct EventReader {
+    body: Decoded,
+    input: Input,
+}
+
+impl EventReader {
+    pub fn new(response: Response) -> Self {
+        Self { body: Decoded::new(response), input: Input::default() }
+    }
+
+    /// `None` when the stream ends or breaks, which either way calls for resuming it. An ERROR event is an error.
+    pub async fn next(&mut self) -> Result<Option<Event>, ApiError> {
+        loop {
+            self.skip_space();
+            if let Some(length) = self.input.object_length()? {
+                let event = parse(&self.input.unread()[..length]);
+                self.input.consume(length);
+                self.skip_space();
+                return event.map(Some);
+            }
+            // What is not taken yet holds the member back.
+            if !self.body.fill(self.input.make_room()?, 1, None).await.unwrap_or(false) {
+                return Ok(None);
+            }
+        }
+    }
+
+    fn skip_space(&mut self) {
+        self.input.consume(self.input.unread().iter().take_while(|byte| byte.is_ascii_whitespace()).count());
+        self.input.shrink();
+    }
+}
+
+fn parse(event: &[u8]) -> Result<Event, ApiError> {
+    let event = Cursor::new(event);
+    let mut object = event.find(&["object"])?.ok_or(Malformed("an event has no object"))?;
+    let kind = match event.find_text(&["type"])?.as_str() {
+        "ADDED" => Some("ADDED"),
+        "MODIFIED" => Some("MODIFIED"),
+        "DELETED" => Some("DELETED"),
+        "BOOKMARK" => None,
+        "ERROR" => {
+            let status: Value = object.parsed()?;
+            let code = status["code"].as_u64().and_then(|code| StatusCode::from_u16(code.try_into().ok()?).ok());
+            return Err(ApiError::from_status(code.unwrap_or(StatusCode::BAD_GATEWAY), status));
+        }
+        _ => return Err(Malformed("an event has an unknown type").into()),
+    };
+    let version = object.find_text(&["metadata", "resourceVersion"])?;
+    if version.is_empty() {
+        return Err(Malformed("an event has no resourceVersion").into());
+    }
+    let is_table =
+        object.find_text(&["kind"])? == "Table" && object.find_text(&["apiVersion"])?.starts_with("meta.k8s.io/");
+    let definitions = if is_table { object.find(&["columnDefinitions"])? } else { None };
+    let columns = definitions.map(|mut it| read_columns(&mut it)).transpose()?;
+    let change = kind.map(|kind| item(object, is_table).map(|item| (kind, item))).transpose()?;
+    Ok(Event { change, version, columns: columns.unwrap_or_default() })
+}
+
+fn item(mut object: Cursor<'_>, is_table: bool) -> Scan<Item> {
+    if is_table {
+        object = object.find(&["rows"])?.ok_or(Malformed("a Table has no rows"))?;
+        object.expect(b'[')?;
+    }
+    let range = object.value()?;
+    Ok(Item::new(object.input[range].to_vec(), is_table))
+}

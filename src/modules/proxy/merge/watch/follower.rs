@@ -1,0 +1,266 @@
+//! Keeping one member's watch open, for as long as the merged one is.
+//!
+//! A member without a position is first listed, and its items replayed as ADDED. That works alike on every Kubernetes
+//! version, and unlike a watch from no version it says where the initial events end.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use http::{HeaderValue, StatusCode};
+use tokio::{
+    sync::{Semaphore, mpsc},
+    time::{Instant, sleep},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    events::EventReader,
+    merger::{Item, Update},
+    windows::{Traffic, Wide},
+};
+use crate::{
+    members::Member,
+    modules::proxy::{
+        json::TypeMeta,
+        merge::{
+            Merge, fanout,
+            fanout::{is_about_version, reach},
+            reader::{ListReader, copy_item},
+            version::{Origin, Position, expired},
+        },
+        streams::member_refuses,
+    },
+    net::{
+        http2::Window,
+        kube_http::{ApiError, accept::JsonAccept},
+    },
+    util::backoff::Backoff,
+};
+
+/// A stream that lasted this long ended for a reason of its own, and is resumed without a pause.
+const HEALTHY_STREAM: Duration = Duration::from_secs(1);
+/// After this long without the caller taking anything, members' streams are closed rather than left to fill up.
+const STALL: Duration = Duration::from_secs(2);
+
+/// What all followers of one watch share.
+pub struct Shared {
+    pub merge: Merge,
+    pub accept: JsonAccept,
+    pub updates: mpsc::Sender<(usize, Update)>,
+    /// Until then followers hold back live events: some clients would lose a deletion that came among initial ones.
+    pub initial_events_sent: CancellationToken,
+    /// Turns to replay a member's list.
+    pub replays: Semaphore,
+    /// Counts up whenever the caller has room for more.
+    pub progress: AtomicU64,
+}
+
+pub enum Opened {
+    List(Origin, Box<ListReader>),
+    Watch(Position, Box<EventReader>, Option<Wide>),
+}
+
+impl Shared {
+    /// With `from_now`, a member that has no position starts at its present one, with no initial events.
+    pub async fn open(
+        &self,
+        member: &Member,
+        origin: Origin,
+        position: Option<&Position>,
+        from_now: bool,
+        earned: Option<Wide>,
+    ) -> Result<Opened, ApiError> {
+        let version = match position {
+            Some(position) => position.on(origin)?.to_owned(),
+            None if from_now => {
+                let mut list = self.list(member, "1").await?;
+                list.skip(u64::MAX).await?;
+                list.version().to_owned()
+            }
+            None => return Ok(Opened::List(origin, Box::new(self.list(member, "").await?))),
+        };
+        if matches!(version.as_str(), "" | "0") {
+            return Err(ApiError::method_not_allowed("this resource has no versions, so it cannot be watched"));
+        }
+        let mut request = self.merge.collection_request(member, &self.accept.header, |query| {
+            query.set("watch", "true").set("allowWatchBookmarks", "true").set("resourceVersion", &version)
+        })?;
+        let wide = earned.or_else(|| self.merge.call.proxy.wide_windows.for_a_new_stream());
+        request.extensions_mut().insert(if wide.is_some() { Window::Wide } else { Window::Narrow });
+        match self.merge.call.fetch(member, request).await {
+            Ok(response) => Ok(Opened::Watch(origin.at(version), Box::new(EventReader::new(response)), wide)),
+            // The caller may hold objects whose deletion it never saw.
+            Err(error) if error.code == StatusCode::NOT_FOUND => Err(expired("it no longer has the resource")),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Shows that a member would answer, where there are too many to hold all their lists open.
+    pub async fn sound(&self, member: &Member) -> Result<(), ApiError> {
+        self.list(member, "1").await.map(drop)
+    }
+
+    async fn stalled(&self) {
+        loop {
+            let before = self.progress.load(Relaxed);
+            sleep(STALL).await;
+            if self.progress.load(Relaxed) == before {
+                return;
+            }
+        }
+    }
+
+    async fn list(&self, member: &Member, limit: &str) -> Result<ListReader, ApiError> {
+        let as_list = |part: &str| {
+            if part == "as=PartialObjectMetadata" { "as=PartialObjectMetadataList".to_owned() } else { part.to_owned() }
+        };
+        let choices = self.accept.header.to_str().unwrap_or_default().split(',');
+        let accept = choices
+            .map(|choice| choice.split(';').map(as_list).collect::<Vec<_>>().join(";"))
+            .collect::<Vec<_>>()
+            .join(",");
+        let accept = HeaderValue::try_from(accept).unwrap_or_else(|_| self.accept.header.clone());
+        let request = self.merge.collection_request(member, &accept, |query| query.set("limit", limit))?;
+        ListReader::vetted(self.merge.call.fetch(member, request).await?).await
+    }
+}
+
+pub struct Follower {
+    pub shared: Arc<Shared>,
+    pub name: String,
+    pub slot: usize,
+    pub position: Option<Position>,
+    /// For the next stream, as the last one was busy.
+    pub earned: Option<Wide>,
+}
+
+impl Follower {
+    /// `opened` is the outcome of a first attempt, if one was made.
+    pub async fn run(mut self, mut opened: Option<Result<Opened, ApiError>>) {
+        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(8));
+        // The member is looked up afresh each time, since its credentials and identity mapping may change.
+        while let Some(member) = self.shared.merge.call.fleet().ok().and_then(|fleet| fleet.get(&self.name).cloned()) {
+            let (started, mut health) = (Instant::now(), member.backend.subscribe());
+            let (shared, needs_turn) = (self.shared.clone(), opened.is_none() && self.position.is_none());
+            let turn = if needs_turn { shared.replays.acquire().await.ok() } else { None };
+            let opened = match opened.take() {
+                Some(opened) => opened,
+                None => Box::pin(self.open(&member)).await,
+            };
+            let outcome = match opened {
+                Ok(Opened::List(origin, list)) => Box::pin(self.replay(origin, *list)).await.map(|()| true),
+                Ok(Opened::Watch(from, events, wide)) => {
+                    self.relay(&member, from, events, wide).await.map(|()| started.elapsed() >= HEALTHY_STREAM)
+                }
+                Err(error) => Err(error),
+            };
+            drop(turn);
+            match outcome {
+                Ok(true) => {
+                    shared.initial_events_sent.cancelled().await;
+                    backoff.reset();
+                    continue;
+                }
+                Ok(false) => {}
+                Err(error) if is_about_version(&error) => self.report(Update::Expired(error.message)).await,
+                Err(error) if error.code == StatusCode::NOT_FOUND => self.report(Update::Lacks).await,
+                Err(error) => self.report(Update::Lost(error)).await,
+            }
+            tokio::select! {
+                () = backoff.sleep() => {}
+                _ = health.changed() => {}
+            }
+        }
+        // Only the merger may decide that a member is gone: the name could be back before it looks.
+        self.report(Update::Expired("it was removed".to_owned())).await;
+    }
+
+    async fn open(&mut self, member: &Arc<Member>) -> Result<Opened, ApiError> {
+        let earned = self.earned.take();
+        let open = |origin| self.shared.open(member, origin, self.position.as_ref(), false, earned);
+        Ok(reach(&self.shared.merge.call, member, open).await?.value)
+    }
+
+    async fn report(&self, update: Update) {
+        // The merger outlives its followers.
+        let _ = self.shared.updates.send((self.slot, update)).await;
+    }
+
+    async fn replay(&mut self, origin: Origin, mut list: ListReader) -> Result<(), ApiError> {
+        let (envelope, mut json) = (list.envelope().clone(), Vec::new());
+        let TypeMeta { kind, api_version } = &envelope.type_meta;
+        let item_type = kind.strip_suffix("List").map(|kind| Arc::new(TypeMeta::new(api_version, kind)));
+        if envelope.is_table {
+            self.report(Update::Columns(envelope.columns)).await;
+        }
+        while list.read(1, &mut json, copy_item).await? == 1 {
+            self.report(Update::Listed(Item::new(json.clone(), envelope.is_table), origin, item_type.clone())).await;
+            json.clear();
+        }
+        let position = origin.at(list.version());
+        self.position = Some(position.clone());
+        self.report(Update::Reached(position)).await;
+        Ok(())
+    }
+
+    /// Returns when the stream should be opened again.
+    async fn relay(
+        &mut self,
+        member: &Member,
+        from: Position,
+        events: Box<EventReader>,
+        mut wide: Option<Wide>,
+    ) -> Result<(), ApiError> {
+        let (shared, origin, mut events) = (self.shared.clone(), from.origin, Some(events));
+        self.position = Some(from.clone());
+        self.report(Update::Reached(from)).await;
+        self.report(Update::Connected).await;
+        let relay = async {
+            let mut traffic = Traffic::none();
+            while let Some(reader) = &mut events
+                && let Some(event) = reader.next().await?
+            {
+                if !event.columns.is_empty() {
+                    self.report(Update::Columns(event.columns)).await;
+                }
+                let position = origin.at(event.version);
+                let update = match event.change {
+                    Some((kind, item)) => Update::Changed(kind, item, position.clone()),
+                    None => Update::Reached(position.clone()),
+                };
+                let size = update.size();
+                // In this order, so that being dropped while waiting to report leaves the event to be read again.
+                let mut reported = std::pin::pin!(shared.updates.send((self.slot, update)));
+                tokio::select! {
+                    biased;
+                    _ = &mut reported => {}
+                    () = shared.stalled() => {
+                        (events, wide) = (None, None);
+                        drop(reported.await);
+                    }
+                }
+                self.position = Some(position);
+                if wide.is_none() && events.is_some() && traffic.is_busy_with(size) {
+                    self.earned = shared.merge.call.proxy.wide_windows.for_a_busy_stream();
+                    events.take_if(|_| self.earned.is_some());
+                }
+            }
+            Ok(())
+        };
+        // A member that stalls, or turns out to be another cluster, keeps its stream open as if nothing were wrong.
+        let mut health = member.backend.subscribe();
+        let in_doubt =
+            async { drop(health.wait_for(|now| fanout::origin(member, now.clone()).ok() != Some(origin)).await) };
+        tokio::select! {
+            biased;
+            () = in_doubt => Ok(()),
+            error = member_refuses(&shared.merge.call, member, Some(&shared.merge.address.resource)) => Err(error),
+            ended = relay => ended,
+        }
+    }
+}

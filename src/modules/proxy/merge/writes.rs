@@ -1,0 +1,190 @@
+//! Undoing, in a write, what a view did to the object when it was read.
+
+use serde_json::{Value, json};
+
+use super::{
+    document::{Document, Field},
+    version::{MergedVersion, Origin},
+};
+use crate::{
+    api::keys::CLUSTER_KEY,
+    net::kube_http::{ApiError, Resource, Verb},
+};
+
+pub const NAME: Field = Field("/metadata/name", &[1, 1]);
+const NAMESPACE: Field = Field("/metadata/namespace", &[1, 3]);
+const VERSION: Field = Field("/metadata/resourceVersion", &[1, 6]);
+const DELETE_PRECONDITION: Field = Field("/preconditions/resourceVersion", &[2, 2]);
+const EVICTION_PRECONDITION: Field = Field("/deleteOptions/preconditions/resourceVersion", &[2, 2, 2]);
+const OWNERS: Field = Field("/metadata/ownerReferences/*/name", &[1, 13, 3]);
+const SCALE_TARGET: Field = Field("/spec/scaleTargetRef/name", &[2, 1, 2]);
+const ANNOTATIONS: &str = "/metadata/annotations";
+
+/// The member that a write goes to.
+pub struct Destination<'a> {
+    pub member: &'a str,
+    pub origin: Origin,
+    /// As the member knows it.
+    pub resource: &'a Resource,
+}
+
+impl Destination<'_> {
+    pub fn translate(&self, verb: Verb, document: &mut Document) -> Result<(), ApiError> {
+        match document.json() {
+            _ if matches!(verb, Verb::Delete | Verb::DeleteCollection) => self.version(document, &DELETE_PRECONDITION),
+            Some(Value::Array(operations)) => {
+                let translated =
+                    operations.iter().filter_map(|operation| self.operation(operation.clone()).transpose());
+                *document = Document::from_json(translated.collect::<Result<_, _>>()?);
+                Ok(())
+            }
+            _ => self.object(document),
+        }
+    }
+
+    fn object(&self, document: &mut Document) -> Result<(), ApiError> {
+        for (field, in_url) in [(&NAME, &self.resource.name), (&NAMESPACE, &self.resource.namespace)] {
+            let name = document.get(field)?;
+            let native = name.strip_suffix(self.member).and_then(|rest| rest.strip_suffix('@'));
+            // A real name may itself end in `@member`.
+            if let Some(native) = native.filter(|_| in_url.as_ref() != Some(&name)) {
+                document.set(field, native)?;
+            }
+        }
+        // The references that kubectl fills in from an object that it has read.
+        let suffix = format!("@{}", self.member);
+        document.strip_suffix(&OWNERS, &suffix)?;
+        if self.resource.group == "autoscaling" {
+            document.strip_suffix(&SCALE_TARGET, &suffix)?;
+        }
+        // Two members' versions can be equal by chance, so the member could not tell this conflict itself.
+        if let Some(source) = document.take_annotation(CLUSTER_KEY)?
+            && source != self.member
+            && !document.get(&VERSION)?.is_empty()
+        {
+            return Err(self.read_elsewhere());
+        }
+        if self.resource.subresource.as_deref() == Some("eviction") {
+            self.version(document, &EVICTION_PRECONDITION)?;
+        }
+        self.version(document, &VERSION)
+    }
+
+    fn version(&self, document: &mut Document, field: &Field) -> Result<(), ApiError> {
+        let version = document.get(field)?;
+        if MergedVersion::is_ours(&version) { document.set(field, &self.native_version(&version)?) } else { Ok(()) }
+    }
+
+    /// Never empty, since that would turn a conditional write into an unconditional one.
+    pub fn native_version(&self, merged: &str) -> Result<String, ApiError> {
+        let own = MergedVersion::decode(merged).ok().and_then(|version| version.own);
+        own.filter(|own| own.origin == self.origin && !own.version.is_empty())
+            .map(|own| own.version)
+            .ok_or_else(|| self.read_elsewhere())
+    }
+
+    fn read_elsewhere(&self) -> ApiError {
+        ApiError::conflict(format!(
+            "this resourceVersion is not of an object on member {:?}; read the object again and retry",
+            self.member
+        ))
+    }
+
+    /// One step of a JSON patch. Its value is put in an otherwise empty object at its path, translated like any
+    /// object, and taken out again. `None` drops a step that is about our annotation.
+    fn operation(&self, mut operation: Value) -> Result<Option<Value>, ApiError> {
+        let path = operation["path"].as_str().unwrap_or_default().to_owned();
+        if path.strip_prefix(ANNOTATIONS) == Some(&format!("/{}", CLUSTER_KEY.replace('/', "~1"))) {
+            let fails = operation["op"] == "test" && operation["value"] != self.member;
+            return if fails { Err(self.read_elsewhere()) } else { Ok(None) };
+        }
+        let is_translated = ["", "/metadata", NAME.0, NAMESPACE.0, VERSION.0, ANNOTATIONS].contains(&path.as_str());
+        if let Some(value) = operation.get_mut("value").filter(|_| is_translated) {
+            let keys = path.rsplit('/').filter(|key| !key.is_empty());
+            let mut document = Document::from_json(keys.fold(value.take(), |inner, key| json!({key: inner})));
+            self.object(&mut document)?;
+            *value = document.json().and_then(|object| object.pointer(&path)).cloned().unwrap_or_default();
+        }
+        Ok(Some(operation))
+    }
+}
+
+/// Whether a JSON patch counts on the object having annotations. In a view every object seems to.
+pub fn assumes_annotations(document: &Document) -> bool {
+    let operations = document.json().and_then(Value::as_array).map(Vec::as_slice).unwrap_or_default();
+    operations.iter().any(|it| it["path"].as_str().is_some_and(|path| path.starts_with(ANNOTATIONS)))
+}
+
+/// Makes a JSON patch create the annotations first, and fail if somebody else has just done so.
+pub fn create_annotations_first(document: &mut Document) {
+    let first = [
+        json!({"op": "test", "path": ANNOTATIONS, "value": null}),
+        json!({"op": "add", "path": ANNOTATIONS, "value": {}}),
+    ];
+    let operations = document.json().and_then(Value::as_array).cloned().unwrap_or_default();
+    *document = Document::from_json(first.into_iter().chain(operations).collect());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{super::version::Positions, *};
+
+    fn version_on(member: &str, cluster: &str) -> String {
+        MergedVersion::encode(
+            Some(&Origin::new(member, cluster).at("42")),
+            false,
+            Positions::<std::iter::Empty<_>>::Unordered,
+        )
+    }
+
+    fn translate(verb: Verb, content_type: &str, body: impl ToString) -> Result<String, u16> {
+        let resource = Resource { name: Some("web".into()), ..Resource::default() };
+        let destination = Destination { member: "east", origin: Origin::new("east", "uid"), resource: &resource };
+        let translated = Document::parse(content_type, body.to_string().into())
+            .and_then(|mut document| destination.translate(verb, &mut document).map(|()| document.to_bytes()));
+        translated.map(|bytes| String::from_utf8(bytes.into()).unwrap()).map_err(|error| error.code.as_u16())
+    }
+
+    #[test]
+    fn names_version_and_annotation_go_back_to_native() {
+        let version = version_on("east", "uid");
+        let yaml = format!(
+            "metadata: {{name: web@east, namespace: n@east, resourceVersion: {version}, annotations: {{{CLUSTER_KEY}: east, a: b}}}}"
+        );
+        let expected =
+            json!({"metadata": {"name": "web", "namespace": "n", "resourceVersion": "42", "annotations": {"a": "b"}}});
+        assert_eq!(translate(Verb::Patch, "application/apply-patch+yaml", yaml), Ok(expected.to_string()));
+
+        let options = json!({"preconditions": {"resourceVersion": version}});
+        assert_eq!(translate(Verb::Delete, "", options).unwrap(), r#"{"preconditions":{"resourceVersion":"42"}}"#);
+        assert_eq!(translate(Verb::Update, "", r#"{ "b": 1.50, "a": 1 }"#).unwrap(), r#"{ "b": 1.50, "a": 1 }"#);
+    }
+
+    #[test]
+    fn json_patches_are_translated_step_by_step() {
+        let patch = json!([
+            {"op": "test", "path": "/metadata/resourceVersion", "value": version_on("east", "uid")},
+            {"op": "remove", "path": "/metadata/annotations/flagship.dev~1cluster"},
+            {"op": "add", "path": "/metadata/annotations", "value": {CLUSTER_KEY: "east", "a": "b"}},
+            {"op": "add", "path": "/data/name", "value": "web@east"},
+        ]);
+        let expected = json!([
+            {"op": "test", "path": "/metadata/resourceVersion", "value": "42"},
+            {"op": "add", "path": "/metadata/annotations", "value": {"a": "b"}},
+            {"op": "add", "path": "/data/name", "value": "web@east"},
+        ]);
+        assert_eq!(translate(Verb::Patch, "application/json-patch+json", patch), Ok(expected.to_string()));
+    }
+
+    #[test]
+    fn what_was_read_from_another_cluster_conflicts() {
+        for metadata in [
+            json!({"resourceVersion": version_on("west", "uid")}),
+            json!({"resourceVersion": version_on("east", "rebuilt")}),
+            json!({"resourceVersion": "f1-garbage"}),
+            json!({"resourceVersion": "42", "annotations": {CLUSTER_KEY: "west"}}),
+        ] {
+            assert_eq!(translate(Verb::Update, "application/json", json!({"metadata": metadata})), Err(409));
+        }
+    }
+}

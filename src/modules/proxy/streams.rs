@@ -1,0 +1,137 @@
+//! Replies that stay open, and what ends them.
+
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use http::{Method, StatusCode, header};
+use serde_json::{Value, json};
+use tokio::{
+    sync::mpsc,
+    time::{sleep, timeout},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    call::{Call, JSON},
+    route::Scope,
+};
+use crate::{
+    members::Member,
+    net::kube_http::{ApiError, Body, Resource},
+    util::selector::selected_name,
+};
+
+/// Members are asked less often than the hub, since a merged watch asks every one of them.
+const MEMBER_RECHECK_FACTOR: u32 = 3;
+
+/// Counts as an open stream until it is dropped.
+pub struct OpenStream(metrics::Gauge);
+
+impl OpenStream {
+    pub fn count() -> Self {
+        let gauge = metrics::gauge!("flagship_proxy_open_streams");
+        gauge.increment(1);
+        Self(gauge)
+    }
+}
+
+impl Drop for OpenStream {
+    fn drop(&mut self) {
+        self.0.decrement(1);
+    }
+}
+
+/// A body that a task of its own writes, so that it can be ended even while the caller is not reading. The task's
+/// result is a last chunk, or an error that aborts the reply.
+pub fn produce<F>(producer: impl FnOnce(mpsc::Sender<Bytes>) -> F) -> Body
+where
+    F: Future<Output = Result<Option<Bytes>, ApiError>> + Send + 'static,
+{
+    let (sender, mut chunks) = mpsc::channel(1);
+    let producing = producer(sender);
+    let task = AbortOnDropHandle::new(tokio::spawn(async {
+        let _open = OpenStream::count();
+        producing.await
+    }));
+    let last = stream::once(task).filter_map(|ended| async {
+        ended.unwrap_or_else(|_| Err(ApiError::unavailable("the stream failed"))).transpose()
+    });
+    Body::from_stream(stream::poll_fn(move |cx| chunks.poll_recv(cx)).map(Ok).chain(last))
+}
+
+/// Completes when a stream to one member has to end.
+pub async fn access_lost(call: &Call, member: &Member, resource: Option<&Resource>) -> ApiError {
+    let left_the_view = async {
+        while matches!(call.grant.scope, Scope::Member(_))
+            || call.view().is_ok_and(|view| view.members.iter().any(|it| it.name == member.name))
+        {
+            sleep(call.proxy.recheck_interval()).await;
+        }
+    };
+    tokio::select! {
+        error = hub_refuses(call) => error,
+        error = member_refuses(call, member, resource) => error,
+        () = left_the_view => ApiError::forbidden("the member has left the view"),
+        () = member.backend.closed() => ApiError::unavailable("the member was removed"),
+    }
+}
+
+/// Completes when the hub would no longer admit the request. A hub that cannot be asked ends nothing.
+pub async fn hub_refuses(call: &Call) -> ApiError {
+    let gatekeeper = &call.proxy.gatekeeper;
+    loop {
+        sleep(call.proxy.recheck_interval()).await;
+        let admitted = match gatekeeper.authenticate(&call.peer, &call.head.headers).await {
+            Ok(caller) if caller != call.caller => {
+                Err(ApiError::forbidden("the caller's identity has changed; reconnect"))
+            }
+            Ok(caller) => gatekeeper.authorize(&caller, &call.grant).await,
+            Err(error) => Err(error),
+        };
+        if let Err(error) = admitted
+            && matches!(error.code, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
+        {
+            return error;
+        }
+    }
+}
+
+/// Completes when `member` says that it would no longer allow the request. API servers never check that again.
+pub async fn member_refuses(call: &Call, member: &Member, resource: Option<&Resource>) -> ApiError {
+    // A local user's own credentials are as good as they would be without flagship.
+    let Some(resource) = resource.filter(|_| call.caller.identity().is_some()) else {
+        return std::future::pending().await;
+    };
+    loop {
+        sleep(call.proxy.recheck_interval() * MEMBER_RECHECK_FACTOR).await;
+        let review = timeout(call.proxy.config.member_timeout, Box::pin(review(call, member, resource))).await;
+        if review.is_ok_and(|status| status.is_some_and(|status| status["allowed"] == false)) {
+            return ApiError::forbidden(format!(
+                "the caller may no longer {} {}",
+                call.api.verb.as_str(),
+                resource.plural
+            ));
+        }
+    }
+}
+
+async fn review(call: &Call, member: &Member, resource: &Resource) -> Option<Value> {
+    let fleet = call.fleet().ok()?;
+    let selected = selected_name(call.api.query.get("fieldSelector"));
+    let selected = selected.map(|name| match call.grant.scope {
+        Scope::Member(_) => name,
+        _ => super::merge::split_name(name, &fleet).0,
+    });
+    let name = resource.name.as_deref().or(selected);
+    let attributes = json!({
+        "verb": call.api.verb.as_str(), "group": resource.group, "version": resource.version,
+        "resource": resource.plural, "subresource": resource.subresource, "name": name,
+        "namespace": resource.namespace.as_deref().or(resource.name.as_deref().filter(|_| resource.plural == "namespaces")),
+    });
+    let target = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews".to_owned();
+    // The member as it is now, since its identity mapping may have changed.
+    let member = fleet.get(&member.name)?;
+    let mut request = call.composed(member, Method::POST, target, &JSON).ok()?;
+    request.headers_mut().insert(header::CONTENT_TYPE, JSON);
+    *request.body_mut() = json!({"spec": {"resourceAttributes": attributes}}).to_string().into();
+    Some(call.fetch_object(member, request).await.ok()?["status"].take())
+}

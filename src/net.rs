@@ -1,0 +1,15 @@
+//! Connections in both directions: dialling, pools, listeners, TLS, and Kubernetes over HTTP.
+
+mod coalesced_reads;
+pub mod connect;
+pub mod dial;
+pub mod direct;
+pub mod endpoint;
+pub mod error;
+pub mod http2;
+pub mod kube_http;
+pub mod listener;
+mod pool;
+pub mod rest_client;
+pub mod tls;
+pub mod transport;

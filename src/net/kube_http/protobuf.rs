@@ -1,0 +1,145 @@
+//! Just enough of the protobuf wire format to change a few fields of a message whose schema is unknown.
+
+/// Starts every protobuf body in the Kubernetes API. An envelope follows, whose field 2 is the object.
+pub const MAGIC: &[u8] = b"k8s\0";
+const MAX_FIELD_NUMBER: u64 = (1 << 29) - 1;
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("not a valid protobuf message")]
+pub struct Malformed;
+
+#[derive(Clone, Copy)]
+pub struct Field<'a> {
+    pub number: u64,
+    /// The content of a string or nested message; `None` for numbers.
+    pub payload: Option<&'a [u8]>,
+    /// The whole field as it was written.
+    pub encoded: &'a [u8],
+}
+
+pub fn fields(mut message: &[u8]) -> Result<Vec<Field<'_>>, Malformed> {
+    let mut fields = Vec::new();
+    while !message.is_empty() {
+        let start = message;
+        let tag = take_varint(&mut message)?;
+        // Go cuts a larger number to 32 bits, and would see a field where we see another.
+        if !(1..=MAX_FIELD_NUMBER).contains(&(tag >> 3)) {
+            return Err(Malformed);
+        }
+        let length = match tag & 7 {
+            0 => take_varint(&mut message).map(|_| 0)?,
+            1 => 8,
+            2 => take_varint(&mut message)?,
+            5 => 4,
+            _ => return Err(Malformed),
+        };
+        let content = take(&mut message, length)?;
+        let encoded = &start[..start.len() - message.len()];
+        fields.push(Field { number: tag >> 3, payload: (tag & 7 == 2).then_some(content), encoded });
+    }
+    Ok(fields)
+}
+
+/// The payload of the last field with this number, which is the one that a decoder keeps.
+pub fn payload(message: &[u8], number: u64) -> Result<Option<&[u8]>, Malformed> {
+    Ok(fields(message)?.into_iter().rev().find(|field| field.number == number).and_then(|field| field.payload))
+}
+
+/// Copies `message`, passing each payload at `path` through `edit`. `None` drops the field.
+pub fn rewrite(
+    message: &[u8],
+    path: &[u64],
+    edit: &mut dyn FnMut(&[u8]) -> Option<Vec<u8>>,
+) -> Result<Vec<u8>, Malformed> {
+    let mut out = Vec::with_capacity(message.len());
+    for field in fields(message)? {
+        let edited = match (path, field.payload) {
+            ([last], Some(payload)) if *last == field.number => edit(payload),
+            ([next, rest @ ..], Some(payload)) if *next == field.number => Some(rewrite(payload, rest, edit)?),
+            _ => {
+                out.extend_from_slice(field.encoded);
+                None
+            }
+        };
+        if let Some(edited) = edited {
+            put_field(&mut out, field.number, &edited);
+        }
+    }
+    Ok(out)
+}
+
+pub fn put_field(out: &mut Vec<u8>, number: u64, payload: &[u8]) {
+    put_varint(out, number << 3 | 2);
+    put_varint(out, payload.len() as u64);
+    out.extend_from_slice(payload);
+}
+
+pub fn put_varint(out: &mut Vec<u8>, mut value: u64) {
+    while value >= 0x80 {
+        out.push(value as u8 | 0x80);
+        value >>= 7;
+    }
+    out.push(value as u8);
+}
+
+pub fn take_varint(input: &mut &[u8]) -> Result<u64, Malformed> {
+    let mut value = 0;
+    for shift in (0..64).step_by(7) {
+        let byte = *input.split_off_first().ok_or(Malformed)?;
+        value |= u64::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            // A tenth byte has room for one bit.
+            return if shift == 63 && byte > 1 { Err(Malformed) } else { Ok(value) };
+        }
+    }
+    Err(Malformed)
+}
+
+pub fn take<'a>(input: &mut &'a [u8], length: u64) -> Result<&'a [u8], Malformed> {
+    input.split_off(..usize::try_from(length).map_err(|_| Malformed)?).ok_or(Malformed)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_nested_field_changes_and_its_neighbours_do_not() {
+        let message = [0x08, 0x96, 0x01, 0x12, 5, 0x0a, 1, b'a', 0x10, 7];
+        let longer = rewrite(&message, &[2, 1], &mut |old| Some([old, b"bc"].concat())).unwrap();
+        assert_eq!(longer, [0x08, 0x96, 0x01, 0x12, 7, 0x0a, 3, b'a', b'b', b'c', 0x10, 7]);
+        assert_eq!(rewrite(&message, &[2, 1], &mut |_| None).unwrap(), [0x08, 0x96, 0x01, 0x12, 2, 0x10, 7]);
+        assert_eq!(rewrite(&message[..8], &[2, 1], &mut |_| None), Err(Malformed));
+    }
+
+    #[test]
+    fn numbers_out_of_range_are_refused() {
+        for (number, is_valid) in [(0, false), ((1 << 29) - 1, true), (1 << 29, false), ((1 << 32) + 1, false)] {
+            let mut message = Vec::new();
+            put_field(&mut message, number, b"name");
+            assert_eq!(fields(&message).is_ok(), is_valid, "{number}");
+        }
+        let ending_in = |last| take_varint(&mut [&[0xff; 9][..], &[last]].concat().as_slice());
+        assert_eq!((ending_in(1), ending_in(2)), (Ok(u64::MAX), Err(Malformed)));
+    }
+
+    proptest! {
+        #![proptest_config(crate::util::seeded())]
+
+        #[test]
+        fn fields_cover_the_whole_message(message in prop::collection::vec(0..24u8, 0..8)) {
+            if let Ok(fields) = fields(&message) {
+                prop_assert_eq!(fields.iter().flat_map(|field| field.encoded).copied().collect::<Vec<_>>(), message);
+            }
+        }
+
+        #[test]
+        fn varints_round_trip(value: u64) {
+            let mut encoded = Vec::new();
+            put_varint(&mut encoded, value);
+            prop_assert_eq!(take_varint(&mut encoded.as_slice()), Ok(value));
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Errors as Kubernetes `Status` objects.
+
+use std::fmt;
+
+use http::{HeaderValue, StatusCode, header};
+use serde_json::{Value, json};
+
+use super::{Response, read_body, reply};
+use crate::util::text::truncate;
+
+const MAX_BODY_BYTES: usize = 64 * 1024;
+const MAX_MESSAGE_BYTES: usize = 2048;
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct ApiError {
+    pub code: StatusCode,
+    pub reason: String,
+    pub message: String,
+    pub details: Option<Box<Value>>,
+}
+
+macro_rules! constructors {
+    ($($name:ident: $code:ident $reason:literal,)*) => {
+        $(pub fn $name(message: impl Into<String>) -> Self {
+            Self { code: StatusCode::$code, reason: $reason.to_owned(), message: message.into(), details: None }
+        })*
+    };
+}
+
+impl ApiError {
+    constructors! {
+        bad_request: BAD_REQUEST "BadRequest",
+        unauthorized: UNAUTHORIZED "Unauthorized",
+        forbidden: FORBIDDEN "Forbidden",
+        not_found: NOT_FOUND "NotFound",
+        method_not_allowed: METHOD_NOT_ALLOWED "MethodNotAllowed",
+        not_acceptable: NOT_ACCEPTABLE "NotAcceptable",
+        conflict: CONFLICT "Conflict",
+        expired: GONE "Expired",
+        too_large: PAYLOAD_TOO_LARGE "RequestEntityTooLarge",
+        unsupported_media_type: UNSUPPORTED_MEDIA_TYPE "UnsupportedMediaType",
+        invalid: UNPROCESSABLE_ENTITY "Invalid",
+        too_many_requests: TOO_MANY_REQUESTS "TooManyRequests",
+        bad_gateway: BAD_GATEWAY "InternalError",
+        unavailable: SERVICE_UNAVAILABLE "ServiceUnavailable",
+        timeout: GATEWAY_TIMEOUT "Timeout",
+    }
+
+    /// A 429 that clients try again after a second.
+    pub fn busy(message: impl Into<String>) -> Self {
+        Self::too_many_requests(message).with_details(json!({"retryAfterSeconds": 1}))
+    }
+
+    pub fn with_details(self, details: Value) -> Self {
+        Self { details: Some(Box::new(details)), ..self }
+    }
+
+    /// Puts `subject` before the message.
+    pub fn about(self, subject: impl fmt::Display) -> Self {
+        Self { message: format!("{subject}: {}", self.message), ..self }
+    }
+
+    /// Reads the `Status` in an unsuccessful reply, or makes one if the body is something else.
+    pub async fn from_response(response: Response) -> Self {
+        let (head, body) = response.into_parts();
+        let body = read_body(body, MAX_BODY_BYTES).await.unwrap_or_default();
+        let mut error = Self::from_status(head.status, serde_json::from_slice(&body).unwrap_or_default());
+        let retry_after =
+            head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
+        if let (Some(seconds), None) = (retry_after, &error.details) {
+            error = error.with_details(json!({"retryAfterSeconds": seconds}));
+        }
+        error
+    }
+
+    pub fn from_status(code: StatusCode, status: Value) -> Self {
+        let phrase = code.canonical_reason().unwrap_or("Error");
+        Self {
+            code: if code.as_u16() >= 400 { code } else { StatusCode::BAD_GATEWAY },
+            reason: status["reason"].as_str().map_or_else(|| phrase.replace(' ', ""), |reason| truncate(reason, 64)),
+            message: truncate(status["message"].as_str().unwrap_or(phrase), MAX_MESSAGE_BYTES),
+            details: status.get("details").filter(|details| details.is_object()).cloned().map(Box::new),
+        }
+    }
+
+    pub fn to_status(&self) -> Value {
+        let mut status = json!({
+            "kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Failure",
+            "reason": self.reason, "message": self.message, "code": self.code.as_u16(),
+        });
+        if let Some(details) = &self.details {
+            status["details"] = (**details).clone();
+        }
+        status
+    }
+
+    pub fn into_response(self) -> Response {
+        let mut response = reply("application/json", self.to_status().to_string());
+        *response.status_mut() = self.code;
+        if let Some(seconds) = self.details.and_then(|details| details["retryAfterSeconds"].as_u64()) {
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from(seconds));
+        }
+        response
+    }
+}

@@ -1,0 +1,73 @@
+//! Small requests to services that are not API servers. Redirects are never followed, and errors never quote a reply.
+
+use std::time::Duration;
+
+use http::{StatusCode, Uri, header};
+use serde_json::Value;
+use tokio::time::timeout;
+
+use super::{
+    dial::Protocol,
+    endpoint::is_loopback,
+    error::TransportError,
+    kube_http::{Body, read_body},
+    pool::{handshake_http1, lost, origin_form},
+    tls::Trust,
+};
+use crate::net::error::Reason;
+
+/// Longer than Proxmox takes to say that a credential is wrong.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_REPLY_BYTES: usize = 16 << 20;
+
+pub struct Reply {
+    pub code: StatusCode,
+    /// Null if the body is not JSON.
+    pub json: Value,
+}
+
+/// Checks a configured URL. Plain HTTP is for loopback, unless `allows_plain`.
+pub fn check_url(text: &str, allows_plain: bool) -> Result<(), String> {
+    let is_usable = |url: &Uri| {
+        let is_private = url.scheme_str() == Some("https")
+            || (url.scheme_str() == Some("http") && (allows_plain || is_loopback(url)));
+        is_private && url.path() == "/" && url.query().is_none() && !text.contains(['@', '#'])
+    };
+    text.parse()
+        .ok()
+        .filter(is_usable)
+        .map(drop)
+        .ok_or_else(|| "must be https://HOST[:PORT], with no path or user name".to_owned())
+}
+
+pub fn form(fields: &[(&str, &str)]) -> String {
+    form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish()
+}
+
+/// A GET, or with a `form` a POST. HTTPS goes through the proxy that the environment names; plain HTTP never does.
+pub async fn send(
+    trust: &Trust,
+    url: &str,
+    headers: &[(&str, &str)],
+    form: Option<String>,
+) -> Result<Reply, TransportError> {
+    let mut request = http::Request::builder().uri(url).header(header::USER_AGENT, "flagship");
+    if form.is_some() {
+        request = request.method("POST").header(header::CONTENT_TYPE, "application/x-www-form-urlencoded");
+    }
+    let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+    let unusable =
+        || TransportError::new(Reason::InvalidServer, "the URL or a credential has characters that cannot be sent");
+    let request = request.body(form.map_or_else(Body::empty, Body::from)).map_err(|_| unusable())?;
+
+    let exchange = async {
+        let io = super::connect::connect(request.uri(), trust, None, Protocol::Http1).await?;
+        let response = handshake_http1(io).await?.send_request(origin_form(request)).await.map_err(lost)?;
+        let (code, body) =
+            (response.status(), read_body(Body::new(response.into_body()), MAX_REPLY_BYTES).await.map_err(lost)?);
+        Ok(Reply { code, json: serde_json::from_slice(&body).unwrap_or_default() })
+    };
+    timeout(REQUEST_TIMEOUT, exchange)
+        .await
+        .map_err(|_| TransportError::new(Reason::Unreachable, format!("no answer within {REQUEST_TIMEOUT:?}")))?
+}

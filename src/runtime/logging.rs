@@ -1,0 +1,54 @@
+//! The `log` section of the config, and the subscriber that it sets up.
+
+use std::io::IsTerminal;
+
+use serde::{Deserialize, Serialize};
+use tracing_subscriber::EnvFilter;
+
+use crate::util::config::{Invalid, require};
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct LogConfig {
+    pub level: String,
+    pub format: LogFormat,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+impl Default for LogConfig {
+    fn default() -> Self {
+        Self { level: "info".to_owned(), format: LogFormat::Text }
+    }
+}
+
+impl LogConfig {
+    pub fn validate(&self) -> Result<(), Invalid> {
+        // A bare word is a valid filter for a target of that name, so a mistyped level would silence the log.
+        let names_a_level = |directive: &str| {
+            let level = directive.rsplit('=').next().unwrap_or_default();
+            !level.is_empty() && level.parse::<tracing::level_filters::LevelFilter>().is_ok()
+        };
+        require(
+            self.level.split(',').all(names_a_level) && EnvFilter::try_new(&self.level).is_ok(),
+            "log.level",
+            "must be error, warn, info, debug or trace, optionally followed by overrides such as `,audit=off`",
+        )
+    }
+
+    /// Sends logs to standard error.
+    pub fn install(&self) {
+        // These libraries log headers and bodies at their verbose levels, and with them credentials.
+        let filter = EnvFilter::new(format!("{},h2=off,hyper=off,kube_client=off,tungstenite=off", self.level));
+        let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
+        match self.format {
+            LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
+            LogFormat::Json => logs.json().flatten_event(true).init(),
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! Text that comes from files, Secrets and other servers.
+
+use std::borrow::Cow;
+
+#[derive(Debug, thiserror::Error)]
+#[error("it is not UTF-8 text; save it as UTF-8")]
+pub struct NotText;
+
+/// A file's bytes as text, without any byte-order mark.
+pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed { Err(NotText) } else { Ok(text) }
+}
+
+/// Like [`decode`], with U+FFFD for malformed bytes. It is for formats such as PEM, which skip what they do not know.
+pub fn decode_lossy(bytes: &[u8]) -> Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
+}
+
+/// The text of a file.
+pub fn read_file(path: &std::path::Path) -> std::io::Result<String> {
+    Ok(decode(&std::fs::read(path)?).map_err(std::io::Error::other)?.into_owned())
+}
+
+/// Cuts text that came from outside to at most `limit` bytes, plus an ellipsis.
+pub fn truncate(text: &str, limit: usize) -> String {
+    if text.len() <= limit { text.to_owned() } else { format!("{}...", &text[..text.floor_char_boundary(limit)]) }
+}
