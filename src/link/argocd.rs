@@ -13,7 +13,7 @@ use std::{
 };
 
 pub use checksum::checksum;
-pub use event::{Action, Event, Problem, Reference};
+pub use event::{Action, ApplicationError, Event, Reference};
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 pub use stores::Stores;
@@ -24,10 +24,8 @@ use crate::{
     util::config::Labels,
 };
 
-/// How our agent and principal call themselves. Each uses a few things that only the other understands.
-pub const VERSION: &str = concat!("flagship-", env!("CARGO_PKG_VERSION"));
 /// How many objects one side works on at once.
-pub const IN_FLIGHT: usize = 32;
+pub const MAX_IN_FLIGHT: usize = 32;
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
 pub enum Kind {
@@ -52,9 +50,9 @@ impl Kind {
 
 /// One synced object.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
-pub struct Item(pub Kind, pub Key);
+pub struct ObjectId(pub Kind, pub Key);
 
-impl fmt::Display for Item {
+impl fmt::Display for ObjectId {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{:?} {}", self.0, self.1)
     }
@@ -104,8 +102,4 @@ pub fn digest(object: &Object) -> u64 {
     let mut hasher = DefaultHasher::new();
     (&object.metadata.uid, object.labels(), object.annotations(), object.finalizers(), &object.data).hash(&mut hasher);
     hasher.finish()
-}
-
-pub fn unique_id() -> String {
-    format!("{:016x}", fastrand::u64(..))
 }

@@ -12,8 +12,9 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use super::{
-    argocd::{Event, IN_FLIGHT, event::attribute, live, unique_id},
+    argocd::{Event, MAX_IN_FLIGHT, event::attribute, live},
     proto::{cloudevents::CloudEvent, eventstreamapi},
+    unique_id,
 };
 use crate::{k8s::error::CallError, util::text::truncate};
 
@@ -46,6 +47,17 @@ impl Refusal {
             Self::TooMany => "too_many",
         }
     }
+}
+
+/// Why an event stream ended.
+#[derive(Debug, thiserror::Error)]
+pub enum StreamEnded {
+    #[error("{}", truncate(.0.message(), 256))]
+    Failed(#[source] Status),
+    #[error("the peer closed the stream")]
+    Closed,
+    #[error("the peer has been silent for {0:?}")]
+    Silent(Duration),
 }
 
 pub struct EventStream {
@@ -92,7 +104,7 @@ impl EventStream {
     /// Also returns what is to be sent.
     pub fn new(principal_uid: Option<String>) -> (Self, impl Stream<Item = eventstreamapi::Event> + Send + use<>) {
         let ((events, mut unsent), (receipts, mut unsent_receipts)) =
-            (mpsc::channel(IN_FLIGHT), mpsc::channel(MAX_UNSENT_ACKS));
+            (mpsc::channel(MAX_IN_FLIGHT), mpsc::channel(MAX_UNSENT_ACKS));
         let outgoing = stream::poll_fn(move |cx| match unsent_receipts.poll_recv(cx) {
             Poll::Ready(Some(receipt)) => Poll::Ready(Some(receipt)),
             _ => unsent.poll_recv(cx),
@@ -151,7 +163,7 @@ impl EventStream {
     }
 
     /// Load balancers that speak HTTP/2 answer pings themselves, and cut streams that carry no data.
-    pub async fn keep_busy(&self, interval: Duration, filler: Event) -> Infallible {
+    pub async fn keep_alive(&self, interval: Duration, filler: Event) -> Infallible {
         loop {
             sleep(interval).await;
             let id = unique_id();
@@ -166,13 +178,13 @@ impl EventStream {
         mut incoming: impl Stream<Item = Result<eventstreamapi::Event, Status>> + Unpin,
         longest_silence: Duration,
         handle: impl Fn(Event, &mut Option<Ack>) -> Result<(), Refusal>,
-    ) -> String {
+    ) -> StreamEnded {
         loop {
             let envelope = match timeout(longest_silence, incoming.next()).await {
                 Ok(Some(Ok(message))) => message.event.unwrap_or_default(),
-                Ok(Some(Err(status))) => return truncate(status.message(), 256),
-                Ok(None) => return "the peer closed the stream".to_owned(),
-                Err(_) => return format!("the peer has been silent for {longest_silence:?}"),
+                Ok(Some(Err(status))) => return StreamEnded::Failed(status),
+                Ok(None) => return StreamEnded::Closed,
+                Err(_) => return StreamEnded::Silent(longest_silence),
             };
             metrics::counter!("flagship_argocd_events_received_total").increment(1);
             let event = Event::decode(&envelope);

@@ -85,7 +85,7 @@ impl<W: Wire> Transport for Remote<W> {
         Box::pin(async move {
             let note = headers::upgrade_protocol(request.headers()).map(|it| (UPGRADE, HeaderValue::from_static(it)));
             headers::remove_hop_by_hop(request.headers_mut());
-            let (writer, written) = pipe::outlet();
+            let (writer, written) = pipe::channel_writer();
             let (mut head, body) = self.exchange(request.map(|_| pipe::body(written)), note).await?.into_parts();
             let agreed = head.headers.remove(UPGRADE).filter(|_| head.status == StatusCode::OK);
             Ok(match agreed.and_then(|protocol| headers::known_protocol(protocol.as_bytes())) {

@@ -31,7 +31,7 @@ use crate::{
         work_queue::Queue,
     },
     link::{
-        argocd::{IN_FLIGHT, Item, Kind, Mapping, Stores},
+        argocd::{Kind, MAX_IN_FLIGHT, Mapping, ObjectId, Stores},
         event_stream::Acks,
     },
     net::transport::Transport,
@@ -48,8 +48,8 @@ struct Agent {
     cluster: Arc<dyn Transport>,
     stores: Stores,
     namespaces: ObjectApi,
-    wishes: Mutex<HashMap<Item, (Wish, Acks)>>,
-    unapplied: Queue<Item>,
+    wishes: Mutex<HashMap<ObjectId, (Wish, Acks)>>,
+    unapplied: Queue<ObjectId>,
     /// Set while there is a link.
     reporter: Mutex<Option<Arc<Reporter>>>,
 }
@@ -87,13 +87,13 @@ impl Agent {
     async fn run(self: Arc<Self>, gate: Gate) -> anyhow::Result<Infallible> {
         tokio::select! {
             never = self.stores.run(self.kinds(), |kind, old, new| self.changed(kind, old, new)), if self.argocd().enabled => Ok(never),
-            never = self.unapplied.run(IN_FLIGHT, |item| self.apply(item)) => Ok(never),
+            never = self.unapplied.run(MAX_IN_FLIGHT, |item| self.apply(item)) => Ok(never),
             never = self.stay_connected(&gate) => Ok(never),
         }
     }
 
     fn changed(&self, kind: Kind, old: Option<&Object>, new: Option<&Object>) {
-        let Some(item) = old.or(new).map(|object| Item(kind, object.key())) else { return };
+        let Some(item) = old.or(new).map(|object| ObjectId(kind, object.key())) else { return };
         if let Some((wish, _)) = self.wishes.lock().get_mut(&item) {
             // A copy that has to be made anew must not run its operations again.
             wish.started = new.or(old).and_then(|app| app.annotation(STARTED_OPERATIONS)).map(str::to_owned);

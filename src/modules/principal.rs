@@ -48,7 +48,7 @@ use crate::{
         object::{Object, ObjectExt},
         store::Store,
     },
-    link::argocd::{Item, Kind, Stores},
+    link::argocd::{Kind, ObjectId, Stores},
     members::{Registry, sources::hub::Tunnels},
     net::{dial::DialConfig, listener::Listener, transport::LazyTransport},
     runtime::{
@@ -204,7 +204,7 @@ impl Principal {
             self.concerns.update(&self.routing, old, new);
         }
         for object in [old, new].into_iter().flatten() {
-            let item = Item(kind, object.key());
+            let item = ObjectId(kind, object.key());
             match kind {
                 Kind::Application => {
                     let agents = self.routing.concerned(object);

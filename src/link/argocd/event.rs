@@ -51,7 +51,7 @@ pub enum Action {
 pub enum Event {
     Object(Kind, Action, Box<Object>),
     /// An agent will not take an Application.
-    Error(Problem),
+    Error(ApplicationError),
     /// From a replica: this is the copy that I have, if any.
     RequestUpdate(Reference),
     /// From a source: I have this; answer with a [`RequestUpdate`](Self::RequestUpdate).
@@ -68,7 +68,7 @@ pub enum Event {
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Problem {
+pub struct ApplicationError {
     pub resource_name: String,
     #[serde(default)]
     pub resource_namespace: String,

@@ -6,10 +6,10 @@
 
 use serde_json::{Value, json};
 
-use super::unique_id;
 use crate::{
     api::keys::{OPERATION_ID, OPERATION_REPORTED, STARTED_OPERATIONS},
     k8s::object::{Object, ObjectExt, set},
+    link::unique_id,
 };
 
 const MAX_REMEMBERED: usize = 64;

@@ -6,7 +6,7 @@ use futures::future::select_all;
 use kube::{Client, ResourceExt, runtime::watcher};
 use parking_lot::Mutex;
 
-use super::{Item, Kind};
+use super::{Kind, ObjectId};
 use crate::{
     api::keys::ARGOCD_SECRET_TYPE,
     k8s::{
@@ -63,13 +63,13 @@ impl Stores {
         }
     }
 
-    pub fn get(&self, Item(kind, key): &Item) -> Option<Arc<Object>> {
+    pub fn get(&self, ObjectId(kind, key): &ObjectId) -> Option<Arc<Object>> {
         self.of(*kind).get(key).filter(|object| Self::is_of_kind(*kind, object))
     }
 
-    pub fn items(&self, kind: Kind, wanted: impl Fn(&Object) -> bool) -> Vec<Item> {
+    pub fn items(&self, kind: Kind, wanted: impl Fn(&Object) -> bool) -> Vec<ObjectId> {
         let objects = self.of(kind).matching(|object| Self::is_of_kind(kind, object) && wanted(object));
-        objects.iter().map(|object| Item(kind, object.key())).collect()
+        objects.iter().map(|object| ObjectId(kind, object.key())).collect()
     }
 
     /// Most Secrets and ConfigMaps are none of the protocol's business.

@@ -18,7 +18,7 @@ use crate::{
 const CHUNKS_IN_FLIGHT: usize = 8;
 
 /// A writer, and what is written to it. Shutting the writer down ends the stream.
-pub fn outlet() -> (impl AsyncWrite + Send + Unpin + use<>, impl Stream<Item = Bytes> + Send + use<>) {
+pub fn channel_writer() -> (impl AsyncWrite + Send + Unpin + use<>, impl Stream<Item = Bytes> + Send + use<>) {
     let (sender, mut written) = mpsc::channel(CHUNKS_IN_FLIGHT);
     let sink = PollSender::new(sender).sink_map_err(|_| io::Error::from(io::ErrorKind::BrokenPipe));
     (SinkWriter::new(CopyToBytes::new(sink)), stream::poll_fn(move |cx| written.poll_recv(cx)))

@@ -10,12 +10,12 @@ use crate::{
     },
     link::{
         argocd,
-        argocd::{Item, Kind},
+        argocd::{Kind, ObjectId},
     },
 };
 
 impl Agent {
-    pub async fn apply(&self, item: Item) -> Result<RequeueAfter, CallError> {
+    pub async fn apply(&self, item: ObjectId) -> Result<RequeueAfter, CallError> {
         let waiting =
             self.wishes.lock().get_mut(&item).map(|(wish, receipts)| (wish.clone(), std::mem::take(receipts)));
         let Some((wish, receipts)) = waiting else { return Ok(None) };
@@ -39,7 +39,7 @@ impl Agent {
     }
 
     /// Drops what is done once. If an event came meanwhile, it is all done again, which does no harm.
-    fn fulfilled(&self, item: &Item, applied: &Wish, operation_waits: bool) {
+    fn fulfilled(&self, item: &ObjectId, applied: &Wish, operation_waits: bool) {
         let mut wishes = self.wishes.lock();
         if let Some((wish, _)) = wishes.get_mut(item).filter(|(wish, _)| wish.revision == applied.revision) {
             (wish.is_fresh, wish.deletion, wish.refresh, wish.termination) = (false, None, None, None);
@@ -51,7 +51,7 @@ impl Agent {
     }
 
     /// Returns whether the wish's operation is still waiting for its turn.
-    async fn write(&self, Item(kind, key): &Item, wish: &Wish) -> Result<bool, CallError> {
+    async fn write(&self, ObjectId(kind, key): &ObjectId, wish: &Wish) -> Result<bool, CallError> {
         let (store, mut operation_waits) = (self.stores.of(*kind), false);
         let mut decide = |local: Option<&Object>| {
             if let Some(obstacle) = wish.copy.as_ref().and_then(|_| copies::obstacle(*kind, local, wish, self.argocd()))
@@ -96,7 +96,7 @@ impl Agent {
     }
 
     /// Only ever a copy: an object of the member's own is not the hub's to delete.
-    async fn delete(&self, Item(kind, key): &Item, finalizers: Option<&[String]>) -> Result<(), CallError> {
+    async fn delete(&self, ObjectId(kind, key): &ObjectId, finalizers: Option<&[String]>) -> Result<(), CallError> {
         let (store, is_copy) = (self.stores.of(*kind), |object: &Object| copies::is_copy(object, self.argocd()));
         let prepare = |object: &mut Object| {
             if is_copy(object) && object.annotation(ADOPTED).is_some() {

@@ -5,7 +5,10 @@ use serde::{Deserialize, Serialize};
 use super::connect::Credentials;
 use crate::{
     api::{AgentMode, EnrolmentToken, is_dns_label, is_dns_name},
-    link::argocd::{Mapping, VERSION, redis},
+    link::{
+        VERSION,
+        argocd::{Mapping, redis},
+    },
     runtime::{admin, logging::LogConfig},
     util::{
         config::{Invalid, Labels, Patterns, duration, require},

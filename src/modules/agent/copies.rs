@@ -15,7 +15,7 @@ use crate::{
     k8s::object::{Object, ObjectExt, set},
     link::{
         argocd,
-        argocd::{Item, Kind, operation},
+        argocd::{Kind, ObjectId, operation},
     },
 };
 
@@ -23,7 +23,7 @@ use crate::{
 const LOCAL_ANNOTATIONS: [&str; 5] = [ADOPTED, ARGOCD_REFRESH, ARGOCD_NOTIFIED, STARTED_OPERATIONS, ARGOCD_HYDRATE];
 
 /// The hub's object as it belongs in this cluster.
-pub fn localized(Item(kind, key): &Item, original: &Object) -> Object {
+pub fn localized(ObjectId(kind, key): &ObjectId, original: &Object) -> Object {
     let mut copy = argocd::portable(original);
     copy.set_annotation(ARGOCD_SOURCE_UID, Some(argocd::source_uid(original)));
     LOCAL_ANNOTATIONS.into_iter().for_each(|name| copy.set_annotation(name, None));

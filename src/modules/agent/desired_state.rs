@@ -10,7 +10,7 @@ use crate::{
     api::keys::ARGOCD_REFRESH,
     k8s::object::{Key, Object, ObjectExt},
     link::{
-        argocd::{Action, Event, Item, Kind, Mapping, operation},
+        argocd::{Action, Event, Kind, Mapping, ObjectId, operation},
         event_stream::{Ack, Refusal},
     },
 };
@@ -44,7 +44,7 @@ pub struct Principal {
 
 impl Agent {
     /// This cluster's name for something that the principal mentions.
-    pub fn locate(&self, kind: Kind, key: &Key, principal: &Principal) -> Item {
+    pub fn locate(&self, kind: Kind, key: &Key, principal: &Principal) -> ObjectId {
         let argocd = self.argocd();
         let stays =
             kind == Kind::Application && argocd.mapping == Mapping::Destination && key.namespace != principal.namespace;
@@ -54,7 +54,7 @@ impl Agent {
             }
             _ => &key.name,
         };
-        Item(kind, Key::new(if stays { &key.namespace } else { &argocd.namespace }, name))
+        ObjectId(kind, Key::new(if stays { &key.namespace } else { &argocd.namespace }, name))
     }
 
     pub fn allows(&self, namespace: &str) -> bool {
@@ -94,7 +94,7 @@ impl Agent {
 
     fn note_object(
         &self,
-        item: Item,
+        item: ObjectId,
         action: Action,
         object: &Object,
         receipt: &mut Option<Ack>,

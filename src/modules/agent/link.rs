@@ -106,14 +106,14 @@ impl Agent {
         let events = async {
             match subscription.syncs {
                 true => self.sync(link, caller, subscription).await,
-                false => link.receive(subscription.incoming, interval * 3, |_, _| Ok(())).await,
+                false => link.receive(subscription.incoming, interval * 3, |_, _| Ok(())).await.to_string(),
             }
         };
         tokio::select! {
             why = events => why,
             why = if_any(self.identity.as_ref().map(|identity| identity.follow(caller))) => why,
             never = if_any(lend) => match never {},
-            never = link.keep_busy(interval, Event::Ping) => match never {},
+            never = link.keep_alive(interval, Event::Ping) => match never {},
         }
     }
 
@@ -132,7 +132,7 @@ impl Agent {
             event => self.note(event, receipt, &principal, &reporter),
         };
         tokio::select! {
-            why = link.receive(incoming, self.config.principal.keepalive_interval * 3, note) => why,
+            why = link.receive(incoming, self.config.principal.keepalive_interval * 3, note) => why.to_string(),
             never = reporter.run(self, link) => match never {},
             never = live.run(asked) => match never {},
             never = link.send_until_acked(if self.is_managed() { Event::RequestList } else { Event::RequestResync }) => match never {},

@@ -14,15 +14,15 @@ use crate::{
     },
     link::{
         argocd,
-        argocd::{Action, Event, IN_FLIGHT, Item, Kind, Problem, Reference},
+        argocd::{Action, ApplicationError, Event, Kind, MAX_IN_FLIGHT, ObjectId, Reference},
         event_stream::EventStream,
     },
 };
 
 #[derive(Default)]
 pub struct Reporter {
-    queue: Queue<Item>,
-    told: Mutex<HashMap<Item, Told>>,
+    queue: Queue<ObjectId>,
+    told: Mutex<HashMap<ObjectId, Told>>,
 }
 
 /// An entry exists while the principal may believe that the object does.
@@ -38,7 +38,7 @@ struct Told {
 
 impl Agent {
     /// The object, if it is one to tell the principal about.
-    fn reportable(&self, item: &Item) -> Option<Arc<Object>> {
+    fn reportable(&self, item: &ObjectId) -> Option<Arc<Object>> {
         self.stores.get(item).filter(|object| self.is_reportable(object))
     }
 
@@ -57,20 +57,20 @@ impl Agent {
 }
 
 impl Reporter {
-    pub fn mark(&self, item: Item) {
+    pub fn mark(&self, item: ObjectId) {
         self.queue.enqueue(item);
     }
 
-    fn change(&self, item: Item, change: impl FnOnce(&mut Told)) {
+    fn change(&self, item: ObjectId, change: impl FnOnce(&mut Told)) {
         change(self.told.lock().entry(item.clone()).or_default());
         self.mark(item);
     }
 
-    pub fn answer(&self, item: Item) {
+    pub fn answer(&self, item: ObjectId) {
         self.change(item, |told| told.is_asked = true);
     }
 
-    pub fn refuse(&self, item: Item, why: String) {
+    pub fn refuse(&self, item: ObjectId, why: String) {
         if item.0 == Kind::Application {
             self.change(item, |told| {
                 told.refusal = told.refusal.take().filter(|(known, _)| *known == why).or(Some((why, false)))
@@ -79,7 +79,7 @@ impl Reporter {
     }
 
     /// `is_news` sends a report even if it says nothing new.
-    pub fn applied(&self, item: Item, is_news: bool) {
+    pub fn applied(&self, item: ObjectId, is_news: bool) {
         if let Some(told) = self.told.lock().get_mut(&item)
             && (told.refusal.take().is_some() || is_news)
         {
@@ -89,10 +89,10 @@ impl Reporter {
     }
 
     pub async fn run(&self, agent: &Agent, link: &EventStream) -> Infallible {
-        self.queue.run(IN_FLIGHT, |item| self.report(agent, link, item)).await
+        self.queue.run(MAX_IN_FLIGHT, |item| self.report(agent, link, item)).await
     }
 
-    async fn report(&self, agent: &Agent, link: &EventStream, item: Item) -> Result<RequeueAfter, CallError> {
+    async fn report(&self, agent: &Agent, link: &EventStream, item: ObjectId) -> Result<RequeueAfter, CallError> {
         let told = self
             .told
             .lock()
@@ -109,13 +109,13 @@ impl Reporter {
         &self,
         agent: &Agent,
         link: &EventStream,
-        item: &Item,
+        item: &ObjectId,
         told: Option<Told>,
     ) -> Result<(), CallError> {
-        let (Item(kind, key), object, is_known) = (item, agent.reportable(item), told.is_some());
+        let (ObjectId(kind, key), object, is_known) = (item, agent.reportable(item), told.is_some());
         let Told { state, is_asked, refusal } = told.unwrap_or_default();
         if let Some((message, false)) = refusal.clone() {
-            let problem = Problem {
+            let problem = ApplicationError {
                 resource_name: key.name.clone(),
                 resource_namespace: key.namespace.clone(),
                 message: message.clone(),

@@ -35,7 +35,7 @@ pub async fn keep_open(caller: &Caller, cluster: &Arc<dyn Transport>) -> Infalli
 }
 
 async fn lend(caller: &Caller, cluster: Arc<dyn Transport>) -> Result<(), BoxError> {
-    let (writer, written) = pipe::outlet();
+    let (writer, written) = pipe::channel_writer();
     let request = caller.signed(written.map(|data| Chunk { data })).await?;
     let incoming = TunnelClient::with_origin(caller.channel.clone(), caller.url.clone()).open(request).await?;
     let io = pipe::join(incoming.into_inner().map_ok(|chunk| chunk.data), writer);

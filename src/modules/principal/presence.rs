@@ -14,7 +14,7 @@ use crate::{
         object::{Key, Object},
         work_queue::{Queue, RequeueAfter},
     },
-    link::argocd::unique_id,
+    link::unique_id,
 };
 
 pub struct Presence {

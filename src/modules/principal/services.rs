@@ -12,7 +12,7 @@ use super::{
     session::{Session, Terms},
 };
 use crate::link::{
-    argocd::VERSION,
+    VERSION,
     proto::{
         DESCRIPTORS, MAX_MESSAGE_BYTES,
         authapi::{

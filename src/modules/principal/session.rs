@@ -40,10 +40,12 @@ use crate::{
         work_queue::Queue,
     },
     link::{
-        argocd::{Event, Item, Kind, Mapping, VERSION, unique_id},
+        VERSION,
+        argocd::{Event, Kind, Mapping, ObjectId},
         event_stream::{Ack, EventStream, Refusal},
         proto::eventstreamapi,
         tunnel::Remote,
+        unique_id,
     },
     net::http2::Connection,
     runtime::metrics::Series,
@@ -109,9 +111,9 @@ pub struct Session {
     link: Arc<EventStream>,
     connected_at: String,
     /// Objects about which something may have to be sent.
-    down: Queue<Item>,
+    down: Queue<ObjectId>,
     /// Objects that may have to be written on the hub.
-    up: Queue<Item>,
+    up: Queue<ObjectId>,
     orphans: Mutex<BTreeSet<Key>>,
     closed: CancellationToken,
     why_closed: OnceLock<String>,
@@ -226,10 +228,10 @@ impl Session {
             Event::Live(message) => self.live_view.note(*message),
             event => note(event, receipt),
         };
-        self.link.receive(incoming, SILENCE_TIMEOUT, sort).await
+        self.link.receive(incoming, SILENCE_TIMEOUT, sort).await.to_string()
     }
 
-    pub fn mark(&self, item: &Item) {
+    pub fn mark(&self, item: &ObjectId) {
         if !self.terms.syncs {
             return;
         }
@@ -291,7 +293,7 @@ impl Session {
             () = until_thawed(principal.config.keepalive_interval) => self.close("this replica stood still for too long"),
             why = sync => self.close(&why),
             never = cluster_info::keep_current(&principal, agent, &self.live_view), if self.terms.syncs => match never {},
-            never = self.link.keep_busy(principal.config.keepalive_interval, Event::Processed) => match never {},
+            never = self.link.keep_alive(principal.config.keepalive_interval, Event::Processed) => match never {},
         }
 
         tracing::info!(agent, why = ?self.why_closed(), "agent disconnected");

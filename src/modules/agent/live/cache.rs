@@ -9,7 +9,7 @@ use super::LiveView;
 use crate::{
     k8s::object::Key,
     link::argocd::{
-        Item, Kind,
+        Kind, ObjectId,
         live::{
             ApplicationKey, Counts, Empty, Message, RedisMessage, RedisOutcome, RedisPush, RedisReply, RedisRequest,
             RedisValue, cluster_info_key,
@@ -28,7 +28,7 @@ impl LiveView<'_> {
         self.require_enabled().map_err(io::Error::other)?;
         let local = ApplicationKey::parse(key).and_then(|ApplicationKey { prefix, namespace, name, rest }| {
             let on_hub = Key::new(namespace.unwrap_or(&self.principal.namespace), name);
-            let Item(_, here) = self.agent.locate(Kind::Application, &on_hub, self.principal);
+            let ObjectId(_, here) = self.agent.locate(Kind::Application, &on_hub, self.principal);
             let full_name = if here.namespace == self.agent.argocd().namespace {
                 name.to_owned()
             } else {

@@ -13,7 +13,7 @@ use crate::{
         keys::{ARGOCD_TRACKING_ID, INSTANCE},
     },
     k8s::object::{Key, Object, ObjectExt},
-    link::argocd::{Item, Kind, live::MAX_PAYLOAD_BYTES},
+    link::argocd::{Kind, ObjectId, live::MAX_PAYLOAD_BYTES},
     net::kube_http::{ApiError, Body, Response, read_body},
 };
 
@@ -78,7 +78,7 @@ impl LiveView<'_> {
     }
 
     pub fn is_own_application(&self, key: Key) -> bool {
-        self.agent.stores.get(&Item(Kind::Application, key)).is_some_and(|app| self.agent.is_reportable(&app))
+        self.agent.stores.get(&ObjectId(Kind::Application, key)).is_some_and(|app| self.agent.is_reportable(&app))
     }
 
     /// The object that an owner reference or an Event points at, provided that it is that very one.

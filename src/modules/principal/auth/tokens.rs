@@ -21,7 +21,7 @@ use crate::{
         store::Store,
         work_queue::Queue,
     },
-    link::argocd::unique_id,
+    link::unique_id,
     modules::principal::directory::Agent,
 };
 

@@ -10,11 +10,11 @@ use tokio::time::{Instant, interval_at};
 use super::{Answer, LiveView};
 use crate::{
     link::{
-        argocd::{
-            live::{Empty, MAX_PAYLOAD_BYTES, Message, RedisChannel, RedisKey, RedisMessage, RedisReply, RedisRequest},
-            unique_id,
+        argocd::live::{
+            Empty, MAX_PAYLOAD_BYTES, Message, RedisChannel, RedisKey, RedisMessage, RedisReply, RedisRequest,
         },
         tunnel::pipe,
+        unique_id,
     },
     net::{
         kube_http::{ApiError, ApiRequest, Body, Request, Response, read_body},

@@ -21,7 +21,7 @@ use crate::{
     },
     link::{
         argocd,
-        argocd::{Action, Event, IN_FLIGHT, Item, Kind, Reference, operation},
+        argocd::{Action, Event, Kind, MAX_IN_FLIGHT, ObjectId, Reference, operation},
         event_stream::{Ack, Acks, Refusal},
         proto::eventstreamapi,
     },
@@ -38,9 +38,9 @@ pub struct Autonomous<'a> {
     /// What the hub's Argo CD calls the agent's cluster.
     cluster: String,
     /// By the mirror's name.
-    sources: Mutex<HashMap<Item, (Source, Acks)>>,
+    sources: Mutex<HashMap<ObjectId, (Source, Acks)>>,
     /// Projects about which a stock agent has been asked, and whose answer is therefore not to be trusted.
-    filtered: Mutex<HashSet<Item>>,
+    filtered: Mutex<HashSet<ObjectId>>,
     /// Each [`Source::Is`] holds its size of this.
     memory: Arc<Semaphore>,
 }
@@ -76,8 +76,8 @@ impl<'a> Autonomous<'a> {
         self.ask_about_mirrors();
         tokio::select! {
             why = self.session.receive(incoming, |event, receipt| self.note(event, receipt)) => why,
-            never = down.run(IN_FLIGHT, |item| self.push(item)) => match never {},
-            never = up.run(IN_FLIGHT, |item| self.reflect(item)) => match never {},
+            never = down.run(MAX_IN_FLIGHT, |item| self.push(item)) => match never {},
+            never = up.run(MAX_IN_FLIGHT, |item| self.reflect(item)) => match never {},
             never = link.send_until_acked(Event::RequestList) => match never {},
         }
     }
@@ -86,7 +86,7 @@ impl<'a> Autonomous<'a> {
         mirror::belongs_to(kind, object, self.session.agent()) && self.principal.routing.allows(self.session.agent())
     }
 
-    fn mirror(&self, item: &Item) -> Option<Arc<Object>> {
+    fn mirror(&self, item: &ObjectId) -> Option<Arc<Object>> {
         self.principal.stores.get(item).filter(|object| self.is_mine(item.0, object))
     }
 
@@ -103,13 +103,13 @@ impl<'a> Autonomous<'a> {
         }
     }
 
-    fn locate(&self, kind: Kind, name: &str) -> Result<Item, Refusal> {
+    fn locate(&self, kind: Kind, name: &str) -> Result<ObjectId, Refusal> {
         let agent = self.session.agent();
         let item = match kind {
             _ if !self.principal.routing.allows(agent) => return Err(Refusal::Forbidden),
-            Kind::Application => Item(kind, Key::new(agent, name)),
+            Kind::Application => ObjectId(kind, Key::new(agent, name)),
             Kind::AppProject => {
-                Item(kind, Key::new(&self.principal.config.argocd_namespace, &format!("{agent}-{name}")))
+                ObjectId(kind, Key::new(&self.principal.config.argocd_namespace, &format!("{agent}-{name}")))
             }
             _ => return Err(Refusal::Forbidden),
         };
@@ -170,7 +170,7 @@ impl<'a> Autonomous<'a> {
         Ok(())
     }
 
-    async fn push(&self, item: Item) -> Result<RequeueAfter, CallError> {
+    async fn push(&self, item: ObjectId) -> Result<RequeueAfter, CallError> {
         let is_unknown = |entry: Option<&(Source, Acks)>| matches!(entry, Some((Source::Unknown, _)));
         if is_unknown(self.sources.lock().get(&item)) {
             let uid = self.mirror(&item).map(|mirror| argocd::source_uid(&mirror).to_owned()).unwrap_or_default();
@@ -196,7 +196,7 @@ impl<'a> Autonomous<'a> {
         Ok(None)
     }
 
-    async fn reflect(&self, item: Item) -> Result<RequeueAfter, CallError> {
+    async fn reflect(&self, item: ObjectId) -> Result<RequeueAfter, CallError> {
         let known =
             self.sources.lock().get_mut(&item).map(|(source, receipts)| (source.clone(), std::mem::take(receipts)));
         let Some((source, receipts)) = known else { return Ok(None) };
@@ -215,7 +215,7 @@ impl<'a> Autonomous<'a> {
         Ok(None)
     }
 
-    async fn write_mirror(&self, Item(kind, key): &Item, source: &Object) -> Result<(), CallError> {
+    async fn write_mirror(&self, ObjectId(kind, key): &ObjectId, source: &Object) -> Result<(), CallError> {
         let decide = |current: Option<&Object>| {
             let mut mirror = current.cloned().unwrap_or_else(|| key.blank());
             if current.is_some_and(|taken| !self.is_mine(*kind, taken)) {
@@ -234,7 +234,7 @@ impl<'a> Autonomous<'a> {
         Ok(())
     }
 
-    async fn delete_mirror(&self, Item(kind, key): &Item) -> Result<(), CallError> {
+    async fn delete_mirror(&self, ObjectId(kind, key): &ObjectId) -> Result<(), CallError> {
         let store = self.principal.stores.of(*kind);
         let free = |mirror: &mut Object| {
             if self.is_mine(*kind, mirror) {

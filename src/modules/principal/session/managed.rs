@@ -22,7 +22,7 @@ use crate::{
     },
     link::{
         argocd,
-        argocd::{Action, Event, IN_FLIGHT, Item, Kind, Reference, operation},
+        argocd::{Action, Event, Kind, MAX_IN_FLIGHT, ObjectId, Reference, operation},
         event_stream::{Ack, Acks, Refusal},
         proto::eventstreamapi,
     },
@@ -34,7 +34,7 @@ pub struct Managed<'a> {
     principal: &'a Principal,
     session: &'a Session,
     requests: Requests<'a>,
-    copies: Mutex<HashMap<Item, Copy>>,
+    copies: Mutex<HashMap<ObjectId, Copy>>,
     /// What the agent has said about Applications, until it is written.
     reports: Mutex<HashMap<Key, (Arc<Report>, Acks)>>,
     orphans: Series,
@@ -75,29 +75,33 @@ impl<'a> Managed<'a> {
         let Session { link, down, up, .. } = self.session;
         for kind in Kind::ALL {
             let items = match kind {
-                Kind::Application => {
-                    self.principal.concerns.of(self.session.agent()).into_iter().map(|key| Item(kind, key)).collect()
-                }
+                Kind::Application => self
+                    .principal
+                    .concerns
+                    .of(self.session.agent())
+                    .into_iter()
+                    .map(|key| ObjectId(kind, key))
+                    .collect(),
                 _ => self.principal.stores.items(kind, |_| true),
             };
             items.into_iter().for_each(|item| down.enqueue(item));
         }
-        let push = |item: Item| async move {
+        let push = |item: ObjectId| async move {
             if item.0 == Kind::Application { self.push_application(&item).await } else { self.push_shared(&item).await }
         };
         tokio::select! {
             why = self.session.receive(incoming, |event, receipt| self.note(event, receipt)) => why,
-            never = down.run(IN_FLIGHT, push) => match never {},
-            never = up.run(IN_FLIGHT, |item| self.write_report(item.1)) => match never {},
+            never = down.run(MAX_IN_FLIGHT, push) => match never {},
+            never = up.run(MAX_IN_FLIGHT, |item| self.write_report(item.1)) => match never {},
             never = link.send_until_acked(Event::RequestResync) => match never {},
         }
     }
 
-    fn copy(&self, item: &Item) -> Copy {
+    fn copy(&self, item: &ObjectId) -> Copy {
         self.copies.lock().get(item).cloned().unwrap_or_default()
     }
 
-    fn change_copy(&self, item: &Item, change: impl FnOnce(&mut Copy)) {
+    fn change_copy(&self, item: &ObjectId, change: impl FnOnce(&mut Copy)) {
         change(self.copies.lock().entry(item.clone()).or_default());
     }
 
@@ -116,16 +120,16 @@ impl<'a> Managed<'a> {
     }
 
     /// The hub's name for something that the agent mentions. Only whole objects say whether they were remapped.
-    fn locate(&self, kind: Kind, key: &Key, is_remapped: Option<bool>) -> Item {
+    fn locate(&self, kind: Kind, key: &Key, is_remapped: Option<bool>) -> ObjectId {
         let (routing, agent) = (&self.principal.routing, self.session.agent());
         if kind != Kind::Application {
-            return Item(kind, Key::new(&self.principal.config.argocd_namespace, &key.name));
+            return ObjectId(kind, Key::new(&self.principal.config.argocd_namespace, &key.name));
         }
-        let as_is = Item(kind, routing.on_hub(key, agent, false));
+        let as_is = ObjectId(kind, routing.on_hub(key, agent, false));
         let is_known =
             || self.principal.stores.get(&as_is).is_some_and(|app| routing.concerned(&app).any(|name| name == agent));
         match key.namespace == self.session.login.namespace && is_remapped.unwrap_or_else(|| !is_known()) {
-            true => Item(kind, routing.on_hub(key, agent, true)),
+            true => ObjectId(kind, routing.on_hub(key, agent, true)),
             false => as_is,
         }
     }
@@ -134,7 +138,7 @@ impl<'a> Managed<'a> {
         let key = event.key().unwrap_or_else(|| Key::new("", ""));
         match event {
             Event::Object(Kind::Application, Action::StatusUpdate, app) => {
-                let Item(_, key) =
+                let ObjectId(_, key) =
                     self.locate(Kind::Application, &key, Some(app.annotation(ARGOCD_REMAPPED) == Some("true")));
                 self.note_report(key, Report::Status(app), receipt)
             }
@@ -179,7 +183,7 @@ impl<'a> Managed<'a> {
     }
 
     fn note_report(&self, key: Key, report: Report, receipt: &mut Option<Ack>) -> Result<(), Refusal> {
-        let (app, item) = (self.principal.stores.applications.get(&key), Item(Kind::Application, key.clone()));
+        let (app, item) = (self.principal.stores.applications.get(&key), ObjectId(Kind::Application, key.clone()));
         let exists = self.copy(&item).exists;
         // A stale report, or a copy that was made too late. Marking it has the agent asked which.
         if exists != Some(true)
@@ -236,7 +240,7 @@ impl<'a> Managed<'a> {
         Ok(None)
     }
 
-    async fn push_application(&self, item: &Item) -> Result<RequeueAfter, CallError> {
+    async fn push_application(&self, item: &ObjectId) -> Result<RequeueAfter, CallError> {
         let (finalizer, is_live) =
             (routing::finalizer(self.session.agent()), |app: &Object| self.is_mine(app) && !app.is_terminating());
         let prepare = |app: &mut Object| {
@@ -256,7 +260,7 @@ impl<'a> Managed<'a> {
     }
 
     /// The agent's copy of a project, a repository or the GPG keys, if it should have one.
-    fn shared(&self, item: &Item) -> Option<Object> {
+    fn shared(&self, item: &ObjectId) -> Option<Object> {
         let (Principal { routing, stores, .. }, agent) = (self.principal, self.session.agent());
         let object = stores.get(item).filter(|object| routing.selects(object))?;
         match item.0 {
@@ -269,7 +273,7 @@ impl<'a> Managed<'a> {
         }
     }
 
-    async fn push_shared(&self, item: &Item) -> Result<RequeueAfter, CallError> {
+    async fn push_shared(&self, item: &ObjectId) -> Result<RequeueAfter, CallError> {
         match (self.shared(item), self.copy(item)) {
             (Some(payload), _) => return self.upsert(item, payload).await.map(|()| None),
             (None, Copy { exists: Some(true), uid, .. }) => {
@@ -281,7 +285,7 @@ impl<'a> Managed<'a> {
     }
 
     /// If nobody knows whether what was sent was taken, the agent is asked, and its answer marks the object again.
-    async fn forget_copy(&self, item: &Item) -> Result<(), CallError> {
+    async fn forget_copy(&self, item: &ObjectId) -> Result<(), CallError> {
         if let Copy { sent: Some(_), exists: None, uid, .. } = self.copy(item) {
             self.ask_about(item, &uid).await?;
             self.copies.lock().extract_if(|known, copy| known == item && copy.exists.is_none()).count();
@@ -291,12 +295,12 @@ impl<'a> Managed<'a> {
         Ok(())
     }
 
-    async fn ask_about(&self, Item(kind, key): &Item, uid: &str) -> Result<(), CallError> {
+    async fn ask_about(&self, ObjectId(kind, key): &ObjectId, uid: &str) -> Result<(), CallError> {
         let on_member = self.principal.routing.on_member(key, &self.session.login.namespace);
         self.session.link.deliver(Event::Synced(Reference::new(*kind, &on_member, uid))).await
     }
 
-    async fn upsert(&self, item: &Item, payload: Object) -> Result<(), CallError> {
+    async fn upsert(&self, item: &ObjectId, payload: Object) -> Result<(), CallError> {
         let (digest, before) = (argocd::digest(&payload), self.copy(item));
         if before.sent == Some(digest) {
             return Ok(());

@@ -13,7 +13,7 @@ use crate::{
         error::CallError,
         object::{Key, Object, ObjectExt, set},
     },
-    link::argocd::{Action, Event, Item, Kind, operation},
+    link::argocd::{Action, Event, Kind, ObjectId, operation},
     modules::principal::routing::payload,
 };
 
@@ -144,7 +144,7 @@ impl<'a> Requests<'a> {
         if app.annotation(ARGOCD_REFRESH).is_none()
             && self.refreshes.lock().extract_if(|key, it| it.is_done && *key == app.key()).count() > 0
         {
-            self.session.down.enqueue(Item(Kind::Application, app.key()));
+            self.session.down.enqueue(ObjectId(Kind::Application, app.key()));
         }
     }
 

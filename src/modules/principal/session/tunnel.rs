@@ -57,7 +57,7 @@ impl Session {
         principal: Arc<Principal>,
         incoming: Streaming<Chunk>,
     ) -> impl Stream<Item = Result<Chunk, Status>> {
-        let ((writer, written), ended) = (pipe::outlet(), || self.closed.clone().cancelled_owned());
+        let ((writer, written), ended) = (pipe::channel_writer(), || self.closed.clone().cancelled_owned());
         let io = pipe::join(Box::pin(incoming.map_ok(|chunk| chunk.data).take_until(ended())), writer);
         let outgoing = written.map(|data| Ok(Chunk { data })).take_until(ended());
         tokio::spawn(async move {

@@ -18,7 +18,7 @@ use crate::{
     },
     link::{
         argocd,
-        argocd::{Action, Event, Item},
+        argocd::{Action, Event, ObjectId},
     },
     modules::principal::routing,
 };
@@ -39,7 +39,7 @@ impl Default for Deleted {
 
 impl Managed<'_> {
     /// `app` is absent, terminating, or not for this agent.
-    pub(super) async fn withdraw(&self, item: &Item, app: Option<&Object>) -> Result<RequeueAfter, CallError> {
+    pub(super) async fn withdraw(&self, item: &ObjectId, app: Option<&Object>) -> Result<RequeueAfter, CallError> {
         let (key, copy) = (&item.1, self.copy(item));
         if let Some(app) = app {
             let has_moved = self
@@ -94,7 +94,7 @@ impl Managed<'_> {
 
     /// Goes by the agent's answers about whether it has the copy, since an acknowledgement proves nothing. Once the
     /// member's Argo CD has pruned, the agent's delete event brings us back here.
-    async fn delete_copy(&self, item: &Item, app: &Object, copy: &Copy) -> Result<RequeueAfter, CallError> {
+    async fn delete_copy(&self, item: &ObjectId, app: &Object, copy: &Copy) -> Result<RequeueAfter, CallError> {
         let link = &self.session.link;
         if copy.exists == Some(true) {
             // Argo CD prunes only once a running operation has ended.
