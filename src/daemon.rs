@@ -41,6 +41,7 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     let signals = Signals::listen()?;
     crate::net::listener::allow_many_descriptors();
     let hub = Hub::connect(&config.hub).await?;
+    let member_clusters = hub.member_cluster_store();
     let (mut supervisor, registry, leadership) = (Supervisor::default(), Registry::default(), Leadership::default());
 
     let members = registry.clone();
@@ -112,9 +113,9 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     if config.token_requestor.enabled {
         crate::modules::token_requestor::spawn(&config.token_requestor, &hub, &registry, &mut supervisor, &leadership);
     }
-    let source = HubSource::new(&hub, &config.members, &registry, tunnels);
-    admin.report_with(overview::reporter(&registry, source.clusters(), &leadership));
-    source.spawn(&mut supervisor, &leadership);
+    admin.report_with(overview::reporter(&registry, member_clusters.clone(), &leadership));
+    // After the modules, so that those which observe the store see its first list.
+    HubSource::new(&hub, member_clusters, &config.members, &registry, tunnels).spawn(&mut supervisor, &leadership);
     let publisher = Arc::new(publisher);
     supervisor.spawn_on_leader("publisher", &leadership, move || publisher.clone().run());
     let election = Election::new(&hub, &config.leader_election, leadership);

@@ -10,9 +10,14 @@ use kube::{
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{client::client_config, error::call, object_api::resource, store::Store};
+use super::{
+    client::client_config,
+    error::call,
+    object_api::{ObjectApi, resource},
+    store::{Decoded, Store},
+};
 use crate::{
-    api::{API_VERSION, is_dns_label},
+    api::{API_VERSION, MemberCluster, is_dns_label},
     util::config::{Invalid, Labels, require},
 };
 
@@ -58,9 +63,14 @@ impl Hub {
         Ok(Self { client, ca, namespace: config.namespace.clone(), selector: config.selector.to_string() })
     }
 
-    /// A store of this installation's MemberClusters.
-    pub fn member_clusters(&self) -> Store {
-        Store::new(&self.client, resource(API_VERSION, "MemberCluster"), "", self.ours())
+    /// A new store of this installation's MemberClusters. The daemon makes one, and shares it.
+    pub fn member_cluster_store(&self) -> Store<Decoded<MemberCluster>> {
+        Store::typed(Api::all(self.client.clone()), self.ours(), |_| ())
+    }
+
+    /// The API for writing whole MemberClusters, which keeps the fields that this version does not know.
+    pub fn member_cluster_api(&self) -> ObjectApi {
+        ObjectApi::new(&self.client, resource(API_VERSION, "MemberCluster"))
     }
 
     /// Watches the cluster-scoped objects that belong to this installation.

@@ -11,14 +11,16 @@ pub use cache::{Cache, Cached};
 use futures::StreamExt;
 use kube::{
     Api, Client, Resource, ResourceExt,
-    api::ApiResource,
-    core::DeserializeGuard,
+    api::{ApiResource, Patch, PatchParams},
+    core::{ClusterResourceScope, DeserializeGuard},
     runtime::watcher::{self, Event},
 };
+use parking_lot::RwLock;
+use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use super::{
-    error::describe_kube,
+    error::{CallError, call, describe_kube},
     object::{Key, Object},
     object_api::ObjectApi,
 };
@@ -31,6 +33,9 @@ pub type Decoded<K> = DeserializeGuard<K>;
 
 /// The objects of one namespace, or cluster-scoped ones, at one moment.
 pub type ByName<K> = BTreeMap<String, Arc<Decoded<K>>>;
+
+/// A callback that is shown an object's old and new state.
+type Observer<K> = Box<dyn Fn(Option<&K>, Option<&K>) + Send + Sync>;
 
 /// A handle to a cache and to the watch that fills it. It holds nothing until it is [`run`](Self::run), and stays at the
 /// last known state while the API server is away.
@@ -46,6 +51,7 @@ pub struct Store<K: Cached = Object> {
     is_strict: bool,
     /// Also signals each change of the objects.
     status: watch::Sender<SyncStatus>,
+    observers: Arc<RwLock<Vec<Observer<K>>>>,
 }
 
 /// How far a store can be believed.
@@ -93,6 +99,30 @@ impl<K: Cached + Resource<DynamicType = ()>> Store<Decoded<K>> {
     pub fn by_name(&self) -> ByName<K> {
         self.all().into_iter().map(|object| (object.name_any(), object)).collect()
     }
+
+    /// Shows the result of a write through an [`ObjectApi`] at once. Whole objects are written that way, since a typed
+    /// one lacks the fields that this version does not know.
+    pub fn remember_write(&self, written: &Object) {
+        if let Ok(decoded) = serde_json::to_value(written).and_then(serde_json::from_value) {
+            self.remember(decoded);
+        }
+    }
+
+    fn remember(&self, mut written: Decoded<K>) {
+        written.meta_mut().managed_fields = None;
+        (self.trim)(&mut written);
+        self.cache.remember_write(&Arc::new(written));
+    }
+}
+
+impl<K: Cached + Resource<DynamicType = (), Scope = ClusterResourceScope>> Store<Decoded<K>> {
+    /// Merges `status` into the status subresource, provided that the object is still as it was read. The result shows in
+    /// this store at once.
+    pub async fn patch_status(&self, object: &K, status: Value) -> Result<(), CallError> {
+        let patch = Patch::Merge(json!({"metadata": {"resourceVersion": object.resource_version()}, "status": status}));
+        self.remember(call(self.watched.patch_status(&object.name_any(), &PatchParams::default(), &patch)).await?);
+        Ok(())
+    }
 }
 
 impl<K: Cached> Store<K> {
@@ -105,7 +135,8 @@ impl<K: Cached> Store<K> {
     ) -> Self {
         let waiting_for = Some(format!("the first list of {}{origin}", K::plural(&kind)));
         let status = watch::Sender::new(SyncStatus { waiting_for, is_behind: false });
-        Self { cache: Arc::new(Cache::new(kind)), watched, filter, trim, origin, is_strict: false, status }
+        let cache = Arc::new(Cache::new(kind));
+        Self { cache, watched, filter, trim, origin, is_strict: false, status, observers: Arc::default() }
     }
 
     /// Makes the store list anew whenever its watch has failed, since a resumed watch does not say when it has caught up.
@@ -138,6 +169,12 @@ impl<K: Cached> Store<K> {
     /// Signals each change of the objects, or of what the store is waiting for.
     pub fn subscribe(&self) -> watch::Receiver<SyncStatus> {
         self.status.subscribe()
+    }
+
+    /// Shows `observer` the old and new state of each object that changes from now on. It is for those who share a store
+    /// that another task runs, and is called on that task.
+    pub fn observe(&self, observer: impl Fn(Option<&K>, Option<&K>) + Send + Sync + 'static) {
+        self.observers.write().push(Box::new(observer));
     }
 
     /// Waits for the first whole list, telling `report` what is in the way meanwhile.
@@ -221,6 +258,9 @@ impl<K: Cached> Store<K> {
         }
         for change in changes {
             changed(change.old.as_deref(), change.new.as_deref());
+            for observer in self.observers.read().iter() {
+                observer(change.old.as_deref(), change.new.as_deref());
+            }
         }
         self.status.send_modify(|status| status.is_behind = false);
     }

@@ -90,7 +90,8 @@ pub async fn spawn(
 ) -> anyhow::Result<(Tunnels, Option<Arc<ServingCertificate>>)> {
     let listener = Listener::bind("principal.listen", config.listen).await?;
     let peer_listener = Listener::bind("principal.peer_listen", config.peer_listen).await?;
-    let members = Arc::new(hub.member_clusters());
+    let kind = crate::k8s::object_api::resource(crate::api::API_VERSION, "MemberCluster");
+    let members = Arc::new(Store::new(&hub.client, kind, "", hub.ours()));
     let (cas, tls) = (Cas::new(hub, &members), config.tls.serving().reached_at(config.public_url.as_deref()));
     let certificate =
         (!config.h2c).then(|| ServingCertificate::spawn("principal-tls", tls, &cas.serving, Usage::Server, supervisor));

@@ -48,23 +48,26 @@ struct Route {
 }
 
 impl HubSource {
-    pub fn new(hub: &Hub, config: &Config, registry: &Registry, tunnels: Option<Tunnels>) -> Self {
+    /// The source runs `clusters`, for everybody who shares that store.
+    pub fn new(
+        hub: &Hub,
+        clusters: Store<Decoded<MemberCluster>>,
+        config: &Config,
+        registry: &Registry,
+        tunnels: Option<Tunnels>,
+    ) -> Self {
         Self {
             tunnels,
             hub: hub.clone(),
             config: Arc::new(config.clone()),
             registry: registry.clone(),
-            clusters: Store::typed(Api::all(hub.client.clone()), hub.ours(), |_| ()),
+            clusters,
             secrets: Store::typed(
                 Api::namespaced(hub.client.clone(), &hub.namespace),
                 watcher::Config::default().fields("type!=helm.sh/release.v1"),
                 keep_only_credentials,
             ),
         }
-    }
-
-    pub fn clusters(&self) -> Store<Decoded<MemberCluster>> {
-        self.clusters.clone()
     }
 
     pub fn spawn(self, supervisor: &mut Supervisor, leadership: &Leadership) {

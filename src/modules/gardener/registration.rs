@@ -100,7 +100,7 @@ fn labels<const N: usize>(own: [(&str, &str); N], configured: BTreeMap<String, S
 
 impl Gardener {
     fn members(&self) -> Place {
-        Place::new(&self.hub.client, &self.hub.namespace, self.hub.member_clusters().api(), "")
+        Place::new(&self.hub.client, &self.hub.namespace, self.hub.member_cluster_api(), "")
     }
 
     pub async fn register_member(&self, shoot: &Shoot, kubeconfig: &str) -> Result<(), CallError> {
