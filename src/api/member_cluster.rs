@@ -1,3 +1,5 @@
+//! MemberCluster: one cluster of the fleet, and how the hub reaches it.
+
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
@@ -40,6 +42,26 @@ pub struct MemberClusterSpec {
     /// How callers' identities are presented to this cluster.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub identity: Option<IdentityMapping>,
+}
+
+impl MemberClusterSpec {
+    /// Whether the hub has no way of its own to the cluster, so that only a tunnel could carry requests.
+    pub fn is_agent_only(&self) -> bool {
+        self.agent.is_some() && self.secret_ref.is_none() && self.server.is_none()
+    }
+}
+
+impl MemberCluster {
+    /// Whether requests go through its agent's tunnel. A server, if there is one, carries them even if a tunnel is offered.
+    pub fn has_tunnel(&self) -> bool {
+        let agent = self.status.as_ref().and_then(|status| status.agent.as_ref());
+        self.spec.is_agent_only() && agent.is_some_and(|agent| agent.tunnel)
+    }
+
+    /// Whether there is a way to its API server. A member without one is in no view and no reconciler's selection.
+    pub fn is_routable(&self) -> bool {
+        !self.spec.is_agent_only() || self.has_tunnel()
+    }
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema, Serialize)]

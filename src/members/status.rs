@@ -4,10 +4,7 @@ use std::{convert::Infallible, time::Duration};
 
 use tokio::time::sleep;
 
-use super::{
-    Health, Registry,
-    sources::hub::{has_tunnel, is_agent_only},
-};
+use super::{Health, Registry};
 use crate::{
     api::{MemberCluster, MemberClusterStatus, ready_condition},
     k8s::{
@@ -53,7 +50,7 @@ fn status_of(cluster: &MemberCluster, health: &Health) -> Option<MemberClusterSt
         Health::Ready { version, .. } => {
             (ready(true, "Connected", "the API server answers"), Some(version.to_string()))
         }
-        Health::Down(_) if is_agent_only(&cluster.spec) && !has_tunnel(cluster) => match &previous.agent {
+        Health::Down(_) if !cluster.is_routable() => match &previous.agent {
             Some(agent) if agent.connected => (ready(true, "AgentConnected", "its agent is connected"), None),
             _ => (ready(false, "AgentDisconnected", "its agent is not connected; see the agent's log"), None),
         },

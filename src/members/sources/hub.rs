@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use crate::{
-    api::{MemberCluster, MemberClusterSpec, is_dns_label},
+    api::{MemberCluster, is_dns_label},
     k8s::{
         hub::Hub,
         kubeconfig::{embedded, embedded::SECRET_KEYS},
@@ -127,10 +127,10 @@ impl HubSource {
             let route = Route {
                 uid: object.uid(),
                 server: spec.and_then(|spec| spec.server.clone()),
-                is_tunnel: object.0.as_ref().is_ok_and(has_tunnel),
+                is_tunnel: object.0.as_ref().is_ok_and(MemberCluster::has_tunnel),
                 secret: self.secret_of(object, secrets),
             };
-            let is_routable = route.is_tunnel || !spec.is_some_and(is_agent_only);
+            let is_routable = object.0.as_ref().map_or(true, MemberCluster::is_routable);
             let backend = match previous.remove(name) {
                 Some((old, backend)) if old == route => backend,
                 old => {
@@ -172,7 +172,7 @@ impl HubSource {
         if let Some(name) = spec.identity.as_ref().and_then(|identity| identity.forbidden_target()) {
             return Err(invalid(format!("spec.identity maps to {name:?}; names may not be mapped into system:")));
         }
-        if is_agent_only(spec) {
+        if spec.is_agent_only() {
             return Err(TransportError::new(
                 Reason::NoRoute,
                 "the hub has no way to it; set spec.server and spec.secretRef, or principal.enabled here and tunnel.enabled on its agent",
@@ -223,15 +223,6 @@ impl HubSource {
         }));
         backend
     }
-}
-
-pub fn is_agent_only(spec: &MemberClusterSpec) -> bool {
-    spec.agent.is_some() && spec.secret_ref.is_none() && spec.server.is_none()
-}
-
-/// A server, if there is one, carries the traffic even then.
-pub fn has_tunnel(cluster: &MemberCluster) -> bool {
-    is_agent_only(&cluster.spec) && cluster.status.as_ref().and_then(|it| it.agent.as_ref()).is_some_and(|it| it.tunnel)
 }
 
 fn keep_only_credentials(secret: &mut Secret) {
