@@ -42,11 +42,12 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     crate::net::listener::allow_many_descriptors();
     let hub = Hub::connect(&config.hub).await?;
     let member_clusters = hub.member_cluster_store();
-    let (mut supervisor, registry, leadership) = (Supervisor::default(), Registry::default(), Leadership::default());
+    let mut supervisor = Supervisor::default();
+    let registry = Registry::default();
+    let leadership = Leadership::default();
 
     let members = registry.clone();
-    let admin =
-        Admin::install(&config.admin, supervisor.health().clone(), vec![Box::new(move || members.render_metrics())])?;
+    let admin = Admin::install(&config.admin, supervisor.health().clone(), vec![Box::new(move || members.metrics())])?;
     let admin_listener = Listener::bind("admin.listen", config.admin.listen).await?;
 
     let installation = Installation {
@@ -55,17 +56,15 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
         selector: config.hub.selector.to_string(),
         ..Installation::default()
     };
-    let (mut tunnels, mut publisher) = (
-        None,
-        publish::Publisher {
-            hub: hub.clone(),
-            admin: admin.clone(),
-            installation,
-            proxy: None,
-            principal: None,
-            keeps_api_service: false,
-        },
-    );
+    let mut publisher = publish::Publisher {
+        hub: hub.clone(),
+        admin: admin.clone(),
+        installation,
+        proxy: None,
+        principal: None,
+        keeps_api_service: false,
+    };
+    let mut tunnels = None;
 
     #[cfg(feature = "proxy")]
     if config.proxy.enabled {
@@ -91,7 +90,8 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
         publisher.installation.principal.trust = certificate.is_none().then(Default::default);
         publisher.installation.principal.url = principal.public_url.clone();
         publisher.installation.argocd_namespace = principal.argocd_enabled.then(|| principal.argocd_namespace.clone());
-        (tunnels, publisher.principal) = (Some(transports), certificate);
+        publisher.principal = certificate;
+        tunnels = Some(transports);
     }
     #[cfg(feature = "acr_pull")]
     if config.acr_pull.enabled {

@@ -10,7 +10,7 @@ pub mod runner;
 pub mod sources;
 mod status;
 
-use std::{collections::BTreeMap, fmt::Write, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 pub use backend::Backend;
 pub use health::Health;
@@ -21,6 +21,7 @@ use tokio::sync::watch;
 use crate::{
     api::IdentityMapping,
     net::dial::DialConfig,
+    runtime::metrics::Series,
     util::config::{Invalid, duration, require},
 };
 
@@ -60,12 +61,14 @@ impl Config {
     }
 }
 
+/// One cluster of the fleet, as modules see it.
 pub struct Member {
     /// A DNS label.
     pub name: String,
     pub labels: BTreeMap<String, String>,
     pub identity: IdentityMapping,
-    /// False for a member whose agent has never offered a tunnel, or is another one under a second name. It is in no view.
+    /// False for a member whose agent has never offered a tunnel, or is another one under a second name. It is in no
+    /// view.
     pub is_routable: bool,
     /// The older member that is the same cluster.
     pub duplicate_of: Option<String>,
@@ -77,6 +80,7 @@ pub struct Member {
 /// The members at one moment, by name.
 pub type Fleet = BTreeMap<String, Arc<Member>>;
 
+/// The current fleet, shared by every module.
 #[derive(Clone, Default)]
 pub struct Registry {
     /// `None` until the source has synced, so that "not yet known" never reads as "no members".
@@ -96,7 +100,9 @@ impl Registry {
 
     /// Has a member probed at once, because the way to it has changed.
     pub fn wake(&self, name: &str) {
-        self.fleet().iter().filter_map(|fleet| fleet.get(name)).for_each(|member| member.backend.wake());
+        if let Some(member) = self.fleet().unwrap_or_default().get(name) {
+            member.backend.wake();
+        }
     }
 
     /// Replaces the fleet, and ends everything that is open on backends that are no longer part of it.
@@ -110,21 +116,19 @@ impl Registry {
         }
     }
 
-    pub fn render_metrics(&self) -> String {
-        let mut text = "# TYPE flagship_member_up gauge\n".to_owned();
-        let mut expiries = "# TYPE flagship_member_credential_expiry_timestamp_seconds gauge\n".to_owned();
+    /// Each routable member's health and the end of its credential, as they are now.
+    pub fn metrics(&self) -> Vec<Series> {
+        let mut series = Vec::new();
         for member in self.fleet().unwrap_or_default().values().filter(|member| member.is_routable) {
+            let labels = [("member", member.name.as_str())];
             let is_up = matches!(member.backend.health(), Health::Ready { .. });
-            let _ = writeln!(text, "flagship_member_up{{member=\"{}\"}} {}", member.name, u8::from(is_up));
-            if let Some(at) = member.backend.credential_expires().map(|at| at.as_second()) {
-                let _ = writeln!(
-                    expiries,
-                    "flagship_member_credential_expiry_timestamp_seconds{{member=\"{}\"}} {at}",
-                    member.name
-                );
+            series.push(Series::new("flagship_member_up", &labels, is_up.into()));
+            if let Some(expires) = member.backend.credential_expires() {
+                let seconds = expires.as_second() as f64;
+                series.push(Series::new("flagship_member_credential_expiry_timestamp_seconds", &labels, seconds));
             }
         }
-        text + &expiries
+        series
     }
 }
 

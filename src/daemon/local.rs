@@ -33,7 +33,7 @@ use crate::{
 };
 
 const ALL: &str = "all";
-/// Also marks a kubeconfig as one that may be overwritten.
+/// The kubeconfig's one user. It also marks a kubeconfig as one that may be overwritten.
 const USER: &str = "flagship-local";
 
 pub struct Options {
@@ -43,7 +43,8 @@ pub struct Options {
     pub command: Vec<OsString>,
 }
 
-/// Returns the exit status. Without a command, `announce` is told where to point kubectl.
+/// Serves until the command ends, and returns its exit status. Without a command, `announce` is told where to point
+/// kubectl.
 pub async fn run(
     config: &Config,
     options: Options,
@@ -58,7 +59,8 @@ pub async fn run(
     }
     ensure!(!kubeconfig.contexts.is_empty(), "the kubeconfig has no contexts; choose another with --kubeconfig");
 
-    let (mut supervisor, registry) = (Supervisor::default(), Registry::default());
+    let mut supervisor = Supervisor::default();
+    let registry = Registry::default();
     let wanted = |context: &str| patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(context));
     let source = KubeconfigSource::publish(&kubeconfig, wanted, &[ALL, QUALIFIED_VIEW], &config.members, &registry);
     let access = proxy::spawn_local(&config.proxy, &registry, &mut supervisor).await?;
@@ -113,13 +115,16 @@ async fn run_command(
 
 fn render(access: &LocalAccess, members: &[LocalMember]) -> String {
     let views = [(ALL, "/clusters/*".to_owned(), None), (QUALIFIED_VIEW, format!("/views/{QUALIFIED_VIEW}"), None)];
-    let members =
-        members.iter().map(|it| (it.name.as_str(), format!("/clusters/{}", it.name), it.namespace.as_deref()));
+    let members = members
+        .iter()
+        .map(|member| (member.name.as_str(), format!("/clusters/{}", member.name), member.namespace.as_deref()));
     let entries = views.into_iter().chain(members).map(|(name, path, namespace)| {
         let server = format!("https://{}{path}", access.address);
         let cluster = json!({"server": server, "certificate-authority-data": BASE64_STANDARD.encode(&access.ca_pem)});
         let mut context = json!({"cluster": name, "user": USER});
-        namespace.into_iter().for_each(|namespace| context["namespace"] = namespace.into());
+        if let Some(namespace) = namespace {
+            context["namespace"] = namespace.into();
+        }
         (json!({"name": name, "cluster": cluster}), json!({"name": name, "context": context}))
     });
     let (clusters, contexts): (Vec<Value>, Vec<Value>) = entries.unzip();

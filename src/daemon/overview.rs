@@ -5,26 +5,28 @@ use crate::{
     k8s::store::{Decoded, Store},
     members::{Health, Member, Registry},
     runtime::{
-        admin::{AgentRow, MemberRow, Overview, Reporter, samples},
+        admin::{AgentRow, MemberRow, Overview, Reporter},
         leadership::Leadership,
+        metrics::gauges,
     },
 };
 
 pub fn reporter(registry: &Registry, clusters: Store<Decoded<MemberCluster>>, leadership: &Leadership) -> Reporter {
-    let (registry, leadership) = (registry.clone(), leadership.clone());
-    Box::new(move |overview, metrics| {
+    let registry = registry.clone();
+    let leadership = leadership.clone();
+    Box::new(move |overview| {
         let objects = clusters.by_name();
         let cluster = |name: &String| objects.get(name)?.0.as_ref().ok();
         let row = |member: &Member| member_row(member, member.backend.health(), cluster(&member.name));
         overview.leader = Some(leadership.is_leader());
         overview.members = registry.fleet().map(|fleet| fleet.values().map(|member| row(member)).collect());
         overview.agents = objects.keys().filter_map(|name| agent_row(cluster(name)?)).collect();
-        note_waiting_importers(overview, metrics);
+        note_waiting_importers(overview);
     })
 }
 
 fn member_row(member: &Member, health: Health, cluster: Option<&MemberCluster>) -> MemberRow {
-    let is_tunnelled = cluster.is_some_and(|it| it.spec.server.is_none() && it.spec.secret_ref.is_none());
+    let is_tunnelled = cluster.is_some_and(|cluster| cluster.spec.is_agent_only());
     let status = cluster.and_then(|cluster| cluster.status.as_ref());
     let (version, latency) = match &health {
         Health::Ready { version, .. } => (Some(version.to_string()), member.backend.latency()),
@@ -35,10 +37,12 @@ fn member_row(member: &Member, health: Health, cluster: Option<&MemberCluster>) 
         (_, Health::Unknown) => (None, "Probing", String::new()),
         (_, Health::Ready { .. }) => (Some(true), "Connected", String::new()),
         // With no way to its API server, its agent is all that there is to judge.
-        (_, Health::Down(_)) if is_tunnelled && !member.is_routable => match status.and_then(|it| it.agent.as_ref()) {
-            Some(agent) if agent.connected => (Some(true), "AgentConnected", String::new()),
-            _ => (Some(false), "AgentDisconnected", "its agent is not connected; see the agent's log".to_owned()),
-        },
+        (_, Health::Down(_)) if is_tunnelled && !member.is_routable => {
+            match status.and_then(|status| status.agent.as_ref()) {
+                Some(agent) if agent.connected => (Some(true), "AgentConnected", String::new()),
+                _ => (Some(false), "AgentDisconnected", "its agent is not connected; see the agent's log".to_owned()),
+            }
+        }
         (_, Health::Down(failure)) => (Some(false), failure.reason.as_str(), failure.message),
     };
     let transport = match (is_tunnelled, member.backend.is_proxied()) {
@@ -71,12 +75,14 @@ fn agent_row(cluster: &MemberCluster) -> Option<AgentRow> {
     })
 }
 
-/// An importer that lacks its CRD or its rights neither fails nor makes the replica unready, so it would look healthy.
-fn note_waiting_importers(overview: &mut Overview, metrics: &str) {
+/// Shows what importers wait for. One that lacks its CRD or its rights neither fails nor makes the replica unready, so
+/// it would look healthy.
+fn note_waiting_importers(overview: &mut Overview) {
     let Some(module) = overview.modules.iter_mut().find(|module| module.name == "importers") else { return };
-    let waiting = samples(metrics, "flagship_importer_synced").filter(|sample| sample.value == 0.0);
+    let waiting = gauges(|name| name == "flagship_importer_synced").into_iter().filter(|sample| sample.value == 0.0);
     module.waiting_for.extend(waiting.filter_map(|sample| {
-        let (importer, namespace) = (sample.labels.get("importer")?, sample.labels.get("namespace")?);
+        let importer = sample.labels.get("importer")?;
+        let namespace = sample.labels.get("namespace")?;
         Some(format!("a list of {importer} objects in {namespace} (the log says why)"))
     }));
 }

@@ -26,6 +26,18 @@ const API_SERVICE: &str = "v1alpha1.proxy.flagship.dev";
 const INTERVAL: Duration = Duration::from_secs(2);
 const MAX_EXPIRIES: usize = 100;
 
+/// The objects that the publisher keeps current.
+#[derive(Clone, Copy, Eq, Hash, PartialEq, strum::Display)]
+enum Published {
+    #[strum(to_string = "flagship-info")]
+    Info,
+    #[strum(to_string = "flagship-status")]
+    Status,
+    #[strum(to_string = "v1alpha1.proxy.flagship.dev")]
+    CaBundle,
+}
+
+/// Keeps the two ConfigMaps of [`crate::api::installation`] and the APIService's CA current.
 pub struct Publisher {
     pub hub: Hub,
     pub admin: Arc<Admin>,
@@ -42,22 +54,24 @@ impl Publisher {
         let maps = Store::new(client, resource("v1", "ConfigMap"), namespace, watcher::Config::default());
         let by_name = watcher::Config::default().fields(&format!("metadata.name={API_SERVICE}"));
         let services = Store::new(client, resource("apiregistration.k8s.io/v1", "APIService"), "", by_name);
-        let (queue, account) = (Queue::default(), tokio::sync::OnceCell::new());
-        [INFO, STATUS]
-            .into_iter()
-            .chain(self.keeps_api_service.then_some(API_SERVICE))
-            .for_each(|name| queue.enqueue(name));
+        let account = tokio::sync::OnceCell::new();
+        let queue = Queue::default();
+        queue.enqueue(Published::Info);
+        queue.enqueue(Published::Status);
+        if self.keeps_api_service {
+            queue.enqueue(Published::CaBundle);
+        }
 
-        let work = async |name| {
-            let document = match name {
-                API_SERVICE => return self.keep_ca_bundle(&services).await,
-                INFO => json!(self.installation(account.get_or_try_init(|| self.account()).await?)),
-                _ => json!(self.status()),
+        let work = async |published| {
+            let (name, document) = match published {
+                Published::CaBundle => return self.keep_ca_bundle(&services).await,
+                Published::Info => (INFO, json!(self.installation(account.get_or_try_init(|| self.account()).await?))),
+                Published::Status => (STATUS, json!(self.status())),
             };
             maps.synced(|_| ()).await;
             maps.api()
                 .ensure(&Key::new(namespace, name), |map| {
-                    set(&mut map.data, &["data", DOCUMENT], format!("{document:#}"))
+                    set(&mut map.data, &["data", DOCUMENT], format!("{document:#}"));
                 })
                 .await?;
             Ok(Some(INTERVAL))
@@ -69,7 +83,7 @@ impl Publisher {
         }
     }
 
-    /// Empty on a hub that is too old to say.
+    /// The daemon's user name. Empty on a hub that is too old to say.
     async fn account(&self) -> Result<String, CallError> {
         match call(Api::all(self.hub.client.clone()).create(&PostParams::default(), &SelfSubjectReview::default()))
             .await
@@ -81,14 +95,15 @@ impl Publisher {
 
     fn installation(&self, account: &str) -> Installation {
         let mut installation = Installation { account: account.to_owned(), ..self.installation.clone() };
-        installation.proxy.trust = self.proxy.as_ref().and_then(|certificate| certificate.voucher());
+        installation.proxy.trust = self.proxy.as_ref().and_then(|certificate| certificate.trust_bundle());
         if let Some(certificate) = &self.principal {
-            installation.principal.trust = certificate.voucher();
+            installation.principal.trust = certificate.trust_bundle();
         }
         installation
     }
 
-    /// Members and agents have their own objects, and the time would make every look a change.
+    /// The modules and near expiries. Members and agents have their own objects, and the time would make every look a
+    /// change.
     fn status(&self) -> Overview {
         let Overview { version, time, modules, expiries, .. } = self.admin.overview();
         let expiries = expiries.into_iter().filter(|expiry| expiry.is_near(time)).take(MAX_EXPIRIES).collect();
@@ -97,13 +112,14 @@ impl Publisher {
 
     async fn keep_ca_bundle(&self, services: &Store) -> Result<RequeueAfter, CallError> {
         services.synced(|_| ()).await;
-        if let Some(voucher) = self.proxy.as_ref().and_then(|it| it.voucher()).filter(|voucher| !voucher.ca.is_empty())
+        if let Some(trust) =
+            self.proxy.as_ref().and_then(|proxy| proxy.trust_bundle()).filter(|trust| !trust.ca.is_empty())
         {
-            let bundle = json!(ByteString(voucher.ca.into_bytes()));
+            let bundle = json!(ByteString(trust.ca.into_bytes()));
             services
                 .api()
                 .edit(&Key::new("", API_SERVICE), |service| {
-                    set(&mut service.data, &["spec", "caBundle"], bundle.clone())
+                    set(&mut service.data, &["spec", "caBundle"], bundle.clone());
                 })
                 .await?;
         }

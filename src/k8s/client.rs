@@ -40,7 +40,8 @@ pub fn client_from_secret(server: Option<&str>, data: &BTreeMap<String, ByteStri
     }))
 }
 
-/// A client from a kubeconfig, or else for the cluster that this process belongs to. `key` is the setting that chose `kubeconfig`.
+/// A client from a kubeconfig, or else for the cluster that this process belongs to. `key` is the setting that chose
+/// `kubeconfig`.
 pub async fn client_from_path(kubeconfig: Option<&Path>, key: &str) -> anyhow::Result<Client> {
     Client::try_from(client_config(kubeconfig, key).await?).with_context(|| format!("cannot build a client from {key}"))
 }
@@ -65,8 +66,10 @@ pub async fn client_config(kubeconfig: Option<&Path>, key: &str) -> anyhow::Resu
 
 pub async fn config_from_kubeconfig(read: Result<Kubeconfig, KubeconfigError>) -> anyhow::Result<kube::Config> {
     let kubeconfig = read.map_err(kubeconfig_problem)?;
-    let names_a_proxy =
-        kubeconfig.clusters.iter().any(|it| it.cluster.as_ref().is_some_and(|it| it.proxy_url.is_some()));
+    let names_a_proxy = kubeconfig
+        .clusters
+        .iter()
+        .any(|named| named.cluster.as_ref().is_some_and(|cluster| cluster.proxy_url.is_some()));
     let options = KubeConfigOptions::default();
     let mut config = kube::Config::from_custom_kubeconfig(kubeconfig, &options).await.map_err(kubeconfig_problem)?;
     // As in kubectl, HTTPS_PROXY is not for loopback.

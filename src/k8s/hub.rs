@@ -84,9 +84,11 @@ impl Hub {
     where
         K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
     {
-        let (api, mut is_done) = (Api::<K>::all(self.client.clone()), true);
+        let api = Api::<K>::all(self.client.clone());
+        let mut is_done = true;
         for (object, status) in wanted {
-            let (name, version) = (object.name_any(), object.resource_version());
+            let name = object.name_any();
+            let version = object.resource_version();
             let patch = Patch::Merge(serde_json::json!({"metadata": {"resourceVersion": version}, "status": status}));
             // After a 404 or 409 the store is about to deliver the newer state, which gets its own turn.
             if let Err(error) = call(api.patch_status(&name, &PatchParams::default(), &patch)).await

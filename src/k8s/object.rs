@@ -8,8 +8,10 @@ use serde_json::{Map, Value};
 
 use crate::api::keys::KEPT_LABELS;
 
+/// An object of any kind, with every field that it has.
 pub type Object = DynamicObject;
 
+/// An object's namespace and name.
 #[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct Key {
     /// Empty for a cluster-scoped object.
@@ -29,7 +31,8 @@ impl Key {
     /// An object of this name with nothing in it.
     pub fn blank(&self) -> Object {
         let mut object = Object { types: None, metadata: Default::default(), data: Map::new().into() };
-        (object.metadata.name, object.metadata.namespace) = (Some(self.name.clone()), Some(self.namespace.clone()));
+        object.metadata.name = Some(self.name.clone());
+        object.metadata.namespace = Some(self.namespace.clone());
         object
     }
 }
@@ -57,7 +60,7 @@ pub fn set(value: &mut Value, path: &[&str], new: impl Into<Value>) {
     }
 }
 
-/// `Value::pointer` allocates for each step, to undo escapes that no field here has.
+/// The value at a JSON pointer. `Value::pointer` allocates for each step, to undo escapes that no field here has.
 fn find<'a>(value: &'a Value, pointer: &str) -> Option<&'a Value> {
     pointer.split('/').skip(1).try_fold(value, |value, key| value.get(key))
 }
@@ -66,12 +69,12 @@ pub trait ObjectExt {
     fn key(&self) -> Key;
     fn label(&self, key: &str) -> Option<&str>;
     fn annotation(&self, key: &str) -> Option<&str>;
-    /// `None` removes it.
+    /// Sets an annotation, or with `None` removes it.
     fn set_annotation(&mut self, key: &str, value: Option<&str>);
     /// Sets labels, and removes those that an earlier call set and this one does not. Others' labels stay.
     fn keep_labels(&mut self, wanted: &BTreeMap<String, String>);
     fn has_finalizer(&self, name: &str) -> bool;
-    /// A finalizer is not added to an object that is terminating, which the server would refuse.
+    /// Adds or removes a finalizer. None is added to an object that is terminating, which the server would refuse.
     fn set_finalizer(&mut self, name: &str, is_held: bool);
     fn is_terminating(&self) -> bool;
     /// The string at a JSON pointer such as `/spec/project`, which is empty if there is none.

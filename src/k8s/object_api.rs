@@ -49,16 +49,17 @@ impl ObjectApi {
         }
     }
 
-    /// Keys often come from annotations or agents, and go into a URL.
+    /// The API for a key that is safe to use. Keys often come from annotations or agents, and go into a URL.
     fn api_for(&self, key: &Key) -> Result<Api<Object>, CallError> {
         let is_safe = |text: &str| {
-            text != "." && text != ".." && text.bytes().all(|it| it.is_ascii_alphanumeric() || b"-._:@".contains(&it))
+            text != "."
+                && text != ".."
+                && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._:@".contains(&byte))
         };
-        match !key.name.is_empty() && is_safe(&key.name) && is_safe(&key.namespace) {
-            true => Ok(self.api(&key.namespace)),
-            false => {
-                Err(CallError::refused(format!("{:?} is not the name of a {}", key.to_string(), self.resource.kind)))
-            }
+        if !key.name.is_empty() && is_safe(&key.name) && is_safe(&key.namespace) {
+            Ok(self.api(&key.namespace))
+        } else {
+            Err(CallError::refused(format!("{:?} is not the name of a {}", key.to_string(), self.resource.kind)))
         }
     }
 
@@ -77,7 +78,8 @@ impl ObjectApi {
 
     pub async fn replace_subresource(&self, subresource: &str, object: Object) -> Result<Arc<Object>, CallError> {
         let key = object.key();
-        let (api, object) = (self.api_for(&key)?, self.addressed(object, &key));
+        let api = self.api_for(&key)?;
+        let object = self.addressed(object, &key);
         Ok(self.remember(call(api.replace_subresource(subresource, &key.name, &PostParams::default(), &object)).await?))
     }
 
@@ -140,7 +142,8 @@ impl ObjectApi {
 
     /// A server-side apply, which takes over the fields that it sets.
     pub async fn apply(&self, object: &Object) -> Result<(), CallError> {
-        let (key, params) = (object.key(), PatchParams::apply("flagship").force());
+        let key = object.key();
+        let params = PatchParams::apply("flagship").force();
         call(self.api_for(&key)?.patch(&key.name, &params, &Patch::Apply(object))).await.map(drop)
     }
 
@@ -156,7 +159,8 @@ impl ObjectApi {
 
     /// Deletes this very object, and not a later one of the same name.
     pub async fn delete(&self, object: &Object) -> Result<(), CallError> {
-        let (key, uid) = (object.key(), object.metadata.uid.clone());
+        let key = object.key();
+        let uid = object.metadata.uid.clone();
         let params = DeleteParams::background().preconditions(Preconditions { uid, resource_version: None });
         match call(self.api_for(&key)?.delete(&key.name, &params)).await {
             Err(error) if !error.is_stale() => Err(error),
@@ -168,8 +172,8 @@ impl ObjectApi {
         object.types =
             Some(TypeMeta { api_version: self.resource.api_version.clone(), kind: self.resource.kind.clone() });
         let metadata = &mut object.metadata;
-        (metadata.name, metadata.namespace) =
-            (Some(key.name.clone()), Some(key.namespace.clone()).filter(|it| !it.is_empty()));
+        metadata.name = Some(key.name.clone());
+        metadata.namespace = Some(key.namespace.clone()).filter(|namespace| !namespace.is_empty());
         // As the server would store them, so that no change compares as none.
         metadata.labels.take_if(|labels| labels.is_empty());
         metadata.annotations.take_if(|annotations| annotations.is_empty());

@@ -37,8 +37,8 @@ pub type ByName<K> = BTreeMap<String, Arc<Decoded<K>>>;
 /// A callback that is shown an object's old and new state.
 type Observer<K> = Box<dyn Fn(Option<&K>, Option<&K>) + Send + Sync>;
 
-/// A handle to a cache and to the watch that fills it. It holds nothing until it is [`run`](Self::run), and stays at the
-/// last known state while the API server is away.
+/// A handle to a cache and to the watch that fills it. It holds nothing until it is [`run`](Self::run), and stays at
+/// the last known state while the API server is away.
 #[derive(Clone)]
 pub struct Store<K: Cached = Object> {
     cache: Arc<Cache<K>>,
@@ -89,7 +89,8 @@ impl<K: Cached + Resource<DynamicType = ()>> Store<Decoded<K>> {
                 Ok(decoded) => trim(decoded),
                 // The decoder's message quotes values, which in a Secret are credentials.
                 Err(bad) => {
-                    tracing::warn!(kind = %K::kind(&()), name = bad.metadata.name, "an object does not match its schema")
+                    let name = bad.metadata.name.as_deref();
+                    tracing::warn!(kind = %K::kind(&()), name, "an object does not match its schema");
                 }
             }
         };
@@ -116,8 +117,8 @@ impl<K: Cached + Resource<DynamicType = ()>> Store<Decoded<K>> {
 }
 
 impl<K: Cached + Resource<DynamicType = (), Scope = ClusterResourceScope>> Store<Decoded<K>> {
-    /// Merges `status` into the status subresource, provided that the object is still as it was read. The result shows in
-    /// this store at once.
+    /// Merges `status` into the status subresource, provided that the object is still as it was read. The result shows
+    /// in this store at once.
     pub async fn patch_status(&self, object: &K, status: Value) -> Result<(), CallError> {
         let patch = Patch::Merge(json!({"metadata": {"resourceVersion": object.resource_version()}, "status": status}));
         self.remember(call(self.watched.patch_status(&object.name_any(), &PatchParams::default(), &patch)).await?);
@@ -139,7 +140,8 @@ impl<K: Cached> Store<K> {
         Self { cache, watched, filter, trim, origin, is_strict: false, status, observers: Arc::default() }
     }
 
-    /// Makes the store list anew whenever its watch has failed, since a resumed watch does not say when it has caught up.
+    /// Makes the store list anew whenever its watch has failed, since a resumed watch does not say when it has caught
+    /// up.
     pub fn strict(self) -> Self {
         Self { is_strict: true, ..self }
     }
@@ -171,8 +173,8 @@ impl<K: Cached> Store<K> {
         self.status.subscribe()
     }
 
-    /// Shows `observer` the old and new state of each object that changes from now on. It is for those who share a store
-    /// that another task runs, and is called on that task.
+    /// Shows `observer` the old and new state of each object that changes from now on. It is for those who share a
+    /// store that another task runs, and is called on that task.
     pub fn observe(&self, observer: impl Fn(Option<&K>, Option<&K>) + Send + Sync + 'static) {
         self.observers.write().push(Box::new(observer));
     }
@@ -194,8 +196,8 @@ impl<K: Cached> Store<K> {
         self.run_observing_deletions(changed, |_| ()).await
     }
 
-    /// Like [`run`](Self::run), but first shows `deleted` the last state of each object whose deletion the watch saw. An
-    /// object that is merely missing from a new list is not among them.
+    /// Like [`run`](Self::run), but first shows `deleted` the last state of each object whose deletion the watch saw.
+    /// An object that is merely missing from a new list is not among them.
     pub async fn run_observing_deletions(
         &self,
         changed: impl Fn(Option<&K>, Option<&K>) + Send,

@@ -1,7 +1,8 @@
 //! A set of dirty keys, and the loop that works them off.
 //!
 //! Work reads the current state of its key, so enqueueing a key twice is the same as doing so once, and nothing queues
-//! without bound.
+//! without bound. Reconcilers of objects use kube's `Controller` instead. This is for keys that are not objects of one
+//! watched kind, and for queues that last only as long as an agent's session.
 
 use std::{
     collections::{HashMap, HashSet, VecDeque},
@@ -138,8 +139,12 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn marks_fold_and_a_key_never_runs_beside_itself() {
-        let (queue, started, log) = (Queue::default(), Instant::now(), RefCell::new(Vec::new()));
-        ["a", "a", "b", "c"].into_iter().for_each(|key| queue.enqueue(key));
+        let queue = Queue::default();
+        let started = Instant::now();
+        let log = RefCell::new(Vec::new());
+        for key in ["a", "a", "b", "c"] {
+            queue.enqueue(key);
+        }
         let work = async |key| {
             log.borrow_mut().push((key, started.elapsed().as_secs()));
             if log.borrow().len() == 1 {
@@ -154,7 +159,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn failures_back_off_and_revisits_are_kept() {
-        let (queue, times) = (Queue::default(), RefCell::new(Vec::new()));
+        let queue = Queue::default();
+        let times = RefCell::new(Vec::new());
         queue.enqueue("a");
         let work = async |_| {
             times.borrow_mut().push(Instant::now());

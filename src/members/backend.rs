@@ -103,7 +103,8 @@ impl Backend {
         self.probe_requested.notify_one();
     }
 
-    /// Like [`request_probe`](Self::request_probe), but also cuts short the pause between probes of a member that is down.
+    /// Like [`request_probe`](Self::request_probe), but also cuts short the pause between probes of a member that is
+    /// down.
     pub(super) fn wake(&self) {
         self.woken.notify_one();
     }

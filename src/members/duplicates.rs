@@ -19,7 +19,7 @@ use crate::{
     k8s::store::{ByName, Decoded, Store},
 };
 
-/// Folds a burst of probes into one pass over the fleet.
+/// The pause that folds a burst of probes into one pass over the fleet.
 const MIN_PASS_INTERVAL: Duration = Duration::from_millis(20);
 
 struct Claim<'a> {
@@ -43,12 +43,13 @@ fn originals(claims: &[Claim]) -> BTreeMap<String, String> {
 fn cluster_uid(health: Health, server: &str, status: Option<&MemberClusterStatus>) -> Option<Arc<str>> {
     match health {
         Health::Ready { cluster_uid: Some(uid), .. } => Some(uid),
-        _ => status?.cluster.as_ref().filter(|it| it.server == server).map(|it| it.uid.as_str().into()),
+        _ => status?.cluster.as_ref().filter(|known| known.server == server).map(|known| known.uid.as_str().into()),
     }
 }
 
+/// The members that are kept out of routing.
 #[derive(Default, PartialEq)]
-struct Verdict {
+struct Exclusions {
     originals: BTreeMap<String, String>,
     /// Added since the start and not probed yet. Any of them may be a duplicate, so they wait outside.
     newcomers: Vec<String>,
@@ -58,48 +59,51 @@ struct Verdict {
 pub(super) struct Duplicates {
     registry: Registry,
     health_changes: watch::Receiver<()>,
-    published: Verdict,
+    published: Exclusions,
 }
 
 impl Duplicates {
     pub fn new(registry: &Registry) -> Self {
         let health_changes = registry.health_changes.subscribe();
-        Self { registry: registry.clone(), health_changes, published: Verdict::default() }
+        Self { registry: registry.clone(), health_changes, published: Exclusions::default() }
     }
 
-    fn judge(&self, fleet: &Fleet, clusters: &ByName<MemberCluster>) -> Verdict {
-        let (previous, mut claims, mut newcomers) = (self.registry.fleet(), Vec::new(), Vec::new());
+    fn exclusions(&self, fleet: &Fleet, clusters: &ByName<MemberCluster>) -> Exclusions {
+        let previous = self.registry.fleet();
+        let mut claims = Vec::new();
+        let mut newcomers = Vec::new();
         for (name, member) in fleet {
             let Some(Ok(cluster)) = clusters.get(name).map(|object| &object.0) else { continue };
             let health = member.backend.health();
-            let was_outside = previous.as_ref().is_some_and(|it| it.get(name).is_none_or(|old| !old.is_routable));
+            let was_outside = previous.as_ref().is_some_and(|fleet| fleet.get(name).is_none_or(|old| !old.is_routable));
             if was_outside && health == Health::Unknown && cluster.status.is_none() {
                 newcomers.push(name.clone());
             }
-            let (uid, created) =
-                (cluster_uid(health, member.backend.server(), cluster.status.as_ref()), cluster.creation_timestamp());
+            let uid = cluster_uid(health, member.backend.server(), cluster.status.as_ref());
+            let created = cluster.creation_timestamp();
             claims.extend(uid.map(|uid| Claim { uid, created: created.map(|time| time.0), name }));
         }
-        Verdict { originals: originals(&claims), newcomers }
+        Exclusions { originals: originals(&claims), newcomers }
     }
 
     /// Takes the duplicates of a fleet that has just been built, and is not shared yet, out of routing.
     pub fn mark(&mut self, mut fleet: Fleet, clusters: &ByName<MemberCluster>) -> Fleet {
-        self.published = self.judge(&fleet, clusters);
-        let Verdict { originals, newcomers } = &self.published;
+        self.published = self.exclusions(&fleet, clusters);
+        let Exclusions { originals, newcomers } = &self.published;
         for name in originals.keys().chain(newcomers) {
             if let Some(member) = fleet.get_mut(name).and_then(Arc::get_mut) {
-                (member.is_routable, member.duplicate_of) = (false, originals.get(name).cloned());
+                member.is_routable = false;
+                member.duplicate_of = originals.get(name).cloned();
             }
         }
         fleet
     }
 
-    /// Completes when probes have changed the verdict. Other changes of health need no new fleet.
+    /// Completes when probes have changed who is excluded. Other changes of health need no new fleet.
     pub async fn changed(&mut self, clusters: &Store<Decoded<MemberCluster>>) {
         while self.health_changes.changed().await.is_ok() {
             let fleet = self.registry.fleet().unwrap_or_default();
-            if self.judge(&fleet, &clusters.by_name()) != self.published {
+            if self.exclusions(&fleet, &clusters.by_name()) != self.published {
                 return;
             }
             sleep(MIN_PASS_INTERVAL).await;
@@ -117,7 +121,8 @@ impl Member {
 
 /// Adds to a member's status which cluster it is, and whether it is a duplicate.
 pub(super) fn record(mut status: MemberClusterStatus, cluster: &MemberCluster, member: &Member) -> MemberClusterStatus {
-    let (previous, server) = (cluster.status.as_ref(), member.backend.server());
+    let previous = cluster.status.as_ref();
+    let server = member.backend.server();
     status.cluster = cluster_uid(member.backend.health(), server, previous)
         .map(|uid| ClusterIdentity { uid: uid.to_string(), server: server.to_owned() });
     if let Some(message) = member.duplicate_message() {

@@ -42,7 +42,8 @@ pub async fn keep_current(
 }
 
 fn status_of(cluster: &MemberCluster, health: &Health) -> Option<MemberClusterStatus> {
-    let (previous, generation) = (cluster.status.clone().unwrap_or_default(), cluster.metadata.generation);
+    let previous = cluster.status.clone().unwrap_or_default();
+    let generation = cluster.metadata.generation;
     let ready =
         |is_ready, reason, message| ready_condition(&previous.conditions, generation, is_ready, reason, message);
     let (condition, kubernetes_version) = match health {

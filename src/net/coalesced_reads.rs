@@ -1,7 +1,7 @@
 //! Reading a member's socket in portions that are worth waking up for.
 //!
-//! API servers write a list 4 KiB at a time, and waking up for each piece costs more than handling it. So during a flood
-//! the pieces are left to gather for a millisecond.
+//! API servers write a list 4 KiB at a time, and waking up for each piece costs more than handling it. So during a
+//! flood the pieces are left to gather for a millisecond.
 
 use std::{
     io,
@@ -17,7 +17,8 @@ use tokio::{
 };
 use tokio_util::io::poll_read_buf;
 
-/// This much in so little time, with nothing sent meanwhile, is a flood. Requests and their replies never look like one.
+/// This much in so little time, with nothing sent meanwhile, is a flood. Requests and their replies never look like
+/// one.
 const FLOOD: (usize, Duration) = (32 << 10, Duration::from_millis(10));
 const GATHERING: Duration = Duration::from_millis(1);
 const PORTION: usize = 64 << 10;
@@ -135,7 +136,10 @@ mod tests {
     proptest! {
         #![proptest_config(crate::util::seeded())]
         #[test]
-        fn every_byte_arrives_in_order(steps in prop::collection::vec((1..30_000_usize, 0..3_u64), 0..12), asks_every in 1..200_usize) {
+        fn every_byte_arrives_in_order(
+            steps in prop::collection::vec((1..30_000_usize, 0..3_u64), 0..12),
+            asks_every in 1..200_usize,
+        ) {
             let sent: Vec<u8> = (0..steps.iter().map(|step| step.0).sum()).map(|at: usize| (at % 251) as u8).collect();
             let (near, mut far) = duplex(1 << 20);
             let send = async {
@@ -157,7 +161,8 @@ mod tests {
                 }
                 received
             };
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+            let mut builder = tokio::runtime::Builder::new_current_thread();
+            let runtime = builder.enable_time().start_paused(true).build().unwrap();
             prop_assert!(runtime.block_on(futures::future::join(send, receive)).1 == sent);
         }
     }

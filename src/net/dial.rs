@@ -134,7 +134,8 @@ fn port(url: &Uri) -> u16 {
 
 /// Resolves once and dials the very addresses that were checked, so a name cannot change its answer in between.
 async fn connect_tcp(url: &Uri, denied: &[IpNet]) -> Result<Box<dyn Io>, TransportError> {
-    let (host, port) = (host(url), port(url));
+    let host = host(url);
+    let port = port(url);
     let unreachable =
         |error: std::io::Error| TransportError::unreachable(&format!("cannot connect to {host}:{port}"), error);
     let addresses: Vec<_> = tokio::net::lookup_host((host, port)).await.map_err(unreachable)?.collect();

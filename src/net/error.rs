@@ -64,8 +64,12 @@ impl TransportError {
 
     /// A `step` of connecting or sending that failed with `source`.
     pub fn unreachable(step: &str, source: impl Error + Send + Sync + 'static) -> Self {
-        let message = format!("{step}: {}", describe(&source));
-        Self { reason: Reason::Unreachable, message, source: Some(Described::new(source)) }
+        Self::new(Reason::Unreachable, format!("{step}: {}", describe(&source))).caused_by(source)
+    }
+
+    /// Keeps the error that the message was made from.
+    pub fn caused_by(self, source: impl Error + Send + Sync + 'static) -> Self {
+        Self { source: Some(Described::new(source)), ..self }
     }
 
     pub fn unauthorized() -> Self {

@@ -14,7 +14,8 @@ use bytes::Bytes;
 use h2::{Ping, PingPong, Reason, RecvStream, SendStream, client::SendRequest};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Frame};
-use tokio::time::{sleep, timeout};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     dial::DialConfig,
@@ -22,9 +23,10 @@ use super::{
     transport::Io,
 };
 
-/// The API server's own default. Further requests get another connection instead of waiting.
+/// The most requests on one connection, which is the API server's own default. Further requests get another connection
+/// instead of waiting.
 pub const MAX_STREAMS: u32 = 100;
-/// A tunnel is one connection, so it takes many more, within the largest window of HTTP/2.
+/// The most requests on a tunnel. It is one connection, so it takes many more, within the largest window of HTTP/2.
 pub const MAX_TUNNELLED_STREAMS: u32 = 4000;
 
 /// The most that a member can send of a reply that nobody reads. It is the same for a whole connection.
@@ -42,17 +44,19 @@ pub struct Connection {
     sender: SendRequest<Bytes>,
     open_streams: AtomicUsize,
     max_streams: usize,
-    pulse: Arc<Pulse>,
+    /// When the last request ended.
+    last_used: Mutex<Instant>,
+    liveness: Arc<Liveness>,
 }
 
 #[derive(Default)]
-struct Pulse {
+struct Liveness {
     is_closed: AtomicBool,
     has_delivered: AtomicBool,
 }
 
 /// One of a connection's streams, reserved until it is dropped.
-pub struct Slot(Arc<Connection>);
+pub struct StreamPermit(Arc<Connection>);
 
 impl Connection {
     pub async fn handshake(
@@ -76,8 +80,9 @@ impl Connection {
             ended = &mut connection => return Err(ended.err().unwrap_or(Reason::NO_ERROR.into())),
             pong = pings.ping(Ping::opaque()) => pong?,
         };
-        let pulse = Arc::new(Pulse::default());
-        let (watched, interval, limit) = (pulse.clone(), config.ping_interval, config.timeout);
+        let liveness = Arc::new(Liveness::default());
+        let watched = liveness.clone();
+        let DialConfig { ping_interval: interval, timeout: limit, .. } = *config;
         // Ends by itself once the last handle to the connection is gone.
         tokio::spawn(async move {
             tokio::select! {
@@ -91,25 +96,28 @@ impl Connection {
             sender,
             open_streams: AtomicUsize::new(0),
             max_streams: max_streams as usize,
-            pulse,
+            last_used: Mutex::new(Instant::now()),
+            liveness,
         }))
     }
 
     pub fn is_closed(&self) -> bool {
-        self.pulse.is_closed.load(Relaxed)
+        self.liveness.is_closed.load(Relaxed)
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.open_streams.load(Relaxed) == 0
+    /// Whether no request is open, and none has been for `duration`.
+    pub fn has_been_idle_for(&self, duration: Duration) -> bool {
+        self.open_streams.load(Relaxed) == 0 && self.last_used.lock().elapsed() >= duration
     }
 
-    pub fn reserve(self: &Arc<Self>) -> Option<Slot> {
+    pub fn reserve(self: &Arc<Self>) -> Option<StreamPermit> {
         let limit = self.sender.current_max_send_streams().min(self.max_streams);
         self.open_streams.fetch_update(Relaxed, Relaxed, |open| (open < limit).then_some(open + 1)).ok()?;
-        Some(Slot(self.clone()))
+        Some(StreamPermit(self.clone()))
     }
 }
 
+/// Pings the server, and completes once it neither answers nor delivers anything else.
 async fn until_silent(mut pings: PingPong, has_delivered: &AtomicBool, interval: Duration, limit: Duration) {
     loop {
         sleep(interval).await;
@@ -134,14 +142,14 @@ pub enum SendError {
     Failed(h2::Error),
 }
 
-impl Slot {
+impl StreamPermit {
     pub async fn send(self, request: Request) -> Result<Response, SendError> {
         let (head, body) = request.into_parts();
         let has_body = !body.is_end_stream();
         let (reply, stream) = match self.0.sender.clone().send_request(http::Request::from_parts(head, ()), !has_body) {
             Ok(sent) => sent,
             Err(error) => {
-                self.0.pulse.is_closed.store(true, Relaxed);
+                self.0.liveness.is_closed.store(true, Relaxed);
                 return Err(SendError::Unsent(error, body));
             }
         };
@@ -149,12 +157,13 @@ impl Slot {
             tokio::spawn(upload(body, stream));
         }
         let response = reply.await.map_err(SendError::Failed)?;
-        Ok(response.map(|stream| Body::new(Download { stream, slot: self })))
+        Ok(response.map(|stream| Body::new(Download { stream, permit: self })))
     }
 }
 
-impl Drop for Slot {
+impl Drop for StreamPermit {
     fn drop(&mut self) {
+        *self.0.last_used.lock() = Instant::now();
         self.0.open_streams.fetch_sub(1, Relaxed);
     }
 }
@@ -187,7 +196,7 @@ async fn upload(mut body: Body, mut stream: SendStream<Bytes>) -> Result<(), h2:
 
 struct Download {
     stream: RecvStream,
-    slot: Slot,
+    permit: StreamPermit,
 }
 
 impl hyper::body::Body for Download {
@@ -198,7 +207,7 @@ impl hyper::body::Body for Download {
         let data = ready!(self.stream.poll_data(cx));
         Poll::Ready(data.map(|data| {
             let data = data?;
-            self.slot.0.pulse.has_delivered.store(true, Relaxed);
+            self.permit.0.liveness.has_delivered.store(true, Relaxed);
             self.stream.flow_control().release_capacity(data.len())?;
             Ok(Frame::data(data))
         }))

@@ -1,8 +1,17 @@
-//! The connections to one member. A request never waits for another: if all connections are full, it gets a new one.
+//! The connections to one server. kube's client speaks only HTTP/1, where each watch would take a connection.
+//!
+//! - A request never waits for another: if all connections are full, it gets a new one.
+//! - Requests fill the oldest connections first, so those that a burst left behind fall idle.
+//! - The next request closes any connection that has been idle for [`IDLE_TIMEOUT`], except the one that it takes.
+//! - A connection has one flow-control [`Window`], and serves only requests that ask for that one.
+//! - A read that fails on a pooled connection is sent once more, on a new one. A write that may have left never is.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
 use http::{HeaderValue, Method, StatusCode, Uri, header};
@@ -14,12 +23,15 @@ use tokio::time::timeout;
 use super::{
     dial::{Dialer, Protocol},
     error::TransportError,
-    http2::{Connection, MAX_STREAMS, SendError, Slot, Window},
+    http2::{Connection, MAX_STREAMS, SendError, StreamPermit, Window},
     kube_http::{Body, Request, Response},
     transport::{Io, Upgrade},
 };
 use crate::net::error::Reason;
 
+/// How long an HTTP/2 connection with no requests is kept, so that a load near a multiple of the stream limit does not
+/// dial again and again.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_IDLE_HTTP1: usize = 16;
 
 pub struct Pool {
@@ -32,8 +44,9 @@ pub struct Pool {
     dialing: tokio::sync::Mutex<()>,
 }
 
-enum Lane {
-    Http2(Slot),
+/// Room for one request on a connection of either protocol.
+enum Checkout {
+    Http2(StreamPermit),
     Http1(http1::SendRequest<Body>),
 }
 
@@ -48,21 +61,21 @@ impl Pool {
         }
     }
 
-    /// A pooled connection may have died unnoticed, so a read is tried once more. A write that may have left is not.
+    /// Sends a request. A pooled connection may have died unnoticed, which is why a read is tried once more.
     pub async fn send(&self, request: Request) -> Result<Response, TransportError> {
         let window = request.extensions().get().copied().unwrap_or_default();
-        let Some(lane) = self.free_lane(window) else {
-            return self.send_on(self.new_lane(window).await?, request).await.map_err(|(failure, _)| failure);
+        let Some(checkout) = self.check_out(window) else {
+            return self.send_on(self.check_out_or_dial(window).await?, request).await.map_err(|(failure, _)| failure);
         };
         let (head, body) = request.into_parts();
         let is_read = matches!(head.method, Method::GET | Method::HEAD) && body.is_end_stream();
-        let body = match self.send_on(lane, Request::from_parts(head.clone(), body)).await {
+        let body = match self.send_on(checkout, Request::from_parts(head.clone(), body)).await {
             Ok(response) => return Ok(response),
             Err((_, Some(unsent))) => unsent,
             Err(_) if is_read => Body::empty(),
             Err((failure, None)) => return Err(failure),
         };
-        self.send_on(self.new_lane(window).await?, Request::from_parts(head, body))
+        self.send_on(self.check_out_or_dial(window).await?, Request::from_parts(head, body))
             .await
             .map_err(|(failure, _)| failure)
     }
@@ -77,14 +90,14 @@ impl Pool {
         Ok(Upgrade::Switched(response.into_parts().0.headers, Box::new(TokioIo::new(io))))
     }
 
-    /// A failure comes with the body if the request never left.
-    async fn send_on(&self, lane: Lane, request: Request) -> Result<Response, (TransportError, Option<Body>)> {
-        match lane {
-            Lane::Http2(slot) => slot.send(request).await.map_err(|error| match error {
+    /// Sends a request once. A failure comes with the body if the request never left.
+    async fn send_on(&self, checkout: Checkout, request: Request) -> Result<Response, (TransportError, Option<Body>)> {
+        match checkout {
+            Checkout::Http2(permit) => permit.send(request).await.map_err(|error| match error {
                 SendError::Unsent(error, body) => (lost(error), Some(body)),
                 SendError::Failed(error) => (lost(error), None),
             }),
-            Lane::Http1(mut sender) => match sender.try_send_request(origin_form(request)).await {
+            Checkout::Http1(mut sender) => match sender.try_send_request(origin_form(request)).await {
                 Ok(response) => {
                     self.http1.lock().push(sender);
                     Ok(response.map(Body::new))
@@ -97,46 +110,48 @@ impl Pool {
         }
     }
 
-    /// Also lets go of closed connections, and of idle ones that a burst left behind.
-    fn free_lane(&self, window: Window) -> Option<Lane> {
-        let mut http2 = self.http2.lock();
-        let mut slot = None;
-        http2.retain(|connection| {
-            if slot.is_none() && connection.window == window && !connection.is_closed() {
-                slot = connection.reserve();
-            }
-            let is_for_others = (window, connection.window) == (Window::Narrow, Window::Wide);
-            !connection.is_closed() && (is_for_others || !connection.is_idle())
-        });
-        slot.map(Lane::Http2).or_else(|| {
-            let (mut http1, mut idle) = (self.http1.lock(), 0);
-            http1.retain(|sender| {
-                idle += usize::from(sender.is_ready());
-                !sender.is_closed() && (!sender.is_ready() || idle <= MAX_IDLE_HTTP1)
-            });
-            let ready = http1.iter().position(http1::SendRequest::is_ready)?;
-            Some(Lane::Http1(http1.swap_remove(ready)))
-        })
+    /// A connection of the pool that has room for a request.
+    fn check_out(&self, window: Window) -> Option<Checkout> {
+        self.free_http2(window).map(Checkout::Http2).or_else(|| self.free_http1().map(Checkout::Http1))
     }
 
-    async fn new_lane(&self, window: Window) -> Result<Lane, TransportError> {
+    fn free_http2(&self, window: Window) -> Option<StreamPermit> {
+        let mut connections = self.http2.lock();
+        connections.retain(|connection| !connection.is_closed());
+        let permit = connections.iter().filter(|connection| connection.window == window).find_map(Connection::reserve);
+        connections.retain(|connection| !connection.has_been_idle_for(IDLE_TIMEOUT));
+        permit
+    }
+
+    fn free_http1(&self) -> Option<http1::SendRequest<Body>> {
+        let mut senders = self.http1.lock();
+        let mut idle = 0;
+        senders.retain(|sender| {
+            idle += usize::from(sender.is_ready());
+            !sender.is_closed() && (!sender.is_ready() || idle <= MAX_IDLE_HTTP1)
+        });
+        let ready = senders.iter().position(http1::SendRequest::is_ready)?;
+        Some(senders.swap_remove(ready))
+    }
+
+    async fn check_out_or_dial(&self, window: Window) -> Result<Checkout, TransportError> {
         let connect = async {
             let _turn = if self.is_http1_only.load(Relaxed) { None } else { Some(self.dialing.lock().await) };
             if !self.is_http1_only.load(Relaxed)
-                && let Some(lane) = self.free_lane(window)
+                && let Some(checkout) = self.check_out(window)
             {
-                return Ok(lane);
+                return Ok(checkout);
             }
             let (io, protocol) = self.dialer.dial(Protocol::Http2).await?;
             self.is_http1_only.store(protocol == Protocol::Http1, Relaxed);
             if protocol == Protocol::Http1 {
-                return Ok(Lane::Http1(handshake_http1(io).await?));
+                return Ok(Checkout::Http1(handshake_http1(io).await?));
             }
             let connection = Connection::handshake(io, &self.dialer.config, MAX_STREAMS, window).await.map_err(lost)?;
-            let slot =
+            let permit =
                 connection.reserve().ok_or_else(|| TransportError::new(Reason::Unhealthy, "it accepts no requests"))?;
             self.http2.lock().push(connection);
-            Ok(Lane::Http2(slot))
+            Ok(Checkout::Http2(permit))
         };
         // Boxed, because a handshake's state is large and most requests never need it.
         Box::pin(timeout(self.dialer.config.timeout, connect)).await.map_err(|_| self.dialer.silent())?

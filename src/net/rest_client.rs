@@ -9,14 +9,13 @@ use tokio::time::timeout;
 use super::{
     dial::Protocol,
     endpoint::is_loopback,
-    error::TransportError,
+    error::{Reason, TransportError},
     kube_http::{Body, read_body},
     pool::{handshake_http1, lost, origin_form},
     tls::Trust,
 };
-use crate::net::error::Reason;
 
-/// Longer than Proxmox takes to say that a credential is wrong.
+/// How long a request may take: longer than Proxmox takes to say that a credential is wrong.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REPLY_BYTES: usize = 16 << 20;
 
@@ -26,18 +25,18 @@ pub struct Reply {
     pub json: Value,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("must be https://HOST[:PORT], with no path or user name")]
+pub struct InvalidUrl;
+
 /// Checks a configured URL. Plain HTTP is for loopback, unless `allows_plain`.
-pub fn check_url(text: &str, allows_plain: bool) -> Result<(), String> {
+pub fn check_url(text: &str, allows_plain: bool) -> Result<(), InvalidUrl> {
     let is_usable = |url: &Uri| {
         let is_private = url.scheme_str() == Some("https")
             || (url.scheme_str() == Some("http") && (allows_plain || is_loopback(url)));
         is_private && url.path() == "/" && url.query().is_none() && !text.contains(['@', '#'])
     };
-    text.parse()
-        .ok()
-        .filter(is_usable)
-        .map(drop)
-        .ok_or_else(|| "must be https://HOST[:PORT], with no path or user name".to_owned())
+    text.parse().ok().filter(is_usable).map(drop).ok_or(InvalidUrl)
 }
 
 pub fn form(fields: &[(&str, &str)]) -> String {
@@ -63,8 +62,8 @@ pub async fn send(
     let exchange = async {
         let io = super::connect::connect(request.uri(), trust, None, Protocol::Http1).await?;
         let response = handshake_http1(io).await?.send_request(origin_form(request)).await.map_err(lost)?;
-        let (code, body) =
-            (response.status(), read_body(Body::new(response.into_body()), MAX_REPLY_BYTES).await.map_err(lost)?);
+        let code = response.status();
+        let body = read_body(Body::new(response.into_body()), MAX_REPLY_BYTES).await.map_err(lost)?;
         Ok(Reply { code, json: serde_json::from_slice(&body).unwrap_or_default() })
     };
     timeout(REQUEST_TIMEOUT, exchange)

@@ -1,3 +1,5 @@
+//! What carries requests to an API server, whichever way that is reached.
+
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
@@ -59,7 +61,7 @@ impl Transport for TransportError {
     }
 }
 
-/// Looks its way up anew for each request.
+/// A transport that is looked up anew for each request.
 pub struct LazyTransport<F>(pub F);
 
 impl<F: Fn() -> Result<Arc<dyn Transport>, TransportError> + Send + Sync> Transport for LazyTransport<F> {

@@ -7,7 +7,6 @@ use std::{
     convert::Infallible,
     net::SocketAddr,
     sync::{Arc, OnceLock},
-    time::Duration,
 };
 
 use axum::{
@@ -23,12 +22,14 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
-use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
-pub use overview::{AgentRow, Expiry, MemberRow, ModuleRow, Overview, samples};
+pub use overview::{AgentRow, Expiry, MemberRow, ModuleRow, Overview};
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
-use super::health::Health;
+use super::{
+    health::{Health, TaskState},
+    metrics::Series,
+};
 use crate::{
     net::listener::Listener,
     util::{
@@ -36,8 +37,6 @@ use crate::{
         config::{Hidden, Invalid, require},
     },
 };
-
-const LATENCY_BUCKETS: [f64; 12] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0];
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
@@ -61,59 +60,64 @@ impl Config {
     }
 }
 
-/// Renders series at scrape time.
-pub type Collector = Box<dyn Fn() -> String + Send + Sync>;
+/// Makes the series whose values are read at each scrape. They last for that scrape.
+pub type Collector = Box<dyn Fn() -> Vec<Series> + Send + Sync>;
 
-/// Adds to an overview what lies above this layer. It is also given the text of `/metrics`.
-pub type Reporter = Box<dyn Fn(&mut Overview, &str) + Send + Sync>;
+/// Adds to an overview what lies above this layer.
+pub type Reporter = Box<dyn Fn(&mut Overview) + Send + Sync>;
 
+/// The server behind `admin.listen`.
 pub struct Admin {
     health: Health,
     token: Option<Hidden>,
-    recorder: PrometheusHandle,
     collectors: Vec<Collector>,
     reporter: OnceLock<Reporter>,
 }
 
 impl Admin {
-    /// Installs the process's metrics recorder.
+    /// Makes the server, and installs the process's metrics recorder.
     pub fn install(config: &Config, health: Health, collectors: Vec<Collector>) -> anyhow::Result<Arc<Self>> {
-        let recorder = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS)?.install_recorder()?;
-        metrics::gauge!("flagship_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
-        Ok(Arc::new(Self { health, token: config.token.clone(), recorder, collectors, reporter: OnceLock::new() }))
+        super::metrics::install()?;
+        Ok(Arc::new(Self { health, token: config.token.clone(), collectors, reporter: OnceLock::new() }))
     }
 
-    /// Without one, as on an agent, the status page shows only modules and expiries.
+    /// Sets the reporter. Without one, as on an agent, the status page shows only modules and expiries.
     pub fn report_with(&self, reporter: Reporter) {
         self.reporter.get_or_init(|| reporter);
+    }
+
+    fn collect(&self) -> Vec<Series> {
+        self.collectors.iter().flat_map(|collect| collect()).collect()
     }
 
     fn metrics(&self) -> String {
         let tasks = tokio::runtime::Handle::try_current().map_or(0, |runtime| runtime.metrics().num_alive_tasks());
         metrics::gauge!("flagship_runtime_tasks").set(tasks as f64);
-        self.collectors
-            .iter()
-            .fold(self.recorder.render() + &super::metrics::render(), |text, collect| text + &collect())
+        let _collected = self.collect();
+        super::metrics::render()
     }
 
+    /// What the status page shows right now.
     pub fn overview(&self) -> Overview {
-        let metrics = self.metrics();
-        let module = |name: &str, running, restarts, last_failure: &str| ModuleRow {
+        let _collected = self.collect();
+        let module = |(name, task): (&str, TaskState)| ModuleRow {
             name: name.to_owned(),
-            running,
-            restarts,
-            last_failure: last_failure.to_owned(),
+            running: task.running,
+            restarts: task.failures,
+            last_failure: task.last_failure,
             waiting_for: Vec::new(),
         };
         let mut overview = Overview {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             time: jiff::Timestamp::now(),
             waiting_for: self.health.waiting_for(),
-            modules: self.health.map_tasks(module),
-            expiries: overview::expiries(&metrics),
+            modules: self.health.task_states().into_iter().map(module).collect(),
+            expiries: overview::expiries(),
             ..Overview::default()
         };
-        self.reporter.get().inspect(|report| report(&mut overview, &metrics));
+        if let Some(report) = self.reporter.get() {
+            report(&mut overview);
+        }
         overview.sort();
         overview
     }
@@ -130,20 +134,19 @@ impl Admin {
         let mut http = hyper::server::conn::http1::Builder::new();
         http.timer(TokioTimer::new());
         let mut connections = JoinSet::new();
-        let mut upkeep = tokio::time::interval(Duration::from_secs(5));
         loop {
             tokio::select! {
                 (socket, _) = listener.accept() => {
-                    connections.spawn(http.serve_connection(TokioIo::new(socket), TowerToHyperService::new(router.clone())));
+                    let service = TowerToHyperService::new(router.clone());
+                    connections.spawn(http.serve_connection(TokioIo::new(socket), service));
                 }
                 Some(_) = connections.join_next() => {}
-                _ = upkeep.tick() => self.recorder.run_upkeep(),
             }
         }
     }
 }
 
-/// A bearer token, or the password of any user, which is the only form that a browser asks for.
+/// The token of a request: a bearer token, or the password of any user, which is the only form that a browser asks for.
 fn presented_token(headers: &HeaderMap) -> Option<Vec<u8>> {
     let value = headers.get(header::AUTHORIZATION)?.as_bytes();
     if let Some(token) = value.strip_prefix(b"Bearer ") {
@@ -159,10 +162,8 @@ async fn guard(State(admin): State<Arc<Admin>>, request: Request, next: Next) ->
         aws_lc_rs::constant_time::verify_slices_are_equal(&presented, token.expose().as_bytes()).is_err()
     };
     if admin.token.as_ref().is_some_and(differs) {
-        let (challenge, advice) = (
-            "Basic realm=\"flagship\"",
-            "send the value of admin.token as a bearer token, or as any user's password\n",
-        );
+        let challenge = "Basic realm=\"flagship\"";
+        let advice = "send the value of admin.token as a bearer token, or as any user's password\n";
         return (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, challenge)], advice).into_response();
     }
     let headers = [
@@ -186,7 +187,7 @@ async fn metrics(State(admin): State<Arc<Admin>>) -> String {
     admin.metrics()
 }
 
-/// Stays 200 while a module is failing: restarting the process would take the healthy ones down too.
+/// Liveness. It stays 200 while a module is failing: restarting the process would take the healthy ones down too.
 async fn healthz(State(admin): State<Arc<Admin>>) -> String {
     admin.health.tasks()
 }

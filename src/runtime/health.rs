@@ -4,21 +4,23 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::Mutex;
 
+/// The state of every task, and the gates that readiness waits for.
 #[derive(Clone, Default)]
 pub struct Health(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
-    tasks: BTreeMap<&'static str, Task>,
+    tasks: BTreeMap<&'static str, TaskState>,
     gates: BTreeMap<&'static str, GateState>,
     draining: bool,
 }
 
-#[derive(Default)]
-struct Task {
-    running: bool,
-    failures: u64,
-    last_failure: String,
+/// How one supervised task has fared.
+#[derive(Clone, Default)]
+pub struct TaskState {
+    pub running: bool,
+    pub failures: u64,
+    pub last_failure: String,
 }
 
 struct GateState {
@@ -51,7 +53,7 @@ impl Health {
         Gate { health: self.clone(), name }
     }
 
-    /// Empty when the replica is ready.
+    /// What each closed gate is waiting for. Empty when the replica is ready.
     pub fn waiting_for(&self) -> Vec<String> {
         let state = self.0.lock();
         let closed =
@@ -61,17 +63,18 @@ impl Health {
 
     /// One line for each task.
     pub fn tasks(&self) -> String {
-        let line = |(name, Task { running, failures, last_failure }): (&&str, &Task)| match (running, failures) {
-            (true, 0) => format!("[+] {name} running\n"),
-            (true, _) => format!("[+] {name} running (restarts: {failures}, last failure: {last_failure})\n"),
-            (false, _) => format!("[-] {name} failed and is restarting: {last_failure}\n"),
-        };
+        let line =
+            |(name, TaskState { running, failures, last_failure }): (&&str, &TaskState)| match (running, failures) {
+                (true, 0) => format!("[+] {name} running\n"),
+                (true, _) => format!("[+] {name} running (restarts: {failures}, last failure: {last_failure})\n"),
+                (false, _) => format!("[-] {name} failed and is restarting: {last_failure}\n"),
+            };
         self.0.lock().tasks.iter().map(line).collect()
     }
 
-    /// Calls `row` with each task's name, whether it runs, how often it has failed, and why it last did.
-    pub fn map_tasks<T>(&self, row: impl Fn(&str, bool, u64, &str) -> T) -> Vec<T> {
-        self.0.lock().tasks.iter().map(|(name, it)| row(name, it.running, it.failures, &it.last_failure)).collect()
+    /// Each task by its name.
+    pub fn task_states(&self) -> BTreeMap<&'static str, TaskState> {
+        self.0.lock().tasks.clone()
     }
 
     pub(super) fn task_started(&self, name: &'static str) {
@@ -86,7 +89,7 @@ impl Health {
             gate.waiting_for = Some(format!("{name} to restart after: {problem}"));
         }
         let task = state.tasks.entry(name).or_default();
-        *task = Task { running: false, failures: task.failures + 1, last_failure: problem };
+        *task = TaskState { running: false, failures: task.failures + 1, last_failure: problem };
         metrics::gauge!("flagship_module_up", "module" => name).set(0);
         metrics::counter!("flagship_module_restarts_total", "module" => name).increment(1);
     }

@@ -64,7 +64,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn work_stops_at_the_last_deadline_without_being_told() {
-        let (leadership, start) = (Leadership::default(), Instant::now());
+        let leadership = Leadership::default();
+        let start = Instant::now();
         let elect = async {
             sleep(Duration::from_secs(1)).await;
             leadership.lead_until(start + Duration::from_secs(10));
@@ -81,9 +82,11 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn resigning_returns_only_after_the_work_is_dropped() {
-        let (leadership, held) = (Leadership::default(), Arc::new(()));
+        let leadership = Leadership::default();
+        let held = Arc::new(());
         leadership.lead_until(Instant::now() + Duration::from_secs(10));
-        let (worker, copy) = (leadership.clone(), held.clone());
+        let worker = leadership.clone();
+        let copy = held.clone();
         tokio::spawn(async move {
             let work = async move {
                 let _copy = copy;

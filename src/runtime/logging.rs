@@ -1,5 +1,7 @@
 //! The `log` section of the config, and the subscriber that it sets up.
 
+mod aliases;
+
 use std::io::IsTerminal;
 
 use serde::{Deserialize, Serialize};
@@ -44,7 +46,8 @@ impl LogConfig {
     /// Sends logs to standard error.
     pub fn install(&self) {
         // These libraries log headers and bodies at their verbose levels, and with them credentials.
-        let filter = EnvFilter::new(format!("{},h2=off,hyper=off,kube_client=off,tungstenite=off", self.level));
+        let silenced = "h2=off,hyper=off,kube_client=off,tungstenite=off";
+        let filter = EnvFilter::new(format!("{},{silenced}", aliases::expand(&self.level)));
         let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
         match self.format {
             LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),

@@ -83,7 +83,8 @@ impl Supervisor {
     {
         let leadership = leadership.clone();
         self.spawn(name, move || {
-            let (leadership, start) = (leadership.clone(), start.clone());
+            let leadership = leadership.clone();
+            let start = start.clone();
             async move {
                 loop {
                     if let Some(failed) = leadership.for_one_term(start()).await {
@@ -207,7 +208,8 @@ mod tests {
                 sleep(Duration::from_secs(needs)).await;
                 Ok(())
             });
-            let (health, start) = (supervisor.health().clone(), Instant::now());
+            let health = supervisor.health().clone();
+            let start = Instant::now();
             supervisor.shut_down(&ShutdownConfig::default(), pending()).await;
             assert_eq!(start.elapsed().as_secs(), takes);
             assert_eq!(health.waiting_for(), ["shutdown: open requests to drain"]);

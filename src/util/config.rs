@@ -6,9 +6,11 @@ mod reloaded;
 use std::time::Duration;
 
 pub use matchers::{Labels, Pattern, Patterns};
-pub use reloaded::Reloaded;
+pub use reloaded::{FileError, Reloaded};
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize, Serializer};
+
+use super::error::{BoxError, describe};
 
 /// A value that parses but cannot be used. The loader adds where it came from.
 #[derive(Debug)]
@@ -22,9 +24,9 @@ pub fn require(holds: bool, key: &str, problem: &str) -> Result<(), Invalid> {
     if holds { Ok(()) } else { Err(Invalid { key: key.to_owned(), problem: problem.to_owned() }) }
 }
 
-/// Files a problem under `key`.
-pub fn invalid(key: String) -> impl FnOnce(String) -> Invalid {
-    |problem| Invalid { key, problem }
+/// Turns an error into the problem with `key`.
+pub fn invalid<E: Into<BoxError>>(key: impl Into<String>) -> impl FnOnce(E) -> Invalid {
+    |error| Invalid { key: key.into(), problem: describe(&*error.into()) }
 }
 
 /// A config value that is never printed.
@@ -33,7 +35,7 @@ pub fn invalid(key: String) -> impl FnOnce(String) -> Invalid {
 pub struct Hidden(SecretString);
 
 impl Hidden {
-    /// Without the trailing newline that a value taken from a file tends to have.
+    /// The value, without the trailing newline that one taken from a file tends to have.
     pub fn expose(&self) -> &str {
         self.0.expose_secret().trim()
     }

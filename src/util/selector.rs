@@ -45,7 +45,7 @@ impl<'a> Comparison<'a> {
 /// The name that a field selector pins with `metadata.name=`, still escaped.
 pub fn selected_name(field_selector: &str) -> Option<&str> {
     let mut comparisons = field_terms(field_selector).into_iter().filter_map(Comparison::parse);
-    comparisons.find(|it| it.equal && it.key == "metadata.name").map(|it| it.value)
+    comparisons.find(|term| term.equal && term.key == "metadata.name").map(|term| term.value)
 }
 
 pub fn escape_field_value(value: &str) -> String {

@@ -79,7 +79,9 @@ impl<K: Eq + Hash, V: Clone + Send + Sync + 'static> SingleFlightCache<K, V> {
 
 #[tokio::test(start_paused = true)]
 async fn answers_and_failures_are_shared_while_they_last() {
-    let (flights, second, asked) = (SingleFlightCache::default(), Duration::from_secs(1), std::cell::Cell::new(0));
+    let flights = SingleFlightCache::default();
+    let second = Duration::from_secs(1);
+    let asked = std::cell::Cell::new(0);
     let ask = |failures| {
         asked.set(asked.get() + 1);
         async move {

@@ -13,16 +13,48 @@ use figment::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use crate::util::{config::Invalid, text::decode};
+use crate::util::{
+    config::Invalid,
+    text::{NotText, decode},
+};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const DEFAULT_SOURCE: &str = "default";
 const MAX_KEY_DEPTH: usize = 16;
 
+/// Why the config cannot be used. No variant quotes a value, which may be a secret.
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct ConfigError(String);
+pub enum ConfigError {
+    #[error("cannot use the config file {}", path.display())]
+    File { path: PathBuf, source: ConfigFileError },
+    #[error("--set takes section.key=value, such as proxy.member_timeout=10s")]
+    MalformedFlag,
+    #[error("{origin} nests deeper than any key does")]
+    TooDeep { origin: String },
+    #[error("unknown key {key} (from {origin}); {advice}")]
+    UnknownKey { key: String, origin: String, advice: String },
+    #[error("bad value for {key} (from {origin}): {problem}")]
+    BadValue { key: String, origin: String, problem: String },
+}
 
+/// What is wrong with a config file. The parsers' own errors are not kept, since they quote the line.
+#[derive(Debug, thiserror::Error)]
+pub enum ConfigFileError {
+    #[error(transparent)]
+    Read(#[from] std::io::Error),
+    #[error("it is larger than the limit of 1 MiB")]
+    TooLarge,
+    #[error(transparent)]
+    Encoding(#[from] NotText),
+    #[error("invalid YAML: {0}")]
+    Yaml(String),
+    #[error("invalid TOML at line {line}: {message}")]
+    Toml { line: usize, message: String },
+    #[error("expected sections such as `proxy:`; a TOML file's name must end in .toml")]
+    NoSections,
+}
+
+/// The values of one file, variable or flag.
 struct Layer {
     source: String,
     values: Value,
@@ -58,9 +90,7 @@ impl Layers {
             }
         }
         for flag in flags {
-            let malformed =
-                || ConfigError("--set takes section.key=value, such as proxy.member_timeout=10s".to_owned());
-            let (key, text) = flag.split_once('=').ok_or_else(malformed)?;
+            let (key, text) = flag.split_once('=').ok_or(ConfigError::MalformedFlag)?;
             layers.push(Layer::from_text(format!("--set {key}"), key.trim(), text)?);
         }
         Ok(Self(layers))
@@ -99,15 +129,19 @@ impl Layers {
     }
 
     fn bad_value(&self, key: &str, problem: &str) -> ConfigError {
-        ConfigError(format!("bad value for {key} (from {}): {problem}", self.source_of(key)))
+        ConfigError::BadValue {
+            key: key.to_owned(),
+            origin: self.source_of(key).to_owned(),
+            problem: problem.to_owned(),
+        }
     }
 
     fn explain(&self, error: figment::Error, defaults: &Value) -> ConfigError {
         let key = error.path.join(".");
         let problem = match error.kind {
             Kind::UnknownField(_, siblings) => {
-                let source = self.source_of(&key);
-                return ConfigError(format!("unknown key {key} (from {source}); {}", advice(&key, siblings, defaults)));
+                let origin = self.source_of(&key).to_owned();
+                return ConfigError::UnknownKey { origin, advice: advice(&key, siblings, defaults), key };
             }
             Kind::UnknownVariant(_, known) => format!("must be one of {}", known.join(", ")),
             // figment's own text quotes the value, which may be a secret.
@@ -154,33 +188,14 @@ fn leaves<'a>(value: &'a Value, prefix: &str) -> Vec<(String, &'a Value)> {
 
 impl Layer {
     fn from_file(path: &Path) -> Result<Self, ConfigError> {
-        let source = path.display().to_string();
-        let unusable = |problem: String| ConfigError(format!("cannot use the config file {source}: {problem}"));
-        let mut bytes = Vec::new();
-        std::fs::File::open(path)
-            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-            .map_err(|error| unusable(error.to_string()))?;
-        if bytes.len() as u64 > MAX_FILE_BYTES {
-            return Err(unusable("it is larger than the limit of 1 MiB".to_owned()));
-        }
-        let text = &*decode(&bytes).map_err(|error| unusable(error.to_string()))?;
-        let is_toml = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"));
-        let mut values = if is_toml { parse_toml(text) } else { parse_yaml(text) }.map_err(unusable)?;
-        if values.is_null() {
-            values = json!({});
-        } else if !values.is_object() {
-            return Err(unusable(
-                "expected sections such as `proxy:`; a TOML file's name must end in .toml".to_owned(),
-            ));
-        }
-        drop_empty_sections(&mut values);
-        Ok(Self { source, values })
+        let values = read_values(path).map_err(|source| ConfigError::File { path: path.to_owned(), source })?;
+        Ok(Self { source: path.display().to_string(), values })
     }
 
     /// Only lists and maps are parsed, so that a value such as `007` or `no` stays the text it was.
     fn from_text(source: String, key: &str, text: &str) -> Result<Self, ConfigError> {
         if key.split('.').count() > MAX_KEY_DEPTH {
-            return Err(ConfigError(format!("{source} nests deeper than any key does")));
+            return Err(ConfigError::TooDeep { origin: source });
         }
         let parsed = text.starts_with(['[', '{']).then(|| parse_yaml(text).ok()).flatten();
         let value = parsed.unwrap_or_else(|| text.into());
@@ -188,23 +203,42 @@ impl Layer {
     }
 }
 
+fn read_values(path: &Path) -> Result<Value, ConfigFileError> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(ConfigFileError::TooLarge);
+    }
+    let text = decode(&bytes)?;
+    let is_toml = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"));
+    let mut values = if is_toml { parse_toml(&text)? } else { parse_yaml(&text)? };
+    drop_empty_sections(&mut values);
+    match values {
+        Value::Null => Ok(json!({})),
+        Value::Object(_) => Ok(values),
+        _ => Err(ConfigFileError::NoSections),
+    }
+}
+
 /// A key with nothing after it, as when all its lines are commented out, sets nothing.
 fn drop_empty_sections(values: &mut Value) {
     if let Value::Object(section) = values {
         section.retain(|_, value| !value.is_null());
-        section.values_mut().for_each(drop_empty_sections);
+        for value in section.values_mut() {
+            drop_empty_sections(value);
+        }
     }
 }
 
 /// Errors give the line but never quote it, since it may hold a secret.
-fn parse_yaml(text: &str) -> Result<Value, String> {
+fn parse_yaml(text: &str) -> Result<Value, ConfigFileError> {
     serde_saphyr::from_str_with_options(text, serde_saphyr::options! { with_snippet: false })
-        .map_err(|error| format!("invalid YAML: {error}"))
+        .map_err(|error| ConfigFileError::Yaml(error.to_string()))
 }
 
-fn parse_toml(text: &str) -> Result<Value, String> {
+fn parse_toml(text: &str) -> Result<Value, ConfigFileError> {
     Toml::from_str(text).map_err(|error| {
         let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-        format!("invalid TOML at line {}: {}", before.matches('\n').count() + 1, error.message())
+        ConfigFileError::Toml { line: before.matches('\n').count() + 1, message: error.message().to_owned() }
     })
 }

@@ -100,15 +100,16 @@ fn default_context(kubeconfig: &Kubeconfig) -> Result<&str, TransportError> {
 
 pub fn context(kubeconfig: &Kubeconfig, name: &str) -> Result<(Cluster, AuthInfo), TransportError> {
     let missing = |kind: &str, name: &str| invalid(format!("the kubeconfig has no {kind} named {name:?}"));
-    let context = kubeconfig.contexts.iter().find(|it| it.name == name).and_then(|it| it.context.as_ref());
+    let context = kubeconfig.contexts.iter().find(|named| named.name == name).and_then(|named| named.context.as_ref());
     let context = context.ok_or_else(|| missing("context", name))?;
-    let cluster = kubeconfig.clusters.iter().find(|it| it.name == context.cluster).and_then(|it| it.cluster.clone());
+    let cluster =
+        kubeconfig.clusters.iter().find(|named| named.name == context.cluster).and_then(|named| named.cluster.clone());
     let user = match context.user.as_deref() {
         None | Some("") => None,
         Some(name) => kubeconfig
             .auth_infos
             .iter()
-            .find(|it| it.name == name)
+            .find(|named| named.name == name)
             .ok_or_else(|| missing("user", name))?
             .auth_info
             .clone(),
@@ -142,17 +143,18 @@ fn server_url(text: &str) -> Result<Uri, TransportError> {
     let url = if text.contains("://") { text.parse::<Uri>() } else { format!("https://{text}").parse() };
     let is_usable = |url: &Uri| {
         let is_private = url.scheme_str() == Some("https") || (url.scheme_str() == Some("http") && is_loopback(url));
-        let port_is_valid = |it: &http::uri::Authority| it.port_u16().is_some() || it.as_str() == it.host();
+        let port_is_valid =
+            |authority: &http::uri::Authority| authority.port_u16().is_some() || authority.as_str() == authority.host();
         is_private && !host(url).is_empty() && url.query().is_none() && url.authority().is_some_and(port_is_valid)
     };
-    url.ok().filter(|url| is_usable(url) && !url.authority().is_some_and(|it| it.as_str().contains('@'))).ok_or_else(
-        || {
+    url.ok()
+        .filter(|url| is_usable(url) && !url.authority().is_some_and(|authority| authority.as_str().contains('@')))
+        .ok_or_else(|| {
             TransportError::new(
                 Reason::InvalidServer,
                 "the server must be https://HOST[:PORT][/PATH], with no user name or query",
             )
-        },
-    )
+        })
 }
 
 fn decode(field: &str, encoded: Option<&str>) -> Result<Option<Vec<u8>>, TransportError> {

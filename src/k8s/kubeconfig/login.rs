@@ -36,10 +36,11 @@ pub fn own_cluster(kubeconfig: Option<&Path>) -> anyhow::Result<Arc<dyn Transpor
 
 fn in_cluster(host: &str, port: &str) -> serde_json::Result<Kubeconfig> {
     let server = if host.contains(':') { format!("https://[{host}]:{port}") } else { format!("https://{host}:{port}") };
+    let ca_file = format!("{ACCOUNT_FILES}/ca.crt");
     serde_json::from_value(json!({
         "current-context": "own",
         "contexts": [{"name": "own", "context": {"cluster": "own", "user": "own"}}],
-        "clusters": [{"name": "own", "cluster": {"server": server, "certificate-authority": format!("{ACCOUNT_FILES}/ca.crt")}}],
+        "clusters": [{"name": "own", "cluster": {"server": server, "certificate-authority": ca_file}}],
         "users": [{"name": "own", "user": {"tokenFile": format!("{ACCOUNT_FILES}/token")}}],
     }))
 }
@@ -139,6 +140,8 @@ impl Login for UserLogin {
     }
 
     fn rejected(&self) {
-        self.plugin.iter().for_each(|plugin| plugin.rejected());
+        if let Some(plugin) = &self.plugin {
+            plugin.rejected();
+        }
     }
 }

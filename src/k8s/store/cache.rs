@@ -89,7 +89,8 @@ impl<K: Cached> Cache<K> {
         }
     }
 
-    /// Takes in one event of the watch, and returns what it changed. The end of a list counts as a change of every object.
+    /// Takes in one event of the watch, and returns what it changed. The end of a list counts as a change of every
+    /// object.
     pub(super) fn apply(&self, event: &Event<K>) -> Vec<Change<K>> {
         let state = &mut *self.state.write();
         match event {

@@ -11,7 +11,9 @@ pub fn member_names(contexts: &[&str], reserved: &[&str]) -> Vec<String> {
     loop {
         let names: Vec<String> = remaining.iter().map(|candidates| candidates[0].clone()).collect();
         let mut claims = HashMap::<&str, usize>::new();
-        names.iter().for_each(|name| *claims.entry(name).or_default() += 1);
+        for name in &names {
+            *claims.entry(name).or_default() += 1;
+        }
         let mut is_settled = true;
         for ((name, context), candidates) in names.iter().zip(contexts).zip(&mut remaining) {
             let must_yield = reserved.contains(&name.as_str()) || (claims[name.as_str()] > 1 && name != context);

@@ -77,7 +77,8 @@ impl HubSource {
         });
         let gate = supervisor.health().gate("members", "members");
         supervisor.spawn("members", move || {
-            let (source, gate) = (self.clone(), gate.clone());
+            let source = self.clone();
+            let gate = gate.clone();
             async move {
                 tokio::select! {
                     never = source.clusters.run(|_, _| ()) => Ok(never),
@@ -89,8 +90,10 @@ impl HubSource {
     }
 
     async fn follow(&self, gate: &Gate) -> anyhow::Result<Infallible> {
-        let (mut clusters, mut secrets) = (self.clusters.subscribe(), self.secrets.subscribe());
-        let (mut routes, mut monitors) = (BTreeMap::new(), JoinSet::new());
+        let mut clusters = self.clusters.subscribe();
+        let mut secrets = self.secrets.subscribe();
+        let mut routes = BTreeMap::new();
+        let mut monitors = JoinSet::new();
         let mut duplicates = Duplicates::new(&self.registry);
         loop {
             let started = Instant::now();
@@ -121,7 +124,8 @@ impl HubSource {
         routes: &mut BTreeMap<String, (Route, Arc<Backend>)>,
         monitors: &mut JoinSet<()>,
     ) -> Fleet {
-        let (mut previous, mut fleet) = (std::mem::take(routes), Fleet::new());
+        let mut previous = std::mem::take(routes);
+        let mut fleet = Fleet::new();
         for (name, object) in clusters.iter().filter(|(name, _)| is_dns_label(name)) {
             let spec = object.0.as_ref().ok().map(|cluster| &cluster.spec);
             let route = Route {
@@ -175,7 +179,8 @@ impl HubSource {
         if spec.is_agent_only() {
             return Err(TransportError::new(
                 Reason::NoRoute,
-                "the hub has no way to it; set spec.server and spec.secretRef, or principal.enabled here and tunnel.enabled on its agent",
+                "the hub has no way to it; set spec.server and spec.secretRef, or principal.enabled here and \
+                 tunnel.enabled on its agent",
             ));
         }
         let name = &spec.secret_ref.as_ref().ok_or_else(|| invalid("spec.secretRef is missing".to_owned()))?.name;
@@ -211,11 +216,12 @@ impl HubSource {
     }
 
     fn monitored(&self, name: &str, backend: Arc<Backend>, monitors: &mut JoinSet<()>) -> Arc<Backend> {
-        let (member, health_changes) = (name.to_owned(), self.registry.health_changes.clone());
+        let member = name.to_owned();
+        let health_changes = self.registry.health_changes.clone();
         monitors.spawn(backend.clone().monitor(self.config.clone(), Probing::Always, move |health| {
             match health {
                 Health::Down(TransportError { reason, message, .. }) => {
-                    tracing::warn!(member, reason = reason.as_str(), "member is down: {message}")
+                    tracing::warn!(member, reason = reason.as_str(), "member is down: {message}");
                 }
                 _ => tracing::info!(member, "member is ready"),
             }

@@ -41,10 +41,12 @@ impl KubeconfigSource {
         let mut contexts: Vec<_> = kubeconfig.contexts.iter().collect();
         contexts.sort_by_key(|context| &context.name);
         contexts.dedup_by_key(|context| &context.name);
-        let names = member_names(&contexts.iter().map(|it| it.name.as_str()).collect::<Vec<_>>(), reserved_names);
+        let names = member_names(&contexts.iter().map(|named| named.name.as_str()).collect::<Vec<_>>(), reserved_names);
 
-        let (config, mut plugins, mut fleet, mut members) =
-            (Arc::new(config.clone()), HashMap::new(), Fleet::new(), Vec::new());
+        let config = Arc::new(config.clone());
+        let mut plugins = HashMap::new();
+        let mut fleet = Fleet::new();
+        let mut members = Vec::new();
         let mut ways_in = HashSet::new();
         for (name, context) in names.into_iter().zip(contexts).filter(|(_, context)| wanted(&context.name)) {
             let backend = match read_context(kubeconfig, &context.name, &mut plugins) {
@@ -58,7 +60,7 @@ impl KubeconfigSource {
                 labels: Default::default(),
                 identity: Default::default(),
                 // Contexts that differ only in their namespace would make every object its own twin.
-                is_routable: ways_in.insert(context.context.as_ref().map(|it| (&it.cluster, &it.user))),
+                is_routable: ways_in.insert(context.context.as_ref().map(|context| (&context.cluster, &context.user))),
                 duplicate_of: None,
                 secret: None,
                 backend,
@@ -74,7 +76,7 @@ impl KubeconfigSource {
     pub fn monitor(&self) -> impl Future<Output = anyhow::Result<Infallible>> + use<> {
         let fleet = self.registry.fleet().unwrap_or_default();
         let monitors = join_all(
-            fleet.values().map(|it| it.backend.clone().monitor(self.config.clone(), Probing::OnDemand, |_| ())),
+            fleet.values().map(|member| member.backend.clone().monitor(self.config.clone(), Probing::OnDemand, |_| ())),
         );
         async {
             monitors.await;

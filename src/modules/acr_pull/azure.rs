@@ -53,7 +53,7 @@ impl Azure {
     pub fn new(config: &Config) -> Result<Self, String> {
         Ok(Self {
             config: config.clone(),
-            trust: Trust::from_file(config.ca_file.as_deref())?,
+            trust: Trust::from_file(config.ca_file.as_deref()).map_err(|error| crate::util::error::describe(&error))?,
             entra_tokens: SingleFlightCache::default(),
             passwords: SingleFlightCache::default(),
             imds_requests: Semaphore::new(MAX_IMDS_REQUESTS),

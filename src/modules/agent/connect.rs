@@ -52,14 +52,15 @@ impl Credentials {
             })
             .transpose()
         };
-        rest_client::check_url(&principal.url, true).map_err(|problem| invalid("principal.url", problem))?;
+        rest_client::check_url(&principal.url, true).map_err(crate::util::config::invalid("principal.url"))?;
         let url = principal.url.parse().unwrap_or_default();
 
         let trust = match &principal.ca_fingerprint {
             Some(text) if principal.ca_file.is_none() => {
-                Trust::pinned(text).map_err(|it| invalid("principal.ca_fingerprint", it))?
+                Trust::pinned(text).map_err(crate::util::config::invalid("principal.ca_fingerprint"))?
             }
-            _ => Trust::from_file(principal.ca_file.as_deref()).map_err(|it| invalid("principal.ca_file", it))?,
+            _ => Trust::from_file(principal.ca_file.as_deref())
+                .map_err(crate::util::config::invalid("principal.ca_file"))?,
         };
         let pair =
             read("auth.cert_file", auth.cert_file.as_deref())?.zip(read("auth.key_file", auth.key_file.as_deref())?);

@@ -62,7 +62,10 @@ pub struct Proxmox {
 
 impl Proxmox {
     pub fn new(config: Config) -> Result<Self, String> {
-        Ok(Self { client: Arc::new(Client::new(&config)?), config })
+        Ok(Self {
+            client: Arc::new(Client::new(&config).map_err(|error| crate::util::error::describe(&*error))?),
+            config,
+        })
     }
 
     async fn machine(&self, cluster: &str, claim: &Claim) -> Result<Machine, Doubt> {

@@ -24,7 +24,7 @@ use crate::{
     link::proto::authapi::AuthRequest,
     net::tls::{ClientCa, PeerCertificate},
     util::{
-        config::{Pattern, Reloaded},
+        config::{FileError, Pattern, Reloaded},
         digest,
         text::truncate,
     },
@@ -54,12 +54,12 @@ pub struct Auth {
     client_ca: Option<Reloaded<ClientCa>>,
 }
 
-pub fn open_client_ca(path: Option<&Path>) -> Result<Option<Reloaded<ClientCa>>, String> {
-    let parse = |pem: &str| ClientCa::from_pem(pem.as_bytes()).map_err(|error| error.to_string());
+pub fn open_client_ca(path: Option<&Path>) -> Result<Option<Reloaded<ClientCa>>, FileError> {
+    let parse = |pem: &str| ClientCa::from_pem(pem.as_bytes());
     path.map(|path| Reloaded::open(path, parse)).transpose()
 }
 
-pub fn open_passwords(config: &Config) -> Result<Option<Reloaded<Hashes>>, String> {
+pub fn open_passwords(config: &Config) -> Result<Option<Reloaded<Hashes>>, FileError> {
     let path = config.auth.userpass_file.as_deref().filter(|_| config.auth.method == Method::Userpass);
     path.map(|path| Reloaded::open(path, passwords::parse)).transpose()
 }

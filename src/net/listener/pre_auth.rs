@@ -1,5 +1,5 @@
-//! Connections that have not shown a credential yet. When there are too many, the oldest is closed: a flood then costs a
-//! bounded number of descriptors, and cannot keep out a client that shows its credential promptly.
+//! Connections that have not shown a credential yet. When there are too many, the oldest is closed: a flood then costs
+//! a bounded number of descriptors, and cannot keep out a client that shows its credential promptly.
 
 use std::{collections::BTreeMap, sync::Arc};
 

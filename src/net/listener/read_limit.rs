@@ -9,8 +9,8 @@ use std::{
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
-/// How much is read before a credential is shown, which is ample for logging in.
-/// No buffer of a stranger's can grow far past it, whatever the protocol allows.
+/// How much is read before a credential is shown, which is ample for logging in. No buffer of a stranger's can grow far
+/// past it, whatever the protocol allows.
 const MAX_PRE_AUTH_BYTES: usize = 32 << 10;
 
 pub struct PreAuthReadLimit<T> {

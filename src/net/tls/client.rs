@@ -16,6 +16,7 @@ use rustls::{
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 use super::PROVIDER;
+use crate::util::config::FileError;
 
 /// Who vouches for a server.
 #[derive(Clone, Debug, PartialEq)]
@@ -29,18 +30,22 @@ pub enum Trust {
     Anyone,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("must be sha256: and 64 hex digits")]
+pub struct InvalidFingerprint;
+
 impl Trust {
-    pub fn pinned(text: &str) -> Result<Self, String> {
+    pub fn pinned(text: &str) -> Result<Self, InvalidFingerprint> {
         let digits = text.trim().trim_start_matches("sha256:").to_ascii_lowercase();
         let is_valid = digits.len() == 64 && digits.bytes().all(|digit| digit.is_ascii_hexdigit());
-        is_valid.then_some(Self::Pinned(digits)).ok_or_else(|| "must be sha256: and 64 hex digits".to_owned())
+        is_valid.then_some(Self::Pinned(digits)).ok_or(InvalidFingerprint)
     }
 
     /// The certificates in a file, or without one the system's.
-    pub fn from_file(path: Option<&std::path::Path>) -> Result<Self, String> {
+    pub fn from_file(path: Option<&std::path::Path>) -> Result<Self, FileError> {
         let Some(path) = path else { return Ok(Self::System) };
-        let pem = std::fs::read(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-        super::certificates(&pem).map(Self::Roots).map_err(|error| format!("{}: {error}", path.display()))
+        let pem = std::fs::read(path).map_err(|error| FileError::read(path, error))?;
+        super::certificates(&pem).map(Self::Roots).map_err(|error| FileError::parse(path, error))
     }
 }
 
@@ -82,7 +87,9 @@ impl ServerCertVerifier for Trust {
             Self::Roots(roots) => roots,
             Self::Pinned(wanted) => {
                 // Never the leaf: to send a certificate proves nothing about its key.
-                let is_it = |it: &&CertificateDer<'_>| *it != leaf && super::fingerprint(it).as_ref() == Some(wanted);
+                let is_it = |parsed: &&CertificateDer<'_>| {
+                    *parsed != leaf && super::fingerprint(parsed).as_ref() == Some(wanted)
+                };
                 &intermediates.iter().filter(is_it).map(|root| root.clone().into_owned()).collect()
             }
         };

@@ -86,7 +86,7 @@ fn rfc2253(name: &X509Name<'_>) -> String {
 }
 
 fn uris(certificate: &X509Certificate<'_>) -> Vec<String> {
-    let names = certificate.subject_alternative_name().ok().flatten().map(|it| &it.value.general_names);
+    let names = certificate.subject_alternative_name().ok().flatten().map(|extension| &extension.value.general_names);
     let uri = |name: &GeneralName<'_>| if let GeneralName::URI(uri) = name { Some((*uri).to_owned()) } else { None };
     names.into_iter().flatten().filter_map(uri).collect()
 }

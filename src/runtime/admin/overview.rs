@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use crate::runtime::metrics::{Sample, gauges};
+
 const EXPIRY_SUFFIX: &str = "_expiry_timestamp_seconds";
 
 /// One replica's view at one moment. In each list, problems come first.
@@ -76,7 +78,7 @@ pub struct Expiry {
 }
 
 impl Expiry {
-    /// Tokens that renew themselves are always within hours of their end.
+    /// Whether it is soon enough for a warning. Tokens that renew themselves are always within hours of their end.
     pub fn is_near(&self, now: Timestamp) -> bool {
         let notice = if self.kind.ends_with("token") {
             SignedDuration::from_mins(5)
@@ -94,66 +96,37 @@ impl ModuleRow {
 }
 
 impl Overview {
-    /// Within each state, rows keep their order, which is by name.
+    /// Puts problems first. Within each state, rows keep their order, which is by name.
     pub fn sort(&mut self) {
         self.modules.sort_by_key(|module| (module.is_healthy(), module.restarts == 0));
-        self.members.iter_mut().for_each(|all| all.sort_by_key(|it| (it.ready != Some(false), it.ready.is_some())));
+        if let Some(members) = &mut self.members {
+            members.sort_by_key(|member| (member.ready != Some(false), member.ready.is_some()));
+        }
         self.agents.sort_by_key(|agent| agent.connected);
         self.expiries.sort_by_key(|expiry| expiry.at);
     }
 }
 
-/// One line of `/metrics`.
-pub struct Sample<'a> {
-    pub name: &'a str,
-    pub labels: BTreeMap<String, String>,
-    pub value: f64,
-}
-
-/// The samples of the metrics whose names end in `suffix`. Reading them back means that no module has to report twice.
-pub fn samples<'a>(metrics: &'a str, suffix: &'a str) -> impl Iterator<Item = Sample<'a>> {
-    metrics.lines().filter(|line| !line.starts_with('#')).filter_map(move |line| {
-        let (series, value) = line.rsplit_once(' ')?;
-        let (name, labels) = series.split_once('{').unwrap_or((series, "}"));
-        name.ends_with(suffix).then_some(())?;
-        Some(Sample { name, labels: read_labels(labels)?, value: value.parse().ok()? })
-    })
-}
-
-fn read_labels(mut rest: &str) -> Option<BTreeMap<String, String>> {
-    let mut labels = BTreeMap::new();
-    while let Some((key, quoted)) = rest.split_once("=\"") {
-        let (mut value, mut letters) = (String::new(), quoted.chars());
-        loop {
-            match letters.next()? {
-                '"' => break,
-                '\\' => value.push(letters.next().map(|escaped| if escaped == 'n' { '\n' } else { escaped })?),
-                letter => value.push(letter),
-            }
-        }
-        labels.insert(key.trim_start_matches(',').to_owned(), value);
-        rest = letters.as_str();
-    }
-    Some(labels)
-}
-
-pub(super) fn expiries(metrics: &str) -> Vec<Expiry> {
+/// Every gauge named `flagship_KIND_expiry_timestamp_seconds`, so that no module has to report an expiry twice.
+pub(super) fn expiries() -> Vec<Expiry> {
     let expiry = |Sample { name, labels, value }| {
         let kind = name.strip_prefix("flagship_")?.strip_suffix(EXPIRY_SUFFIX)?.to_owned();
         Some(Expiry { kind, subject: labels, at: Timestamp::from_second(value as i64).ok()? })
     };
-    samples(metrics, EXPIRY_SUFFIX).filter_map(expiry).collect()
+    gauges(|name| name.ends_with(EXPIRY_SUFFIX)).into_iter().filter_map(expiry).collect()
 }
 
 #[test]
 fn every_expiry_gauge_is_read_back() {
-    let metrics = r#"# TYPE flagship_a_expiry_timestamp_seconds gauge
-flagship_a_expiry_timestamp_seconds{x="q\"=\", {\\\n",y=""} 60
-flagship_member_up{member="_expiry_timestamp_seconds"} 1
-flagship_b_c_expiry_timestamp_seconds 1.2e2"#;
+    use crate::runtime::metrics::Series;
+    let _series = [
+        Series::new("flagship_a_expiry_timestamp_seconds", &[("x", "q\"=\", {\\\n"), ("y", "")], 60.0),
+        Series::new("flagship_member_up", &[("member", "_expiry_timestamp_seconds")], 1.0),
+        Series::new("flagship_b_c_expiry_timestamp_seconds", &[], 1.2e2),
+    ];
     let expected = serde_json::json!([
         {"kind": "a", "subject": {"x": "q\"=\", {\\\n", "y": ""}, "at": "1970-01-01T00:01:00Z"},
         {"kind": "b_c", "subject": {}, "at": "1970-01-01T00:02:00Z"},
     ]);
-    assert_eq!(serde_json::json!(expiries(metrics)), expected);
+    assert_eq!(serde_json::json!(expiries()), expected);
 }

@@ -14,11 +14,11 @@ use crate::util::text::truncate;
 
 const STYLE: &str = include_str!("page.css");
 const SCRIPT: &str = include_str!("page.js");
-/// There can be one for each Secret in the fleet.
+/// The most expiries on the page. There can be one for each Secret in the fleet.
 const MAX_EXPIRIES: usize = 2000;
 const MAX_TEXT_BYTES: usize = 600;
 
-/// Allows this very style and script, and fetching the page again.
+/// The Content-Security-Policy, which allows this very style and script, and fetching the page again.
 pub static POLICY: LazyLock<String> = LazyLock::new(|| {
     let [style, script] = [STYLE, SCRIPT].map(|text| BASE64_STANDARD.encode(digest(&SHA256, text.as_bytes())));
     format!(
@@ -35,7 +35,7 @@ enum Level {
     Bad,
 }
 
-/// Cells are plain text. Only [`Table::html`] makes markup of them, so none can miss being escaped.
+/// A row of plain text. Only [`Table::html`] makes markup of them, so none can miss being escaped.
 struct Row {
     name: String,
     level: Level,
@@ -50,7 +50,7 @@ struct Table<'a> {
     verb: &'a str,
     headings: &'a [&'a str],
     rows: Vec<Row>,
-    most_shown: usize,
+    max_shown: usize,
 }
 
 fn escape(text: &str) -> String {
@@ -75,7 +75,8 @@ impl Table<'_> {
     }
 
     fn tile(&self) -> String {
-        let (Self { id, title, verb, .. }, all) = (self, self.rows.len());
+        let Self { id, title, verb, .. } = self;
+        let all = self.rows.len();
         let fine = self.count(Level::Good) + self.count(Level::Warning);
         let worst = [Level::Bad, Level::Warning, Level::Unknown].into_iter().find(|&level| self.count(level) > 0);
         let class = worst.unwrap_or(Level::Good).class();
@@ -83,7 +84,8 @@ impl Table<'_> {
         let note = warning.map(|row| format!(", {} {}", self.count(Level::Warning), escape(&row.state).to_lowercase()));
         let note = note.unwrap_or_default();
         format!(
-            "<a id=\"{id}-tile\" class=\"{class}\" href=\"#{id}\">{title}<b>{fine} <small>of {all} {verb}{note}</small></b></a>"
+            "<a id=\"{id}-tile\" class=\"{class}\" href=\"#{id}\">{title}\
+             <b>{fine} <small>of {all} {verb}{note}</small></b></a>"
         )
     }
 
@@ -92,11 +94,13 @@ impl Table<'_> {
         let headings: String = self.headings.iter().map(|text| format!("<th scope=\"col\">{text}</th>")).collect();
         let row = |Row { name, level, state, cells }: &Row| {
             let cells: String = cells.iter().map(|text| format!("<td>{}</td>", escape(text))).collect();
-            let (class, name, state) = (level.class(), escape(name), escape(state));
+            let class = level.class();
+            let name = escape(name);
+            let state = escape(state);
             format!("<tr class=\"{class}\"><th scope=\"row\">{name}</th><td class=\"state\">{state}</td>{cells}</tr>\n")
         };
-        let rows: String = self.rows.iter().take(self.most_shown).map(row).collect();
-        let rest = match self.rows.len().saturating_sub(self.most_shown) {
+        let rows: String = self.rows.iter().take(self.max_shown).map(row).collect();
+        let rest = match self.rows.len().saturating_sub(self.max_shown) {
             0 => String::new(),
             rest => format!("<p>{rest} more are in <a href=\"status.json\">status.json</a>.</p>"),
         };
@@ -113,7 +117,7 @@ fn pairs(labels: &BTreeMap<String, String>) -> String {
     labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")
 }
 
-/// Such as `in 3 days` or `5 min ago`.
+/// A time such as `in 3 days` or `5 min ago`.
 fn relative(at: Timestamp, now: Timestamp) -> String {
     let span = match at.duration_since(now).as_secs().abs() {
         seconds @ ..120 => format!("{seconds} s"),
@@ -128,50 +132,50 @@ fn utc(at: Timestamp) -> String {
     at.strftime("%F %T UTC").to_string()
 }
 
-fn module(it: &ModuleRow) -> Row {
-    let (level, state, detail) = match (it.running, it.is_healthy()) {
-        (false, _) => (Level::Bad, "Failed", it.last_failure.clone()),
-        (true, false) => (Level::Bad, "Waiting", format!("for {}", it.waiting_for.join("; "))),
-        (true, true) if it.restarts > 0 => (Level::Warning, "Restarted", it.last_failure.clone()),
+fn module_row(module: &ModuleRow) -> Row {
+    let (level, state, detail) = match (module.running, module.is_healthy()) {
+        (false, _) => (Level::Bad, "Failed", module.last_failure.clone()),
+        (true, false) => (Level::Bad, "Waiting", format!("for {}", module.waiting_for.join("; "))),
+        (true, true) if module.restarts > 0 => (Level::Warning, "Restarted", module.last_failure.clone()),
         (true, true) => (Level::Good, "Running", String::new()),
     };
-    Row { name: it.name.clone(), level, state: state.to_owned(), cells: vec![it.restarts.to_string(), detail] }
+    Row { name: module.name.clone(), level, state: state.to_owned(), cells: vec![module.restarts.to_string(), detail] }
 }
 
-fn member(it: &MemberRow) -> Row {
-    let level = it.ready.map_or(Level::Unknown, |is_ready| if is_ready { Level::Good } else { Level::Bad });
-    let latency = it.latency_ms.map(|ms| format!("{ms:.*} ms", usize::from(ms < 10.0))).unwrap_or_default();
-    let version = it.version.clone().unwrap_or_default();
-    let cells = vec![it.transport.clone(), version, latency, pairs(&it.labels), it.message.clone()];
-    Row { name: it.name.clone(), level, state: it.reason.clone(), cells }
+fn member_row(member: &MemberRow) -> Row {
+    let level = member.ready.map_or(Level::Unknown, |is_ready| if is_ready { Level::Good } else { Level::Bad });
+    let latency = member.latency_ms.map(|ms| format!("{ms:.*} ms", usize::from(ms < 10.0))).unwrap_or_default();
+    let version = member.version.clone().unwrap_or_default();
+    let cells = vec![member.transport.clone(), version, latency, pairs(&member.labels), member.message.clone()];
+    Row { name: member.name.clone(), level, state: member.reason.clone(), cells }
 }
 
-fn agent(it: &AgentRow, now: Timestamp) -> Row {
-    let (level, state) = if it.connected { (Level::Good, "Connected") } else { (Level::Bad, "Disconnected") };
-    let since = it.connected_at.map_or("never".to_owned(), |at| relative(at, now));
-    let cells = vec![it.mode.clone(), it.version.clone(), it.replica.clone(), since];
-    Row { name: it.name.clone(), level, state: state.to_owned(), cells }
+fn agent_row(agent: &AgentRow, now: Timestamp) -> Row {
+    let (level, state) = if agent.connected { (Level::Good, "Connected") } else { (Level::Bad, "Disconnected") };
+    let since = agent.connected_at.map_or("never".to_owned(), |at| relative(at, now));
+    let cells = vec![agent.mode.clone(), agent.version.clone(), agent.replica.clone(), since];
+    Row { name: agent.name.clone(), level, state: state.to_owned(), cells }
 }
 
-fn expiry(it: &Expiry, now: Timestamp) -> Row {
-    let (level, state) = match it.at.duration_since(now) {
+fn expiry_row(expiry: &Expiry, now: Timestamp) -> Row {
+    let (level, state) = match expiry.at.duration_since(now) {
         left if !left.is_positive() => (Level::Bad, "Expired"),
-        _ if it.is_near(now) => (Level::Warning, "Expiring"),
+        _ if expiry.is_near(now) => (Level::Warning, "Expiring"),
         _ => (Level::Good, "Valid"),
     };
-    let cells = vec![it.kind.replace('_', " "), relative(it.at, now), utc(it.at)];
-    Row { name: pairs(&it.subject), level, state: state.to_owned(), cells }
+    let cells = vec![expiry.kind.replace('_', " "), relative(expiry.at, now), utc(expiry.at)];
+    Row { name: pairs(&expiry.subject), level, state: state.to_owned(), cells }
 }
 
-/// Those with rows, the ones with problems first.
+/// The tables that have rows, the ones with problems first.
 fn tables(overview: &Overview) -> Vec<Table<'static>> {
     let now = overview.time;
-    let table = |id, title, verb, headings, rows| Table { id, title, verb, headings, rows, most_shown: usize::MAX };
-    let mut expiries: Vec<Row> = overview.expiries.iter().map(|it| expiry(it, now)).collect();
+    let table = |id, title, verb, headings, rows| Table { id, title, verb, headings, rows, max_shown: usize::MAX };
+    let mut expiries: Vec<Row> = overview.expiries.iter().map(|expiry| expiry_row(expiry, now)).collect();
     expiries.sort_by_key(|row| row.level == Level::Good);
-    let members = overview.members.iter().flatten().map(member).collect();
-    let agents = overview.agents.iter().map(|it| agent(it, now)).collect();
-    let modules = overview.modules.iter().map(module).collect();
+    let members = overview.members.iter().flatten().map(member_row).collect();
+    let agents = overview.agents.iter().map(|agent| agent_row(agent, now)).collect();
+    let modules = overview.modules.iter().map(module_row).collect();
     let mut tables = vec![
         table(
             "members",
@@ -188,7 +192,7 @@ fn tables(overview: &Overview) -> Vec<Table<'static>> {
             agents,
         ),
         Table {
-            most_shown: MAX_EXPIRIES,
+            max_shown: MAX_EXPIRIES,
             ..table("expiries", "Expiries", "valid", &["Of", "State", "Kind", "Expires", "At"], expiries)
         },
         table("modules", "Modules", "healthy", &["Name", "State", "Restarts", "Detail"], modules),
@@ -199,7 +203,7 @@ fn tables(overview: &Overview) -> Vec<Table<'static>> {
     tables
 }
 
-/// An agent that is away is one problem, although its member shows it too.
+/// The number of bad rows. An agent that is away is one problem, although its member shows it too.
 fn count_problems(tables: &[Table]) -> usize {
     let mut clusters = HashSet::new();
     let rows = tables.iter().flat_map(|table| table.rows.iter().map(|row| (table.id, row)));
@@ -217,7 +221,7 @@ pub fn render(overview: &Overview) -> String {
     };
     let role = overview.leader.map_or("agent", |is_leader| if is_leader { "leader" } else { "follower" });
     let waiting =
-        overview.waiting_for.iter().map(|it| format!("<p class=\"notice bad\">Not ready. {}</p>", escape(it)));
+        overview.waiting_for.iter().map(|gate| format!("<p class=\"notice bad\">Not ready. {}</p>", escape(gate)));
     let empty = overview.members.as_ref().filter(|members| members.is_empty());
     let empty =
         empty.map(|_| "<p class=\"notice\">No members yet. Add one with <code>flagship join</code>.</p>".into());
@@ -250,7 +254,10 @@ mod tests {
         let page = render(&overview(json!({
             "version": text, "waiting_for": [text],
             "modules": [{"name": text, "last_failure": text}, {"running": true, "waiting_for": [text]}],
-            "members": [{"name": text, "reason": text, "message": text, "transport": text, "version": text, "labels": {text: text}}],
+            "members": [{
+                "name": text, "reason": text, "message": text, "transport": text, "version": text,
+                "labels": {text: text},
+            }],
             "agents": [{"name": text, "mode": text, "version": text, "replica": text}],
             "expiries": [{"kind": text, "subject": {text: text}}],
         })));
@@ -261,7 +268,8 @@ mod tests {
     #[test]
     fn tables_with_problems_come_first() {
         let order = |is_running: bool| {
-            let (members, modules) = (json!([{"ready": true}]), json!([{"running": is_running}]));
+            let members = json!([{"ready": true}]);
+            let modules = json!([{"running": is_running}]);
             let all = overview(json!({"members": members, "agents": [{}], "modules": modules}));
             tables(&all).iter().map(|table| table.id).collect::<Vec<_>>()
         };
@@ -271,8 +279,9 @@ mod tests {
     #[test]
     fn an_hour_is_soon_for_a_certificate_but_not_for_a_token() {
         let state = |kind: &str, second| {
-            let it = Expiry { kind: kind.to_owned(), at: Timestamp::from_second(second).unwrap(), ..Expiry::default() };
-            expiry(&it, Timestamp::UNIX_EPOCH).state
+            let expiry =
+                Expiry { kind: kind.to_owned(), at: Timestamp::from_second(second).unwrap(), ..Expiry::default() };
+            expiry_row(&expiry, Timestamp::UNIX_EPOCH).state
         };
         let states = [state("tls_certificate", 3600), state("acr_token", 3600), state("token", 60), state("token", 0)];
         assert_eq!(states, ["Expiring", "Valid", "Expiring", "Expired"]);

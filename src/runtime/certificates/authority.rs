@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
     SubjectPublicKeyInfo,
@@ -19,11 +19,12 @@ use crate::{
         tls,
         tls::{ClientCa, Trust, certificates, fingerprint, new_key, to_pem},
     },
+    util::text::decode_lossy,
 };
 
 const CA_LIFETIME: Duration = Duration::from_hours(24 * 3650);
-/// Certificates start in the past, for clients whose clocks lag.
-pub const CLOCK_SKEW: Duration = Duration::from_mins(5);
+/// How far in the past certificates start, for clients whose clocks lag.
+const CLOCK_SKEW: Duration = Duration::from_mins(5);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Usage {
@@ -31,6 +32,19 @@ pub enum Usage {
     ServerAndClient,
 }
 
+/// The stages of replacing a CA, in order.
+#[derive(strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
+enum Rotation {
+    /// A new CA is made and trusted, and the old one still issues.
+    Trust,
+    /// The new CA issues, and the old one is still trusted.
+    Issue,
+    /// The old CA is no longer trusted.
+    Retire,
+}
+
+/// A CA with its key.
 pub struct Authority {
     certificate_pem: String,
     key: KeyPair,
@@ -58,7 +72,7 @@ impl Authority {
         &self.bundle_pem
     }
 
-    pub fn voucher(&self) -> TrustBundle {
+    pub fn trust_bundle(&self) -> TrustBundle {
         let issuer = certificates(self.certificate_pem.as_bytes()).unwrap_or_default();
         TrustBundle { ca: self.bundle_pem.clone(), fingerprint: issuer.first().and_then(|der| fingerprint(der)) }
     }
@@ -67,13 +81,15 @@ impl Authority {
         Trust::Roots(certificates(self.bundle_pem.as_bytes()).unwrap_or_default())
     }
 
-    /// The key never leaves this process. The chain ends with the CA, for clients that know only its fingerprint.
+    /// A serving certificate, whose key never leaves this process. The chain ends with the CA, for clients that know
+    /// only its fingerprint.
     pub fn issue(&self, names: &[String], lifetime: Duration, usage: Usage) -> anyhow::Result<Arc<CertifiedKey>> {
-        let (mut params, key) = (params("flagship", names.to_vec(), lifetime)?, new_key()?);
+        let key = new_key()?;
+        let mut params = params("flagship", names.to_vec(), lifetime)?;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.extended_key_usages.extend((usage != Usage::Server).then_some(ExtendedKeyUsagePurpose::ClientAuth));
         let chain = self.sign(params, &key)? + &self.certificate_pem;
-        Ok(crate::net::tls::key_pair(chain.as_bytes(), key.serialize_pem().as_bytes())?)
+        Ok(tls::key_pair(chain.as_bytes(), key.serialize_pem().as_bytes())?)
     }
 
     /// A client certificate, as PEM. Nothing in it but the key is the client's choice.
@@ -107,7 +123,7 @@ impl Authority {
 
 /// Makes the CA if the Secret is blank, renews it when it ages, and takes the rotation to the stage that is asked for.
 /// Doing so twice changes nothing more.
-pub fn tend(secret: &mut Object, purpose: &str) -> anyhow::Result<()> {
+pub fn reconcile_ca_secret(secret: &mut Object, purpose: &str) -> anyhow::Result<()> {
     if secret.data["data"].is_null() {
         set(&mut secret.data, &["type"], "kubernetes.io/tls");
         let key = new_key()?;
@@ -118,34 +134,38 @@ pub fn tend(secret: &mut Object, purpose: &str) -> anyhow::Result<()> {
         // The same name and key with new dates, so that clients which hold the old certificate go on trusting us.
         store_pair(secret, "tls", &self_signed(purpose, &key, CA_LIFETIME)?, &key);
     }
-    match (secret.annotation(CA_ROTATION), secret.secret("next.crt").is_some()) {
-        (Some("trust"), false) => {
+    let stage = secret.annotation(CA_ROTATION).map(str::parse).transpose();
+    let stage = stage.map_err(|_| anyhow!("the annotation {CA_ROTATION} must be trust, issue or retire"))?;
+    match (stage, secret.secret("next.crt").is_some()) {
+        (Some(Rotation::Trust), false) => {
             let key = new_key()?;
             store_pair(secret, "next", &self_signed(purpose, &key, CA_LIFETIME)?, &key);
         }
-        (Some("issue"), true) => {
+        (Some(Rotation::Issue), true) => {
             let (certificate, key) = pair_in(secret, "next")?;
             store_pair(secret, "tls", &certificate, &key);
-            ["next.crt", "next.key"].into_iter().for_each(|key| set(&mut secret.data, &["data", key], Value::Null));
+            for key in ["next.crt", "next.key"] {
+                set(&mut secret.data, &["data", key], Value::Null);
+            }
         }
-        (Some("retire"), false) => secret.set_secret("ca.crt", text(secret, "tls.crt")?),
-        (Some("retire"), true) => {
+        (Some(Rotation::Retire), false) => secret.set_secret("ca.crt", text(secret, "tls.crt")?),
+        (Some(Rotation::Retire), true) => {
             anyhow::bail!("the new CA issues nothing yet; set {CA_ROTATION} to issue before retire")
         }
-        (None | Some("trust" | "issue"), _) => {}
-        (Some(_), _) => anyhow::bail!("the annotation {CA_ROTATION} must be trust, issue or retire"),
+        (None | Some(Rotation::Trust | Rotation::Issue), _) => {}
     }
     Ok(())
 }
 
 fn text(secret: &Object, key: &str) -> anyhow::Result<String> {
-    Ok(String::from_utf8_lossy(&secret.secret(key).with_context(|| format!("it lacks {key}"))?).into_owned())
+    Ok(decode_lossy(&secret.secret(key).with_context(|| format!("it lacks {key}"))?).into_owned())
 }
 
 fn pair_in(secret: &Object, stem: &str) -> anyhow::Result<(String, KeyPair)> {
-    let (certificate, key) = (text(secret, &format!("{stem}.crt"))?, text(secret, &format!("{stem}.key"))?);
-    crate::net::tls::key_pair(certificate.as_bytes(), key.as_bytes())?;
-    Ok((certificate, KeyPair::from_pem(&key).map_err(|_| crate::net::tls::PemError::Key)?))
+    let certificate = text(secret, &format!("{stem}.crt"))?;
+    let key = text(secret, &format!("{stem}.key"))?;
+    tls::key_pair(certificate.as_bytes(), key.as_bytes())?;
+    Ok((certificate, KeyPair::from_pem(&key).map_err(|_| tls::PemError::Key)?))
 }
 
 fn store_pair(secret: &mut Object, stem: &str, certificate: &str, key: &KeyPair) {
@@ -168,7 +188,7 @@ fn common_name(purpose: &str) -> String {
     format!("flagship {purpose} CA")
 }
 
-/// A CA that somebody else put in the Secret is theirs to renew.
+/// Whether our CA is in the last third of its life. One that somebody else put in the Secret is theirs to renew.
 fn is_due_for_renewal(certificate: &str, purpose: &str) -> bool {
     let chain = certificates(certificate.as_bytes()).unwrap_or_default();
     chain.first().and_then(|der| X509Certificate::from_der(der).ok()).is_some_and(|(_, certificate)| {
@@ -210,20 +230,22 @@ mod tests {
         trust.verify_server_cert(&leaf.cert[0], &leaf.cert[1..], &name, &[], UnixTime::now()).is_ok()
     }
 
-    fn tended(secret: &mut Object, stage: Option<&str>) -> Authority {
+    fn reconciled(secret: &mut Object, stage: Option<&str>) -> Authority {
         secret.set_annotation(CA_ROTATION, stage);
-        tend(secret, "test").unwrap();
+        reconcile_ca_secret(secret, "test").unwrap();
         let once = secret.clone();
-        tend(secret, "test").unwrap();
+        reconcile_ca_secret(secret, "test").unwrap();
         assert!(*secret == once);
         Authority::from_secret(secret).unwrap()
     }
 
     #[test]
     fn an_ageing_ca_is_renewed_without_breaking_clients_of_the_old_certificate() {
-        let (mut secret, key) = (Key::new("a", "b").blank(), new_key().unwrap());
+        let mut secret = Key::new("a", "b").blank();
+        let key = new_key().unwrap();
         store_pair(&mut secret, "tls", &self_signed("test", &key, CA_LIFETIME / 4).unwrap(), &key);
-        let (old, renewed) = (Authority::from_secret(&secret).unwrap(), tended(&mut secret, None));
+        let old = Authority::from_secret(&secret).unwrap();
+        let renewed = reconciled(&mut secret, None);
         assert!(renewed.certificate_pem != old.certificate_pem && renewed.bundle_pem == renewed.certificate_pem);
         assert!(trusts(&old.trust(), &renewed));
     }
@@ -231,7 +253,7 @@ mod tests {
     #[test]
     fn each_stage_of_a_rotation_trusts_its_neighbours() {
         let mut secret = Key::new("a", "b").blank();
-        let stages = [None, Some("trust"), Some("issue"), Some("retire")].map(|stage| tended(&mut secret, stage));
+        let stages = [None, Some("trust"), Some("issue"), Some("retire")].map(|stage| reconciled(&mut secret, stage));
         for pair in stages.windows(2) {
             assert!(trusts(&pair[0].trust(), &pair[1]) && trusts(&pair[1].trust(), &pair[0]));
         }

@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     api::installation::TrustBundle,
-    net::tls::{PROVIDER, ProvesPossession},
+    net::tls::{self, PROVIDER, ProvesPossession},
     runtime::{health::Gate, supervisor::Supervisor},
     util::{
         config::{Invalid, duration, require},
@@ -34,8 +34,8 @@ use crate::{
     },
 };
 
-/// Files are polled, which also follows the symlink swaps of a mounted Secret.
-const FILE_POLL: Duration = Duration::from_secs(1);
+/// How often certificate files are read. Polling also follows the symlink swaps of a mounted Secret.
+const FILE_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
@@ -55,7 +55,7 @@ impl Default for Config {
 }
 
 impl Config {
-    /// `section` is this config's own key, such as `proxy.tls`.
+    /// Checks the settings and reads the files. `section` is this config's own key, such as `proxy.tls`.
     pub fn validate(&self, section: &str) -> Result<(), Invalid> {
         let key = |name: &str| format!("{section}.{name}");
         require(self.cert_file.is_none() || self.key_file.is_some(), &key("cert_file"), "needs key_file beside it")?;
@@ -83,21 +83,22 @@ impl Config {
     }
 }
 
+/// A listener's current certificate.
 #[derive(Debug)]
 pub struct ServingCertificate {
     listener: &'static str,
     current: ArcSwapOption<CertifiedKey>,
-    voucher: ArcSwapOption<TrustBundle>,
+    trust_bundle: ArcSwapOption<TrustBundle>,
 }
 
 impl ServingCertificate {
-    /// Handshakes fail until a certificate is set.
+    /// One with no certificate. Handshakes fail until a certificate is set.
     pub fn new(listener: &'static str) -> Arc<Self> {
-        Arc::new(Self { listener, current: ArcSwapOption::empty(), voucher: ArcSwapOption::empty() })
+        Arc::new(Self { listener, current: ArcSwapOption::empty(), trust_bundle: ArcSwapOption::empty() })
     }
 
-    /// Has the supervisor follow the configured files, or else run `ca` and keep a certificate from it current. Readiness
-    /// waits for the first, unless the CA is one that is made on demand.
+    /// Has the supervisor follow the configured files, or else run `ca` and keep a certificate from it current.
+    /// Readiness waits for the first, unless the CA is one that is made on demand.
     pub fn spawn(
         task: &'static str,
         config: Config,
@@ -105,10 +106,16 @@ impl ServingCertificate {
         usage: Usage,
         supervisor: &mut Supervisor,
     ) -> Arc<Self> {
-        let (certificate, gate) = (Self::new(ca.purpose), supervisor.health().gate(task, task));
-        let (kept, ca, is_awaited) = (certificate.clone(), ca.clone(), ca.is_wanted());
+        let certificate = Self::new(ca.purpose);
+        let gate = supervisor.health().gate(task, task);
+        let kept = certificate.clone();
+        let ca = ca.clone();
+        let is_awaited = ca.is_wanted();
         supervisor.spawn(task, move || {
-            let (kept, config, ca, gate) = (kept.clone(), config.clone(), ca.clone(), gate.clone());
+            let kept = kept.clone();
+            let config = config.clone();
+            let ca = ca.clone();
+            let gate = gate.clone();
             async move {
                 match config.files() {
                     Some((cert_file, key_file)) => kept.follow_files(cert_file, key_file, &gate).await,
@@ -127,11 +134,12 @@ impl ServingCertificate {
     }
 
     /// Whom clients should trust.
-    pub fn voucher(&self) -> Option<TrustBundle> {
-        self.voucher.load().as_deref().cloned()
+    pub fn trust_bundle(&self) -> Option<TrustBundle> {
+        self.trust_bundle.load().as_deref().cloned()
     }
 
-    /// Offers HTTP/2 and HTTP/1.1, and asks for a client certificate without judging it; see [`crate::net::tls::ClientCa`].
+    /// Offers HTTP/2 and HTTP/1.1, and asks for a client certificate without judging it; see
+    /// [`crate::net::tls::ClientCa`].
     pub fn acceptor(self: &Arc<Self>) -> anyhow::Result<TlsAcceptor> {
         let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
             .with_safe_default_protocol_versions()?
@@ -157,13 +165,13 @@ impl ServingCertificate {
     async fn follow_files(&self, cert_file: &Path, key_file: &Path, gate: &Gate) -> anyhow::Result<Infallible> {
         let mut reported = None;
         loop {
-            let (cert_file, key_file) = (cert_file.to_owned(), key_file.to_owned());
+            let cert_file = cert_file.to_owned();
+            let key_file = key_file.to_owned();
             // cert-manager puts the CA beside the certificate.
             let read = move || (read_files(&cert_file, &key_file), std::fs::read(cert_file.with_file_name("ca.crt")));
             let (read, ca) = tokio::task::spawn_blocking(read).await?;
-            let ca =
-                crate::net::tls::to_pem(crate::net::tls::certificates(&ca.unwrap_or_default()).unwrap_or_default());
-            self.voucher.store(Some(Arc::new(TrustBundle { ca, fingerprint: None })));
+            let ca = tls::to_pem(tls::certificates(&ca.unwrap_or_default()).unwrap_or_default());
+            self.trust_bundle.store(Some(Arc::new(TrustBundle { ca, fingerprint: None })));
             let problem = read.map(|pair| self.set(pair)).err().map(|error| describe(&*error));
             if let Some(problem) = problem.as_ref().filter(|&problem| Some(problem) != reported.as_ref()) {
                 tracing::warn!(listener = self.listener, problem, "keeping the last good certificate");
@@ -171,7 +179,7 @@ impl ServingCertificate {
             }
             gate.set(problem.clone().filter(|_| self.current.load().is_none()));
             reported = problem;
-            sleep(FILE_POLL).await;
+            sleep(FILE_POLL_INTERVAL).await;
         }
     }
 
@@ -192,7 +200,7 @@ impl ServingCertificate {
         let mut changes = ca.subscribe();
         loop {
             let current = changes.borrow_and_update().clone();
-            self.voucher.store(current.as_ref().ok().map(|authority| Arc::new(authority.voucher())));
+            self.trust_bundle.store(current.as_ref().ok().map(|authority| Arc::new(authority.trust_bundle())));
             let authority = match current {
                 // Until there is a real one, health checks get a certificate that nobody trusts.
                 Err(_) if !is_awaited => Ok(Arc::new(Authority::generate("stand-in")?)),
@@ -201,7 +209,7 @@ impl ServingCertificate {
             if let Ok(authority) = &authority {
                 self.set(authority.issue(&names, config.lifetime, usage)?);
             }
-            gate.set(authority.err());
+            gate.set(authority.err().map(|unavailable| unavailable.to_string()));
             // Renewal needs only the CA in memory, so it goes on while the hub is away.
             tokio::select! {
                 () = sleep(config.lifetime / 3) => {}
@@ -219,6 +227,6 @@ impl ResolvesServerCert for ServingCertificate {
 
 fn read_files(cert_file: &Path, key_file: &Path) -> anyhow::Result<Arc<CertifiedKey>> {
     let read = |path: &Path| std::fs::read(path).with_context(|| format!("cannot read {}", path.display()));
-    crate::net::tls::key_pair(&read(cert_file)?, &read(key_file)?)
+    tls::key_pair(&read(cert_file)?, &read(key_file)?)
         .with_context(|| format!("cannot serve {} with the key {}", cert_file.display(), key_file.display()))
 }

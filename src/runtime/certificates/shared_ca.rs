@@ -12,7 +12,7 @@ use std::{
 use kube::runtime::watcher;
 use tokio::sync::watch;
 
-use super::authority::{Authority, tend};
+use super::authority::{Authority, reconcile_ca_secret};
 use crate::{
     k8s::{
         error::CallError,
@@ -25,14 +25,24 @@ use crate::{
     util::error::describe,
 };
 
-/// The CA, or what it is waiting for.
-pub type Current = Result<Arc<Authority>, String>;
+/// The CA, or why there is none yet.
+pub type Current = Result<Arc<Authority>, CaUnavailable>;
 
+/// A CA that has not been read yet. Its text completes "waiting for".
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("the CA in Secret {secret}{}", .cause.as_ref().map(|cause| format!(": {cause}")).unwrap_or_default())]
+pub struct CaUnavailable {
+    secret: Key,
+    /// What the hub last said against reading or making it.
+    cause: Option<String>,
+}
+
+/// A CA in a Secret on the hub, which any replica may make, renew or rotate.
 pub struct SharedCa {
     pub purpose: &'static str,
     pub key: Key,
     secret: Store,
-    /// Once read, a CA stays here until a good one replaces it, whatever becomes of the Secret or the hub.
+    /// The CA in use. Once read, it stays until a good one replaces it, whatever becomes of the Secret or the hub.
     current: watch::Sender<Current>,
     is_wanted: AtomicBool,
     /// Says why a missing CA must not be made anew.
@@ -41,14 +51,15 @@ pub struct SharedCa {
 }
 
 impl SharedCa {
-    /// One that is made as soon as it is found missing.
+    /// A CA that is made as soon as it is found missing.
     pub fn new(purpose: &'static str, hub: &Hub) -> Arc<Self> {
         let ca = Self::on_demand(purpose, hub, || None);
         ca.want();
         ca
     }
 
-    /// One that is made only once it is [`want`](Self::want)ed, so that a hub that is being restored has none in the way.
+    /// A CA that is made only once it is [`want`](Self::want)ed, so that a hub that is being restored has none in the
+    /// way.
     pub fn on_demand(
         purpose: &'static str,
         hub: &Hub,
@@ -59,7 +70,7 @@ impl SharedCa {
         Arc::new(Self {
             purpose,
             secret: Store::new(&hub.client, resource("v1", "Secret"), &hub.namespace, by_name),
-            current: watch::Sender::new(Err(format!("the CA in Secret {key}"))),
+            current: watch::Sender::new(Err(CaUnavailable { secret: key.clone(), cause: None })),
             key,
             is_wanted: AtomicBool::new(false),
             veto: Box::new(veto),
@@ -89,28 +100,33 @@ impl SharedCa {
         self.queue.enqueue(self.purpose);
         tokio::select! {
             never = self.secret.run(|_, _| self.queue.enqueue(self.purpose)) => never,
-            never = self.queue.run(1, |_| self.keep()) => never,
+            never = self.queue.run(1, |_| self.reconcile()) => never,
         }
     }
 
-    /// Of replicas that race, one wins, and the others are shown its Secret.
-    async fn keep(&self) -> Result<RequeueAfter, CallError> {
+    /// Makes, renews or rotates the CA, and reads it. Of replicas that race, one wins, and the others are shown its
+    /// Secret.
+    async fn reconcile(&self) -> Result<RequeueAfter, CallError> {
         self.secret.synced(|problem| self.report(problem)).await;
         let decide = |stored: Option<&Object>| {
             let mut secret = match stored {
                 Some(stored) => stored.clone(),
                 None if !self.is_wanted() => return Ok(None),
-                None => (self.veto)().map_or(Ok(self.key.blank()), |why| Err(CallError::refused(why)))?,
+                None => match (self.veto)() {
+                    Some(why) => return Err(CallError::refused(why)),
+                    None => self.key.blank(),
+                },
             };
-            tend(&mut secret, self.purpose).map_err(|error| CallError::refused(describe(&*error)))?;
+            reconcile_ca_secret(&mut secret, self.purpose).map_err(|error| CallError::refused(describe(&*error)))?;
             Ok(Some(secret))
         };
         let written = self.secret.api().write(&self.key, decide).await;
         // A CA that cannot be rotated or renewed still serves.
         let stored = written.clone().unwrap_or_else(|_| self.secret.get(&self.key));
         if let Some(Ok(read)) = stored.map(|secret| Authority::from_secret(&secret)) {
-            let is_same =
-                |it: &Authority| (it.certificate_pem(), it.bundle_pem()) == (read.certificate_pem(), read.bundle_pem());
+            let is_same = |held: &Authority| {
+                held.certificate_pem() == read.certificate_pem() && held.bundle_pem() == read.bundle_pem()
+            };
             if !self.current().is_ok_and(|current| is_same(&current)) {
                 drop(self.current.send_replace(Ok(Arc::new(read))));
             }
@@ -120,7 +136,12 @@ impl SharedCa {
     }
 
     fn report(&self, problem: &str) {
-        let problem = format!("the CA in Secret {}: {problem}", self.key);
-        self.current.send_if_modified(|current| current.as_mut().err().map(|it| *it = problem).is_some());
+        self.current.send_if_modified(|current| match current {
+            Ok(_) => false,
+            Err(unavailable) => {
+                unavailable.cause = Some(problem.to_owned());
+                true
+            }
+        });
     }
 }

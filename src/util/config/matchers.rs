@@ -8,6 +8,17 @@ use serde::{Deserialize, Serialize};
 
 use crate::util::selector::{label_expression, label_key, label_terms};
 
+/// Why a setting picks nothing.
+#[derive(Debug, thiserror::Error)]
+pub enum MatcherError {
+    #[error("{0:?} is not a label selector, such as env=prod or env in (a,b)")]
+    Selector(String),
+    #[error("{0:?} is neither a glob, such as team-*, nor a /regular expression/")]
+    Glob(String),
+    #[error(transparent)]
+    Regex(#[from] regex::Error),
+}
+
 /// A label selector in kubectl's syntax. Empty matches everything.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(try_from = "String", into = "String")]
@@ -20,14 +31,14 @@ impl Labels {
 }
 
 impl TryFrom<String> for Labels {
-    type Error = String;
+    type Error = MatcherError;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, MatcherError> {
         let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_./=!(), ".contains(letter);
         let read = |term: &str| {
             let expression =
                 label_expression(term).filter(|_| !label_key(term).is_empty() && term.chars().all(is_plain));
-            expression.ok_or_else(|| format!("{term:?} is not a label selector, such as env=prod or env in (a,b)"))
+            expression.ok_or_else(|| MatcherError::Selector(term.to_owned()))
         };
         label_terms(&text).into_iter().map(read).collect::<Result<_, _>>().map(Self)
     }
@@ -51,10 +62,10 @@ impl From<Labels> for String {
 pub struct Pattern(pub Regex);
 
 impl TryFrom<String> for Pattern {
-    type Error = String;
+    type Error = MatcherError;
 
-    fn try_from(text: String) -> Result<Self, String> {
-        Regex::new(&text).map(Self).map_err(|error| error.to_string())
+    fn try_from(text: String) -> Result<Self, MatcherError> {
+        Ok(Self(Regex::new(&text)?))
     }
 }
 
@@ -88,15 +99,13 @@ impl Patterns {
 }
 
 impl TryFrom<Vec<String>> for Patterns {
-    type Error = String;
+    type Error = MatcherError;
 
-    fn try_from(texts: Vec<String>) -> Result<Self, String> {
+    fn try_from(texts: Vec<String>) -> Result<Self, MatcherError> {
         let read = |text: String| match text.strip_prefix('/').and_then(|rest| rest.strip_suffix('/')) {
             Some(regex) => Ok((text.clone(), Some(regex.to_owned().try_into()?))),
             // In a list where any match counts, a negated glob would let nearly everything in.
-            None if text.starts_with('!') || fast_glob::validate(&text).is_err() => {
-                Err(format!("{text:?} is neither a glob, such as team-*, nor a /regular expression/"))
-            }
+            None if text.starts_with('!') || fast_glob::validate(&text).is_err() => Err(MatcherError::Glob(text)),
             None => Ok((text, None)),
         };
         texts.into_iter().map(read).collect::<Result<_, _>>().map(Self)
@@ -128,7 +137,7 @@ mod tests {
         assert!(
             ["=prod", "env: prod", "env=\"prod\"", "env in prod"]
                 .iter()
-                .all(|&it| Labels::try_from(it.to_owned()).is_err())
+                .all(|&text| Labels::try_from(text.to_owned()).is_err())
         );
         let labels = Labels::try_from("env in (a,b), !old".to_owned()).unwrap();
         assert!(labels.matches(&[("env".into(), "a".into())].into()) && !labels.matches(&BTreeMap::new()));

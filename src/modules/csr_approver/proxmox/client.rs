@@ -40,7 +40,7 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(config: &Config) -> Result<Self, String> {
+    pub fn new(config: &Config) -> Result<Self, crate::util::error::BoxError> {
         let token = |text: &str| match text.trim().trim_start_matches("PVEAPIToken=") {
             token if token.split_once('!').is_some_and(|(user, rest)| user.contains('@') && rest.contains('=')) => {
                 Ok(token.to_owned())
@@ -50,7 +50,7 @@ impl Client {
         let secret = match (&config.token_file, &config.password_file) {
             (Some(path), _) => Reloaded::open(path, token)?,
             (None, path) => Reloaded::open(path.as_ref().ok_or("it has no login")?, |text| {
-                Ok(text.trim_end_matches(['\r', '\n']).to_owned())
+                Ok::<_, std::convert::Infallible>(text.trim_end_matches(['\r', '\n']).to_owned())
             })?,
         };
         Ok(Self {
