@@ -27,8 +27,8 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::{
-    access::{Gatekeeper, HubGate},
-    merge::Handles,
+    access::{AccessControl, DelegatedAuth},
+    merge::Journals,
     quota::Quotas,
     views::Views,
 };
@@ -47,7 +47,7 @@ use crate::{
     },
 };
 
-/// The one named view of a local proxy.
+/// The name of the one view that a local proxy has besides `*`.
 pub const QUALIFIED_VIEW: &str = "all-qualified";
 
 #[cfg(fuzzing)]
@@ -55,29 +55,29 @@ pub mod fuzzing {
     pub use super::{json::*, merge::fuzzing::*, route::*};
 }
 
-/// What all requests share.
+/// The state that all requests share.
 struct Proxy {
-    gatekeeper: Gatekeeper,
+    access: AccessControl,
     registry: Registry,
     views: Views,
-    handles: Handles,
+    journals: Journals,
     quotas: Quotas,
     wide_windows: merge::WideWindows,
     config: Config,
-    /// Connections and streams, which the drain waits for.
+    /// The tasks of connections and streams, which the drain waits for.
     tasks: TaskTracker,
     draining: CancellationToken,
 }
 
 impl Proxy {
-    fn new(config: &Config, gatekeeper: Gatekeeper, registry: &Registry, views: Views) -> Arc<Self> {
+    fn new(config: &Config, access: AccessControl, registry: &Registry, views: Views) -> Arc<Self> {
         Arc::new(Self {
-            gatekeeper,
+            access,
             registry: registry.clone(),
             views,
-            handles: Handles::default(),
+            journals: Journals::default(),
             quotas: Quotas::new(&config.limits),
-            wide_windows: Default::default(),
+            wide_windows: merge::WideWindows::default(),
             config: config.clone(),
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),
@@ -105,11 +105,12 @@ pub async fn spawn(
     leadership: &Leadership,
 ) -> anyhow::Result<Arc<ServingCertificate>> {
     let listener = Listener::bind("proxy.listen", config.listen).await?;
-    let (tls, ca) = (config.tls.clone().reached_at(config.public_url.as_deref()), SharedCa::new("proxy", hub));
+    let tls = config.tls.clone().reached_at(config.public_url.as_deref());
+    let ca = SharedCa::new("proxy", hub);
     let certificate = ServingCertificate::spawn("proxy-tls", tls, &ca, Usage::Server, supervisor);
-    let gatekeeper = Gatekeeper::Hub(Box::new(HubGate::spawn(hub, &config.auth, supervisor)));
+    let access = AccessControl::Hub(Box::new(DelegatedAuth::spawn(hub, &config.auth, supervisor)));
     let views = Views::spawn(hub, registry, supervisor, leadership);
-    Proxy::new(config, gatekeeper, registry, views).serve(listener, certificate.acceptor()?, supervisor);
+    Proxy::new(config, access, registry, views).serve(listener, certificate.acceptor()?, supervisor);
     Ok(certificate)
 }
 
@@ -127,14 +128,16 @@ pub async fn spawn_local(
     supervisor: &mut Supervisor,
 ) -> anyhow::Result<LocalAccess> {
     let listener = Listener::bind("the loopback interface", ([127, 0, 0, 1], 0).into()).await?;
-    let (authority, certificate) = (Authority::generate("local")?, ServingCertificate::new("proxy"));
+    let authority = Authority::generate("local")?;
+    let certificate = ServingCertificate::new("proxy");
     certificate.set(authority.issue(&["127.0.0.1".to_owned()], Duration::from_hours(24 * 365), Usage::Server)?);
     let mut secret = [0; 32];
     aws_lc_rs::rand::fill(&mut secret).map_err(|_| anyhow::anyhow!("the system has no source of randomness"))?;
     let token = BASE64_URL_SAFE_NO_PAD.encode(secret);
 
     let address = listener.address();
-    let proxy = Proxy::new(config, Gatekeeper::Token(token.clone()), registry, Views::only_qualified(QUALIFIED_VIEW));
+    let proxy =
+        Proxy::new(config, AccessControl::Token(token.clone()), registry, Views::only_qualified(QUALIFIED_VIEW));
     proxy.serve(listener, certificate.acceptor()?, supervisor);
     Ok(LocalAccess { address, ca_pem: authority.certificate_pem().to_owned(), token })
 }

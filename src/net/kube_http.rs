@@ -10,7 +10,9 @@ mod status;
 pub use axum::body::Body;
 pub use query::Query;
 pub use request::{ApiRequest, Resource, Verb, decode_segment};
-pub use status::ApiError;
+pub use status::{ApiError, StatusCause};
+
+use crate::util::error::{Described, describe};
 
 pub type Request = http::Request<Body>;
 pub type Response = http::Response<Body>;
@@ -28,14 +30,18 @@ pub async fn read_body(body: Body, limit: usize) -> Result<bytes::Bytes, BodyErr
     match Limited::new(body, limit).collect().await {
         Ok(collected) => Ok(collected.to_bytes()),
         Err(error) if error.is::<LengthLimitError>() => Err(BodyError::TooLarge(limit)),
-        Err(error) => Err(BodyError::Broken(crate::util::error::describe(&*error))),
+        Err(error) => {
+            let source = axum::Error::new(error);
+            Err(BodyError::Broken { message: describe(&source), source: Described::new(source) })
+        }
     }
 }
 
+/// Why [`read_body`] failed.
 #[derive(Debug, thiserror::Error)]
 pub enum BodyError {
     #[error("the body is larger than the limit of {0} bytes")]
     TooLarge(usize),
-    #[error("the body broke off: {0}")]
-    Broken(String),
+    #[error("the body broke off: {message}")]
+    Broken { message: String, source: Described },
 }

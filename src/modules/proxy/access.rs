@@ -2,27 +2,28 @@
 
 mod certificates;
 mod decisions;
-mod hub_gate;
+mod delegated;
 mod refusals;
 
 use std::sync::Arc;
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
-pub use certificates::Peer;
+pub use certificates::TlsPeer;
+pub use delegated::DelegatedAuth;
 use http::HeaderMap;
-pub use hub_gate::HubGate;
 
 use super::{identity::Identity, route::Scope};
 use crate::net::kube_http::{ApiError, ApiRequest, Verb, headers::bearer_token};
 
-/// What a request needs: `verb` on the `proxy` subresource of its scope.
+/// The right that a request needs on the hub: `verb` on the `proxy` subresource of its scope.
 pub struct Grant {
     pub scope: Scope,
     pub verb: Verb,
 }
 
 impl Grant {
-    /// The verb follows the method, except that upgrades need `create` and self-subject reviews need `get`.
+    /// The grant that `api` needs in `scope`. The verb follows the method, except that upgrades need `create` and
+    /// self-subject reviews need `get`.
     pub fn needed_for(scope: Scope, api: &ApiRequest) -> Self {
         let verb = match api.verb {
             _ if api.upgrade.is_some() => Verb::Create,
@@ -35,11 +36,12 @@ impl Grant {
     }
 }
 
+/// Who an authenticated request comes from.
 #[derive(Clone, PartialEq)]
 pub enum Caller {
-    /// Members see this identity, by impersonation.
+    /// A user of the hub, whom members see by impersonation. With `kubectl --as`, `impersonator` is the real caller.
     Known { identity: Arc<Identity>, impersonator: Option<Arc<Identity>> },
-    /// The person whose own credentials reach the members.
+    /// The user of a local proxy, whose own credentials reach the members.
     Owner,
 }
 
@@ -63,16 +65,18 @@ impl Caller {
     }
 }
 
-pub enum Gatekeeper {
-    Hub(Box<HubGate>),
+/// How the proxy authenticates and authorizes callers.
+pub enum AccessControl {
+    /// Leaves both to the hub.
+    Hub(Box<DelegatedAuth>),
     /// Admits whoever has this token, as the owner.
     Token(String),
 }
 
-impl Gatekeeper {
-    pub async fn authenticate(&self, peer: &Peer, headers: &HeaderMap) -> Result<Caller, ApiError> {
+impl AccessControl {
+    pub async fn authenticate(&self, peer: &TlsPeer, headers: &HeaderMap) -> Result<Caller, ApiError> {
         match self {
-            Self::Hub(gate) => gate.authenticate(peer, headers).await,
+            Self::Hub(auth) => auth.authenticate(peer, headers).await,
             Self::Token(token) => {
                 verify_slices_are_equal(bearer_token(headers).unwrap_or_default().as_bytes(), token.as_bytes())
                     .map(|()| Caller::Owner)
@@ -83,7 +87,7 @@ impl Gatekeeper {
 
     pub async fn authorize(&self, caller: &Caller, grant: &Grant) -> Result<(), ApiError> {
         match (self, caller) {
-            (Self::Hub(gate), Caller::Known { identity, .. }) => gate.authorize(identity, grant).await,
+            (Self::Hub(auth), Caller::Known { identity, .. }) => auth.authorize(identity, grant).await,
             (Self::Token(_), Caller::Owner) => Ok(()),
             _ => Err(ApiError::forbidden("the caller was not admitted here")),
         }
@@ -94,7 +98,7 @@ impl Gatekeeper {
         matches!(name, "authorization" | "cookie")
             || name.starts_with("impersonate-")
             || name.starts_with("x-remote-")
-            || matches!(self, Self::Hub(gate) if gate.is_front_proxy_header(name))
+            || matches!(self, Self::Hub(auth) if auth.is_front_proxy_header(name))
     }
 }
 
@@ -133,7 +137,8 @@ mod tests {
             if api.upgrade.is_some() {
                 let is_stream = ["/exec", "/attach", "/portforward", "/proxy"].iter().any(|name| path.contains(name));
                 let is_readable_stream = api.verb == Verb::Watch || path.contains("/log") || path.starts_with("/apis/");
-                prop_assert!(method == Method::POST && is_stream || method == Method::GET && (is_stream || is_readable_stream));
+                let may_get = is_stream || is_readable_stream;
+                prop_assert!(method == Method::POST && is_stream || method == Method::GET && may_get);
                 prop_assert!(api.verb == Verb::Watch || api.resource.as_ref().unwrap().subresource.is_some());
                 prop_assert!(needed == Verb::Create && api.is_long_running());
                 prop_assert_eq!(logged_verb(&api), if api.verb == Verb::Watch { "watch" } else { "connect" });

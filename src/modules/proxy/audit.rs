@@ -15,8 +15,8 @@ use hyper::body::{Body as _, Frame, SizeHint};
 use parking_lot::Mutex;
 
 use super::{
-    access::{Caller, Peer},
-    quota::Place,
+    access::{Caller, TlsPeer},
+    quota::QuotaPermit,
     route::Scope,
 };
 use crate::{
@@ -24,10 +24,15 @@ use crate::{
     util::text::truncate,
 };
 
-/// Clients limit the size of headers, and people their patience.
+/// How many `Warning` headers a reply may have, since clients limit the size of headers.
 const MAX_WARNINGS: usize = 24;
+/// How many of those may be members' own.
 const MAX_MEMBER_WARNINGS: usize = 8;
+const MAX_MEMBER_WARNING_BYTES: usize = 1024;
 const MAX_NAME_LIST_BYTES: usize = 2000;
+const MAX_LOGGED_METHOD_BYTES: usize = 16;
+const MAX_LOGGED_PATH_BYTES: usize = 1024;
+const MAX_LOGGED_ERROR_BYTES: usize = 256;
 
 /// What the code that serves a request has to tell the audit log and the caller.
 #[derive(Default)]
@@ -38,30 +43,34 @@ struct NotesInner {
     members: BTreeSet<String>,
     left_out: BTreeSet<String>,
     warnings: Vec<HeaderValue>,
-    place: Option<Place>,
+    permit: Option<QuotaPermit>,
 }
 
 impl Notes {
-    /// The notes last until both the reply's body and any task that works for it are gone.
-    pub fn hold(&self, place: Place) {
-        self.0.lock().place = Some(place);
+    /// Keeps `permit` for as long as the notes last, which is until both the reply's body and any task that works for
+    /// it are gone.
+    pub fn hold(&self, permit: QuotaPermit) {
+        self.0.lock().permit = Some(permit);
     }
 
+    /// Records the members that the reply comes from.
     pub fn served_by<'a>(&self, members: impl IntoIterator<Item = &'a str>) {
         self.0.lock().members = members.into_iter().map(str::to_owned).collect();
     }
 
+    /// Records a member that the reply lacks.
     pub fn left_out(&self, member: &str) {
         self.0.lock().left_out.insert(member.to_owned());
     }
 
+    /// Adds a `Warning` header to the reply.
     pub fn warn(&self, text: &str) {
         self.add_warning(warning(text), MAX_WARNINGS);
     }
 
     /// Passes on a member's own warnings, such as those about deprecated versions, leaving room for ours.
     pub fn relay_warnings(&self, headers: &HeaderMap) {
-        for value in headers.get_all(header::WARNING).iter().filter(|value| value.len() <= 1024) {
+        for value in headers.get_all(header::WARNING).iter().filter(|value| value.len() <= MAX_MEMBER_WARNING_BYTES) {
             self.add_warning(value.clone(), MAX_MEMBER_WARNINGS);
         }
     }
@@ -80,7 +89,8 @@ impl Notes {
 
 /// Joins names with `separator`, and counts those that would make the text too long.
 pub fn name_list(names: impl IntoIterator<Item = impl AsRef<str>>, separator: &str) -> String {
-    let (mut text, mut omitted) = (String::new(), 0);
+    let mut text = String::new();
+    let mut omitted = 0;
     for name in names {
         match text.len() {
             0 => text += name.as_ref(),
@@ -96,7 +106,7 @@ pub fn logged_verb(api: &ApiRequest) -> &'static str {
     if api.upgrade.is_some() && api.verb != Verb::Watch { "connect" } else { api.verb.as_str() }
 }
 
-/// Logs when dropped.
+/// The audit record of one request. It is logged and counted when dropped.
 pub struct Audit {
     pub caller: Option<Caller>,
     pub error: Option<String>,
@@ -110,12 +120,19 @@ pub struct Audit {
     resource: String,
     is_stream: bool,
     code: Option<StatusCode>,
-    /// How the reply's body ended, once it has.
-    ending: Option<Result<(), ()>>,
+    body: BodyState,
+}
+
+/// How far a reply's body has been sent.
+#[derive(Clone, Copy, PartialEq)]
+enum BodyState {
+    Unfinished,
+    Complete,
+    Aborted,
 }
 
 impl Audit {
-    pub fn begin<B>(request: &http::Request<B>, peer: &Peer) -> Self {
+    pub fn begin<B>(request: &http::Request<B>, peer: &TlsPeer) -> Self {
         Self {
             caller: None,
             error: None,
@@ -129,10 +146,11 @@ impl Audit {
             resource: String::new(),
             is_stream: false,
             code: None,
-            ending: None,
+            body: BodyState::Unfinished,
         }
     }
 
+    /// Records what the request asks for, once that is known.
     pub fn describe(&mut self, scope: &Scope, api: &ApiRequest) {
         self.scope = if matches!(scope, Scope::Member(_)) { "member" } else { "view" };
         self.verb = logged_verb(api);
@@ -143,21 +161,23 @@ impl Audit {
         }
     }
 
-    /// A stream is logged as it starts, since it may outlive the process. Anything else is logged at its end.
+    /// Attaches the record to `response`. A stream is logged as it starts, since it may outlive the process. Anything
+    /// else is logged at its end.
     pub fn finish(mut self, response: Response) -> Response {
         self.code = Some(response.status());
         let is_complete = response.body().is_end_stream() || response.body().size_hint().exact().is_some();
         if self.is_stream || is_complete {
-            self.ending = Some(Ok(()));
+            self.body = BodyState::Complete;
             return response;
         }
-        response.map(|body| Body::new(Audited { body, audit: self }))
+        response.map(|body| Body::new(AuditedBody { body, audit: self }))
     }
 
+    /// The `outcome` in the log and in metrics.
     fn outcome(&self, is_partial: bool) -> &'static str {
-        match (self.code.map(|code| code.as_u16()), self.ending) {
-            (_, None) => "cancelled",
-            (_, Some(Err(()))) => "aborted",
+        match (self.code.map(|code| code.as_u16()), self.body) {
+            (_, BodyState::Unfinished) => "cancelled",
+            (_, BodyState::Aborted) => "aborted",
             (Some(401 | 403), _) => "denied",
             (Some(400..), _) => "failed",
             _ if is_partial => "partial",
@@ -168,7 +188,8 @@ impl Audit {
 
 impl Drop for Audit {
     fn drop(&mut self) {
-        let (notes, elapsed) = (self.notes.0.lock(), self.started.elapsed());
+        let notes = self.notes.0.lock();
+        let elapsed = self.started.elapsed();
         let outcome = self.outcome(!notes.left_out.is_empty());
         let caller = self.caller.as_ref();
         tracing::info!(
@@ -177,46 +198,48 @@ impl Drop for Audit {
             impersonator = caller.and_then(Caller::impersonator),
             verb = self.verb,
             resource = self.resource,
-            method = truncate(self.method.as_str(), 16),
+            method = truncate(self.method.as_str(), MAX_LOGGED_METHOD_BYTES),
             // Without the query, which for exec holds the command line and often a password.
-            path = truncate(self.uri.path(), 1024),
+            path = truncate(self.uri.path(), MAX_LOGGED_PATH_BYTES),
             members = name_list(&notes.members, ","),
             left_out = Some(name_list(&notes.left_out, ",")).filter(|names| !names.is_empty()),
             code = self.code.map(|code| code.as_u16()),
             outcome,
-            error = self.error.as_deref().map(|error| truncate(error, 256)),
+            error = self.error.as_deref().map(|error| truncate(error, MAX_LOGGED_ERROR_BYTES)),
             source = %self.source,
             micros = elapsed.as_micros() as u64,
         );
-        metrics::counter!("flagship_proxy_requests_total", "scope" => self.scope, "verb" => self.verb, "outcome" => outcome)
+        let Self { scope, verb, .. } = *self;
+        metrics::counter!("flagship_proxy_requests_total", "scope" => scope, "verb" => verb, "outcome" => outcome)
             .increment(1);
-        metrics::histogram!("flagship_proxy_request_duration_seconds", "scope" => self.scope, "verb" => self.verb)
+        metrics::histogram!("flagship_proxy_request_duration_seconds", "scope" => scope, "verb" => verb)
             .record(elapsed);
     }
 }
 
-struct Audited {
+/// A reply's body that records how it ends.
+struct AuditedBody {
     body: Body,
     audit: Audit,
 }
 
-impl hyper::body::Body for Audited {
+impl hyper::body::Body for AuditedBody {
     type Data = Bytes;
     type Error = axum::Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
         if let Some(Err(error)) = &frame {
-            self.audit.ending = Some(Err(()));
+            self.audit.body = BodyState::Aborted;
             self.audit.error = Some(error.to_string());
         } else if frame.is_none() || self.body.is_end_stream() {
-            self.audit.ending = Some(Ok(()));
+            self.audit.body = BodyState::Complete;
         }
         Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {
-        self.audit.ending == Some(Ok(()))
+        self.audit.body == BodyState::Complete
     }
 
     fn size_hint(&self) -> SizeHint {

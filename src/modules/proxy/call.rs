@@ -9,9 +9,11 @@ use serde_json::Value;
 
 use super::{
     Proxy,
-    access::{Caller, Grant, Peer},
+    access::{Caller, Grant, TlsPeer},
     audit::Notes,
     json::MAX_OBJECT_BYTES,
+    route::Scope,
+    views::View,
 };
 use crate::{
     members::{Fleet, Member},
@@ -21,12 +23,17 @@ use crate::{
     },
 };
 
+pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
+/// How many of a group's API versions are searched for a resource.
+const MAX_SEARCHED_VERSIONS: usize = 8;
+
+/// A request that has been authenticated and authorized.
 pub struct Call {
     pub proxy: Arc<Proxy>,
-    pub peer: Arc<Peer>,
+    pub peer: Arc<TlsPeer>,
     pub caller: Caller,
     pub grant: Grant,
-    /// As it arrived, credentials included.
+    /// The request's head as it arrived, credentials included.
     pub head: http::request::Parts,
     pub api: ApiRequest,
     pub notes: Arc<Notes>,
@@ -35,10 +42,18 @@ pub struct Call {
 /// The parts of a request that can be used only once.
 pub struct Payload {
     pub body: Body,
-    pub upgrade: Option<(&'static str, OnUpgrade)>,
+    pub upgrade: Option<RequestedUpgrade>,
+}
+
+/// An upgrade that the caller has asked for.
+pub struct RequestedUpgrade {
+    pub protocol: &'static str,
+    /// Yields the caller's connection once the 101 has been sent.
+    pub connection: OnUpgrade,
 }
 
 impl Call {
+    /// The registered members right now, or 503 until they are known.
     pub fn fleet(&self) -> Result<Arc<Fleet>, ApiError> {
         self.proxy
             .registry
@@ -46,51 +61,61 @@ impl Call {
             .ok_or_else(|| ApiError::unavailable("the members have not been read from the hub yet"))
     }
 
-    /// Counts `cost` against the caller's limit of streams or of requests, for as long as this call lasts.
-    pub async fn count(&self, cost: usize) -> Result<(), ApiError> {
+    /// The view that the request's scope stands for right now.
+    pub fn view(&self) -> Result<View, ApiError> {
+        match &self.grant.scope {
+            Scope::View(name) => self.proxy.views.get(name, self.fleet()?),
+            Scope::AllMembers | Scope::Member(_) => View::of_all(self.fleet()?),
+        }
+    }
+
+    /// Charges `cost` to the caller's limit of streams or of requests, for as long as this call lasts.
+    pub async fn charge(&self, cost: usize) -> Result<(), ApiError> {
         let quotas = &self.proxy.quotas;
         let mut quota = &quotas.requests;
         if self.api.is_long_running() {
             // A caller who leaves that many replies unread gets no more.
-            quota.take(&self.caller, 1).await?;
+            quota.acquire(&self.caller, 1).await?;
             quota = &quotas.streams;
         }
-        quota.take(&self.caller, cost.max(1)).await.map(|place| self.notes.hold(place))
+        quota.acquire(&self.caller, cost.max(1)).await.map(|permit| self.notes.hold(permit))
     }
 
     /// The caller's request with all its harmless headers, for a reply that goes back unchanged.
-    pub fn relayed(&self, member: &Member, target: String, body: Body) -> Result<Request, ApiError> {
-        let mut relayed = self.head.headers.clone();
-        headers::remove_hop_by_hop(&mut relayed);
-        headers::remove_if(&mut relayed, |name| {
+    pub fn forwarded_request(&self, member: &Member, target: String, body: Body) -> Result<Request, ApiError> {
+        let mut forwarded = self.head.headers.clone();
+        headers::remove_hop_by_hop(&mut forwarded);
+        headers::remove_if(&mut forwarded, |name| {
             matches!(name, "host" | "expect" | "forwarded" | "x-real-ip" | "audit-id" | "sec-websocket-protocol")
                 || name.starts_with("x-forwarded-")
-                || self.proxy.gatekeeper.is_identity_header(name)
+                || self.proxy.access.is_identity_header(name)
         });
         let subprotocols = headers::items(&self.head.headers, &header::SEC_WEBSOCKET_PROTOCOL);
-        let subprotocols: Vec<&str> = subprotocols.filter(|it| !it.starts_with(headers::BEARER_SUBPROTOCOL)).collect();
+        let subprotocols: Vec<&str> =
+            subprotocols.filter(|name| !name.starts_with(headers::BEARER_SUBPROTOCOL)).collect();
         if let Some(value) = HeaderValue::try_from(subprotocols.join(", ")).ok().filter(|value| !value.is_empty()) {
-            relayed.insert(header::SEC_WEBSOCKET_PROTOCOL, value);
+            forwarded.insert(header::SEC_WEBSOCKET_PROTOCOL, value);
         }
-        self.signed(member, self.api.method.clone(), target, relayed, body)
+        self.impersonated(member, self.api.method.clone(), target, forwarded, body)
     }
 
     /// A request of flagship's own making, for a reply that it will read.
-    pub fn composed(
+    pub fn new_request(
         &self,
         member: &Member,
         method: Method,
         target: String,
         accept: &HeaderValue,
     ) -> Result<Request, ApiError> {
-        let mut composed = HeaderMap::from_iter([(header::ACCEPT, accept.clone())]);
+        let mut headers = HeaderMap::from_iter([(header::ACCEPT, accept.clone())]);
         // Members name field managers after it.
-        composed.extend(self.head.headers.get(header::USER_AGENT).map(|agent| (header::USER_AGENT, agent.clone())));
-        self.signed(member, method, target, composed, Body::empty())
+        headers.extend(self.head.headers.get(header::USER_AGENT).map(|agent| (header::USER_AGENT, agent.clone())));
+        self.impersonated(member, method, target, headers, Body::empty())
     }
 
-    /// The identity goes on last, so that nothing the caller sent can remove or add to it.
-    fn signed(
+    /// Builds a request that acts as the caller. The identity goes on last, so that nothing the caller sent can remove
+    /// or add to it.
+    fn impersonated(
         &self,
         member: &Member,
         method: Method,
@@ -116,7 +141,8 @@ impl Call {
         Ok(request)
     }
 
-    /// Sends a composed request. Anything but success is an error, in the member's own words where it has any.
+    /// Sends a request from [`new_request`](Self::new_request). Anything but success is an error, in the member's own
+    /// words where it has any.
     pub async fn fetch(&self, member: &Member, request: Request) -> Result<Response, ApiError> {
         let response = exchange(member, request).await?;
         self.notes.relay_warnings(response.headers());
@@ -124,34 +150,41 @@ impl Call {
             return Ok(response);
         }
         let error = ApiError::from_response(response).await;
-        let lacks_type =
-            error.code == StatusCode::NOT_FOUND && error.details.as_ref().is_none_or(|it| it.get("name").is_none());
-        if let Some(resource) = self.api.resource.as_ref().filter(|it| lacks_type && !it.group.is_empty())
+        let lacks_type = error.code == StatusCode::NOT_FOUND
+            && error.details.as_ref().is_none_or(|details| details.get("name").is_none());
+        if let Some(resource) = self.api.resource.as_ref().filter(|resource| lacks_type && !resource.group.is_empty())
             && let Some(version) = Box::pin(self.other_version(member, resource)).await
         {
             let message =
                 format!("it serves {} as {version}, but not as {}", resource.qualified_plural(), resource.version);
-            return Err(ApiError { reason: OTHER_VERSION.to_owned(), ..ApiError::unavailable(message) });
+            return Err(ApiError::other_api_version(message));
         }
         Err(error)
     }
 
-    /// A member in the middle of an upgrade may have the objects at another version, and so is missed, not just empty.
+    /// Another API version at which `member` serves `resource`. A member in the middle of an upgrade may have the
+    /// objects there, and is then left out rather than empty.
     async fn other_version(&self, member: &Member, resource: &Resource) -> Option<String> {
         let read = async |version: &str| {
             let path = Resource { version: version.to_owned(), ..resource.clone() }.group_version_path();
-            let request = self.composed(member, Method::GET, path.trim_end_matches('/').to_owned(), &JSON).ok()?;
+            let request = self.new_request(member, Method::GET, path.trim_end_matches('/').to_owned(), &JSON).ok()?;
             let body = read_reply(exchange(member, request).await.ok()?.into_body(), MAX_OBJECT_BYTES).await.ok()?;
             serde_json::from_slice::<Value>(&body).ok()
         };
         let group = read("").await?;
-        let versions: Vec<&str> =
-            group["versions"].as_array()?.iter().filter_map(|it| it["version"].as_str()).take(8).collect();
+        let versions: Vec<&str> = group["versions"]
+            .as_array()?
+            .iter()
+            .filter_map(|entry| entry["version"].as_str())
+            .take(MAX_SEARCHED_VERSIONS)
+            .collect();
         for version in versions {
-            let has_it = |served: Value| {
-                served["resources"].as_array().is_some_and(|all| all.iter().any(|it| it["name"] == *resource.plural))
+            let has_resource = |served: Value| {
+                served["resources"]
+                    .as_array()
+                    .is_some_and(|all| all.iter().any(|entry| entry["name"] == *resource.plural))
             };
-            if version != resource.version && read(version).await.is_some_and(has_it) {
+            if version != resource.version && read(version).await.is_some_and(has_resource) {
                 return Some(version.to_owned());
             }
         }
@@ -166,20 +199,18 @@ impl Call {
     }
 }
 
-/// The reason of an error about a member that has a resource, but not at the version that was asked for.
-pub const OTHER_VERSION: &str = "OtherVersion";
-pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
-
+/// Reads a member's whole reply, or fails with 502.
 pub async fn read_reply(body: Body, limit: usize) -> Result<Bytes, ApiError> {
     read_body(body, limit).await.map_err(|error| ApiError::bad_gateway(error.to_string()))
 }
 
+/// Sends `request` to `member`, and returns any reply that is safe to pass on.
 pub async fn exchange(member: &Member, request: Request) -> Result<Response, ApiError> {
-    vetted(member.backend.send(request).await?)
+    reject_unsafe_response(member.backend.send(request).await?)
 }
 
-/// Refuses replies that would mislead the caller.
-pub fn vetted(response: Response) -> Result<Response, ApiError> {
+/// Turns a reply that would mislead the caller into an error.
+pub fn reject_unsafe_response(response: Response) -> Result<Response, ApiError> {
     match response.status() {
         // This is about flagship's credential. Passed on, it would make the caller discard theirs.
         StatusCode::UNAUTHORIZED => Err(TransportError::unauthorized().into()),

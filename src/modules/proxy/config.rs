@@ -1,3 +1,5 @@
+//! The `proxy` section of the config.
+
 use std::{net::SocketAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
@@ -11,15 +13,16 @@ use crate::{
     },
 };
 
+/// The proxy's settings.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub enabled: bool,
     #[serde(deserialize_with = "config::address::deserialize")]
     pub listen: SocketAddr,
-    /// Where users reach it.
+    /// The URL at which users reach the proxy.
     pub public_url: Option<String>,
-    /// Keeps the `caBundle` of the hub's APIService current.
+    /// Whether to keep the `caBundle` of the hub's APIService current.
     pub api_service: bool,
     pub tls: serving::Config,
     /// How long a merged request waits for a member to start answering.
@@ -29,6 +32,7 @@ pub struct Config {
     pub limits: Limits,
 }
 
+/// The settings under `proxy.auth`.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct AuthConfig {
@@ -74,8 +78,9 @@ impl Config {
                 "must be from 1 to 10000000",
             )?;
         }
-        let check = |url: &String| crate::net::rest_client::check_url(url, false);
-        self.public_url.iter().try_for_each(check).map_err(config::invalid(format!("{section}.public_url")))?;
+        if let Some(url) = &self.public_url {
+            crate::net::rest_client::check_url(url, false).map_err(config::invalid(format!("{section}.public_url")))?;
+        }
         if self.enabled { self.tls.validate(&format!("{section}.tls")) } else { Ok(()) }
     }
 }

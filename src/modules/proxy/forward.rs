@@ -4,14 +4,13 @@ use std::{sync::Arc, time::Duration};
 
 use http::StatusCode;
 use http_body_util::BodyExt;
-use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::time::timeout;
 
 use super::{
-    call::{Call, Payload, exchange, from_member, vetted},
+    call::{Call, Payload, RequestedUpgrade, exchange, from_member, reject_unsafe_response},
     streams,
-    streams::OpenStream,
+    streams::OpenStreamGuard,
 };
 use crate::{
     members::Member,
@@ -21,14 +20,18 @@ use crate::{
     },
 };
 
-/// A little over the API server's own limit, so that its more precise error comes first.
+/// How long a member may take to answer. It is a little over the API server's own limit, so that its more precise error
+/// comes first.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(70);
-/// A stream that is not read for this long holds as much memory as a list does, and is counted like one.
-const STALL: Duration = Duration::from_millis(250);
-/// API servers end a watch that is not read, too. A log may wait in a pager for as long as it likes.
+/// How long a stream may go unread before it is charged like a list, since it then holds as much memory.
+const STALL_TIMEOUT: Duration = Duration::from_millis(250);
+/// How long a watch may go unread before it is ended, as API servers do too. A log may wait in a pager for as long as
+/// it likes.
 const UNREAD_WATCH_TIMEOUT: Duration = Duration::from_mins(1);
+/// The size of the buffer for each direction of an upgraded connection.
+const COPY_BUFFER_BYTES: usize = 32 << 10;
 
-/// `target` is the path and query on the member, and `resource` what they mean there.
+/// Relays the call to `member`. `target` is the path and query on the member, and `resource` what they mean there.
 pub async fn forward(
     call: &Arc<Call>,
     member: Arc<Member>,
@@ -38,10 +41,10 @@ pub async fn forward(
 ) -> Result<Response, ApiError> {
     call.notes.served_by([member.name.as_str()]);
     let relay = async {
-        if let Some((protocol, caller_side)) = payload.upgrade {
-            return Box::pin(upgrade(call, &member, resource, target, protocol, caller_side)).await;
+        if let Some(requested) = payload.upgrade {
+            return Box::pin(upgrade(call, &member, resource, target, requested)).await;
         }
-        let request = call.relayed(&member, target, payload.body)?;
+        let request = call.forwarded_request(&member, target, payload.body)?;
         let mut response = if call.api.is_long_running() {
             let response = exchange(&member, request).await?;
             response.map(|body| while_allowed(call.clone(), member.clone(), resource.cloned(), body))
@@ -55,26 +58,28 @@ pub async fn forward(
     relay.await.map_err(from_member(&member))
 }
 
+/// The 504 for a member that has not answered within `limit`.
 pub fn no_answer(limit: Duration) -> ApiError {
     ApiError::timeout(format!("no answer within {limit:?}"))
 }
 
+/// Relays a long-running `body` for as long as the caller has access to it.
 fn while_allowed(call: Arc<Call>, member: Arc<Member>, resource: Option<Resource>, mut body: Body) -> Body {
     streams::produce(|chunks| async move {
         let relay = async {
             while let Some(frame) = body.frame().await {
                 let frame = frame.map_err(|error| ApiError::bad_gateway(error.to_string()))?;
-                let room = match timeout(STALL, chunks.reserve()).await {
-                    Ok(room) => room,
+                let capacity = match timeout(STALL_TIMEOUT, chunks.reserve()).await {
+                    Ok(capacity) => capacity,
                     Err(_) => {
-                        let _place = call.proxy.quotas.requests.take(&call.caller, 1).await?;
-                        let patience = if call.api.verb == Verb::Watch { UNREAD_WATCH_TIMEOUT } else { Duration::MAX };
+                        let _permit = call.proxy.quotas.requests.acquire(&call.caller, 1).await?;
+                        let limit = if call.api.verb == Verb::Watch { UNREAD_WATCH_TIMEOUT } else { Duration::MAX };
                         let unread = |_| ApiError::timeout("the caller has stopped reading");
-                        timeout(patience, chunks.reserve()).await.map_err(unread)?
+                        timeout(limit, chunks.reserve()).await.map_err(unread)?
                     }
                 };
-                let Ok(room) = room else { break };
-                room.send(frame.into_data().unwrap_or_default());
+                let Ok(capacity) = capacity else { break };
+                capacity.send(frame.into_data().unwrap_or_default());
             }
             Ok(None)
         };
@@ -82,23 +87,26 @@ fn while_allowed(call: Arc<Call>, member: Arc<Member>, resource: Option<Resource
         let is_watch = call.api.verb == Verb::Watch;
         tokio::select! {
             biased;
-            error = streams::access_lost(&call, &member, resource.as_ref()) => if is_watch { Ok(None) } else { Err(error) },
+            error = streams::access_lost(&call, &member, resource.as_ref()) => {
+                if is_watch { Ok(None) } else { Err(error) }
+            }
             () = call.proxy.draining.cancelled(), if is_watch => Ok(None),
             relayed = relay => relayed,
         }
     })
 }
 
-/// The caller's bytes reach the member only after the member's 101, and only on a connection of their own.
+/// Relays an upgrade, and then bytes in both directions. The caller's bytes reach the member only after the member's
+/// 101, and only on a connection of their own.
 async fn upgrade(
     call: &Arc<Call>,
     member: &Arc<Member>,
     resource: Option<&Resource>,
     target: String,
-    protocol: &'static str,
-    caller_side: OnUpgrade,
+    requested: RequestedUpgrade,
 ) -> Result<Response, ApiError> {
-    let mut request = call.relayed(member, target, Body::empty())?;
+    let protocol = requested.protocol;
+    let mut request = call.forwarded_request(member, target, Body::empty())?;
     request.headers_mut().remove(http::header::CONTENT_LENGTH);
     headers::set_upgrade(request.headers_mut(), protocol);
     member.backend.log_in().await?;
@@ -113,7 +121,7 @@ async fn upgrade(
             )));
         }
         Upgrade::Refused(response) => {
-            let mut response = vetted(response)?;
+            let mut response = reject_unsafe_response(response)?;
             headers::remove_hop_by_hop(response.headers_mut());
             return Ok(response.map(|body| while_allowed(call.clone(), member.clone(), resource.cloned(), body)));
         }
@@ -122,12 +130,21 @@ async fn upgrade(
         return Err(ApiError::bad_gateway(format!("it switched to another protocol than {protocol}")));
     }
 
-    let (call, member, resource) = (call.clone(), member.clone(), resource.cloned());
+    let call = call.clone();
+    let member = member.clone();
+    let resource = resource.cloned();
     call.proxy.tasks.clone().spawn(async move {
-        let _open = OpenStream::count();
+        let _open = OpenStreamGuard::enter();
         let splice = async {
-            let mut caller_side = TokioIo::new(caller_side.await.ok()?);
-            tokio::io::copy_bidirectional_with_sizes(&mut caller_side, &mut member_side, 32 << 10, 32 << 10).await.ok()
+            let mut caller_side = TokioIo::new(requested.connection.await.ok()?);
+            tokio::io::copy_bidirectional_with_sizes(
+                &mut caller_side,
+                &mut member_side,
+                COPY_BUFFER_BYTES,
+                COPY_BUFFER_BYTES,
+            )
+            .await
+            .ok()
         };
         tokio::select! {
             _ = splice => {}
@@ -139,6 +156,7 @@ async fn upgrade(
     Ok(switching_protocols(agreed, protocol))
 }
 
+/// A 101 reply with the `agreed` headers.
 pub fn switching_protocols(agreed: http::HeaderMap, protocol: &'static str) -> Response {
     let mut response = Response::default();
     *response.status_mut() = StatusCode::SWITCHING_PROTOCOLS;

@@ -10,17 +10,22 @@ use super::{
     Proxy,
     access::Grant,
     audit::Audit,
-    call::{Call, Payload},
+    call::{Call, Payload, RequestedUpgrade},
     forward::forward,
     merge, route,
     route::{API_SERVICE_PATH, GROUP, Scope},
-    server::Visit,
+    server::ClientConnection,
 };
 use crate::net::kube_http::{ApiError, ApiRequest, Body, Response, reply};
 
-pub async fn handle(proxy: Arc<Proxy>, visit: Arc<Visit>, request: http::Request<Incoming>) -> Response {
-    let mut audit = Audit::begin(&request, &visit.peer);
-    let mut response = answer(proxy, &visit, request, &mut audit).await.unwrap_or_else(|error| {
+/// Answers one request, and audits it.
+pub async fn handle(
+    proxy: Arc<Proxy>,
+    connection: Arc<ClientConnection>,
+    request: http::Request<Incoming>,
+) -> Response {
+    let mut audit = Audit::begin(&request, &connection.peer);
+    let mut response = answer(proxy, &connection, request, &mut audit).await.unwrap_or_else(|error| {
         audit.error = Some(error.message.clone());
         error.into_response()
     });
@@ -32,26 +37,27 @@ pub async fn handle(proxy: Arc<Proxy>, visit: Arc<Visit>, request: http::Request
 
 async fn answer(
     proxy: Arc<Proxy>,
-    visit: &Visit,
+    connection: &ClientConnection,
     request: http::Request<Incoming>,
     audit: &mut Audit,
 ) -> Result<Response, ApiError> {
     let (mut head, body) = request.into_parts();
-    let caller = proxy.gatekeeper.authenticate(&visit.peer, &head.headers).await?;
+    let caller = proxy.access.authenticate(&connection.peer, &head.headers).await?;
     audit.caller = Some(caller.clone());
-    visit.belongs_to(&caller, &proxy).await?;
+    connection.charge_to(&caller, &proxy).await?;
 
-    let Some((scope, path)) = route::split(head.uri.path())? else { return about_the_proxy(head.uri.path()) };
+    let Some((scope, path)) = route::split(head.uri.path())? else { return answer_unscoped(head.uri.path()) };
     let api = ApiRequest::parse(&head.method, path, head.uri.query().unwrap_or_default())?;
     // Only a connection that can switch protocols has this extension.
-    let connection = head.extensions.remove::<OnUpgrade>();
-    let api = if connection.is_some() { api.with_upgrade(&head.headers) } else { api };
-    let upgrade = api.upgrade.zip(connection);
+    let on_upgrade = head.extensions.remove::<OnUpgrade>();
+    let api = if on_upgrade.is_some() { api.with_upgrade(&head.headers) } else { api };
+    let upgrade = api.upgrade.zip(on_upgrade).map(|(protocol, connection)| RequestedUpgrade { protocol, connection });
     audit.describe(&scope, &api);
     let grant = Grant::needed_for(scope, &api);
-    proxy.gatekeeper.authorize(&caller, &grant).await?;
+    proxy.access.authorize(&caller, &grant).await?;
 
-    let call = Arc::new(Call { proxy, peer: visit.peer.clone(), caller, grant, head, api, notes: audit.notes.clone() });
+    let call =
+        Arc::new(Call { proxy, peer: connection.peer.clone(), caller, grant, head, api, notes: audit.notes.clone() });
     let payload = Payload { body: Body::new(body), upgrade };
     let Scope::Member(name) = &call.grant.scope else { return Box::pin(merge::answer(call, payload)).await };
     let member = call.fleet()?.get(name).cloned().ok_or_else(|| {
@@ -61,14 +67,16 @@ async fn answer(
         Some(query) => format!("{}?{query}", call.api.path),
         None => call.api.path.clone(),
     };
-    call.count(1).await?;
+    call.charge(1).await?;
     forward(&call, member, call.api.resource.as_ref(), target, payload).await
 }
 
-/// Paths outside every scope: what the hub's aggregation layer asks of an APIService, and health.
-fn about_the_proxy(path: &str) -> Result<Response, ApiError> {
+/// Answers a path outside every scope: what the hub's aggregation layer asks of an APIService, and health.
+fn answer_unscoped(path: &str) -> Result<Response, ApiError> {
     let version = json!({"groupVersion": format!("{GROUP}/v1alpha1"), "version": "v1alpha1"});
-    let group = json!({"kind": "APIGroup", "apiVersion": "v1", "name": GROUP, "versions": [version], "preferredVersion": version});
+    let group = json!({
+        "kind": "APIGroup", "apiVersion": "v1", "name": GROUP, "versions": [version], "preferredVersion": version,
+    });
     let document = match path.trim_end_matches('/') {
         "/healthz" | "/livez" | "/readyz" => return Ok(reply("text/plain", "ok")),
         "/apis/proxy.flagship.dev" => group,
@@ -78,7 +86,10 @@ fn about_the_proxy(path: &str) -> Result<Response, ApiError> {
                 json!({"name": name, "singularName": "", "namespaced": false, "kind": "ProxyOptions", "verbs": verbs})
             };
             let resources = [resource("clusters/proxy"), resource("views/proxy")];
-            json!({"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": version["groupVersion"], "resources": resources})
+            json!({
+                "kind": "APIResourceList", "apiVersion": "v1", "groupVersion": version["groupVersion"],
+                "resources": resources,
+            })
         }
         _ => {
             return Err(ApiError::not_found(

@@ -14,6 +14,7 @@ use crate::{
 
 pub const AUTHENTICATED: &str = "system:authenticated";
 
+/// A user as the hub knows them.
 #[derive(Clone, Debug, Default, Eq, Hash, PartialEq)]
 pub struct Identity {
     pub user: String,
@@ -28,7 +29,7 @@ pub struct IdentityHeaders {
     pub user: Vec<HeaderName>,
     pub uid: Vec<HeaderName>,
     pub groups: Vec<HeaderName>,
-    /// In lower case.
+    /// The prefixes of the headers that carry extra attributes, in lower case.
     pub extra_prefixes: Vec<String>,
 }
 
@@ -38,7 +39,7 @@ impl IdentityHeaders {
             || self.extra_prefixes.iter().any(|prefix| name.starts_with(prefix))
     }
 
-    /// The user is empty if the headers name none.
+    /// Reads an identity from `headers`. Its user is empty if they name none.
     pub fn read(&self, headers: &HeaderMap) -> Identity {
         let text = |value: &HeaderValue| String::from_utf8_lossy(value.as_bytes()).into_owned();
         let all = |names: &[HeaderName]| -> Vec<String> {
@@ -50,7 +51,8 @@ impl IdentityHeaders {
                 extras.entry(key).or_default().push(text(value));
             }
         }
-        let (user, uid) = (all(&self.user).into_iter().next(), all(&self.uid).into_iter().next());
+        let user = all(&self.user).into_iter().next();
+        let uid = all(&self.uid).into_iter().next();
         Identity { user: user.unwrap_or_default(), uid, groups: all(&self.groups), extras }
     }
 }
@@ -86,8 +88,8 @@ fn append(headers: &mut HeaderMap, name: HeaderName, value: HeaderValue) -> Resu
     headers.try_append(name, value).map(drop).map_err(|_| ApiError::forbidden("the caller has too many attributes"))
 }
 
-/// Servers trim header values, which would turn ` system:masters` into the real thing, and an empty user into
-/// flagship's own account.
+/// A header value that reaches the server as exactly `text`, or else a refusal. Servers trim header values, which would
+/// turn ` system:masters` into the real thing, and an empty user into flagship's own account.
 fn exact_value(text: &str) -> Result<HeaderValue, ApiError> {
     let survives = !text.is_empty() && text.trim() == text;
     HeaderValue::from_bytes(text.as_bytes()).ok().filter(|_| survives).ok_or_else(|| unsendable(text))

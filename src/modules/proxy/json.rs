@@ -14,10 +14,11 @@ pub use list::{Envelope, Input, ListParser, Step, TypeMeta};
 pub use object::Stamp;
 pub use table::{Columns, Layout, read_columns};
 
-/// The largest single object, which is all that is ever held of a reply. Kubernetes stores nothing above 1.5 MiB,
-/// but JSON escapes and tables can multiply that.
+/// The size of the largest single object, which is all that is ever held of a reply. Kubernetes stores nothing above
+/// 1.5 MiB, but JSON escapes and tables can multiply that.
 pub const MAX_OBJECT_BYTES: usize = 16 << 20;
 
+/// Why a member's JSON could not be scanned.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub enum ScanError {
     #[error("its reply ended early")]
@@ -26,9 +27,11 @@ pub enum ScanError {
     Malformed(&'static str),
 }
 
+/// The result of scanning.
 pub type Scan<T> = Result<T, ScanError>;
 
-/// The scanner checks only the brackets and strings of what it skips. This checks all of a value, at several times the cost.
+/// Checks the whole grammar of a value. That costs several times as much as scanning, which checks only the brackets
+/// and strings of what it skips.
 pub fn validate(json: &[u8]) -> Scan<()> {
     serde_json::from_slice::<serde::de::IgnoredAny>(json)
         .map(drop)

@@ -8,8 +8,8 @@ mod discovery;
 mod document;
 mod encoding;
 mod fanout;
+mod journal;
 mod kubectl;
-mod ledger;
 mod list;
 mod named;
 mod openapi;
@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 pub use address::split_name;
 use http::{HeaderValue, Method, header};
-pub use ledger::Handles;
+pub use journal::Journals;
 pub use watch::WideWindows;
 
 use self::address::Address;
@@ -39,15 +39,21 @@ use crate::{
     net::kube_http::{ApiError, Query, Request, Response, Verb, accept::JsonAccept, headers::accepts_gzip},
 };
 
+/// The parsers that `fuzz/` checks, under the names that it knows them by.
 #[cfg(fuzzing)]
 pub mod fuzzing {
-    pub use super::{paging::*, reader::*, version::*, watch::EventReader};
+    pub use super::{
+        paging::{PagingState as Progress, *},
+        reader::*,
+        version::{MemberOrigin as Origin, *},
+        watch::EventReader,
+    };
 }
 
 /// How many members' lists one request reads at a time. Each can fill a window while it waits for its turn.
 const MAX_OPEN_LISTS: usize = 64;
-/// Small replies are read at once, so this many count as one list.
-const SMALL_REPLIES: usize = 16;
+/// How many small replies cost as much quota as one list, since they are read at once.
+const SMALL_REPLIES_PER_LIST: usize = 16;
 
 /// A request for a resource in a view.
 struct Merge {
@@ -56,10 +62,11 @@ struct Merge {
     address: Address,
 }
 
+/// Answers a call whose scope is a view.
 pub async fn answer(call: Arc<Call>, payload: Payload) -> Result<Response, ApiError> {
     let view = call.view()?;
     let Some(resource) = &call.api.resource else {
-        call.count(view.members.len().div_ceil(SMALL_REPLIES)).await?;
+        call.charge(view.members.len().div_ceil(SMALL_REPLIES_PER_LIST)).await?;
         return discovery::answer(&call, &view).await;
     };
     let address = Address::resolve(resource, call.api.verb, &call.api.query, &view.fleet)?;
@@ -68,9 +75,9 @@ pub async fn answer(call: Arc<Call>, payload: Payload) -> Result<Response, ApiEr
     let cost = match (merge.call.api.verb, merge.members().len()) {
         (Verb::List, members) => members.min(MAX_OPEN_LISTS),
         (Verb::Watch, members) => members,
-        (_, members) => members.div_ceil(SMALL_REPLIES),
+        (_, members) => members.div_ceil(SMALL_REPLIES_PER_LIST),
     };
-    merge.call.count(cost).await?;
+    merge.call.charge(cost).await?;
     match merge.call.api.verb {
         Verb::List => list::answer(merge).await,
         Verb::Watch => watch::answer(merge, payload).await,
@@ -113,7 +120,7 @@ impl Merge {
         query.remove(&["limit", "continue", "resourceVersion", "resourceVersionMatch", "sendInitialEvents"]);
         query.remove(&["watch", "allowWatchBookmarks", "timeoutSeconds"]).set("pretty", "false");
         let target = format!("{}{}", self.address.resource.path(), adjust(&mut query));
-        let mut request = self.call.composed(member, Method::GET, target, accept)?;
+        let mut request = self.call.new_request(member, Method::GET, target, accept)?;
         if self.call.api.verb == Verb::List && accepts_gzip(&self.call.head.headers) {
             request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
         }

@@ -16,13 +16,14 @@ use tokio::{
 use super::access::Caller;
 use crate::net::kube_http::ApiError;
 
-/// All callers together get this many times the limit of one.
-const CALLERS_AT_THE_LIMIT: usize = 4;
-/// Enough to smooth a controller's start, when it opens all its watches at once.
+/// The limit of all callers together, as a multiple of one caller's.
+const TOTAL_LIMIT_FACTOR: usize = 4;
+/// How long a request waits for quota: enough to smooth a controller's start, when it opens all its watches at once.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(1);
-const MAX_WAITING: usize = 256;
+/// How many of one caller's requests may wait for quota.
+const MAX_WAITING_REQUESTS: usize = 256;
 
-/// For each caller.
+/// How much each caller may have open: the settings under `proxy.limits`.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
@@ -37,6 +38,7 @@ impl Default for Limits {
     }
 }
 
+/// One quota for each of the [`Limits`].
 pub struct Quotas {
     pub requests: Quota,
     pub streams: Quota,
@@ -53,22 +55,24 @@ impl Quotas {
     }
 }
 
+/// One limit, enforced for each caller and for all together.
 pub struct Quota {
     name: &'static str,
     limit: u32,
     all: Arc<Semaphore>,
-    shares: Mutex<HashMap<String, Weak<Share>>>,
+    shares: Mutex<HashMap<String, Weak<CallerShare>>>,
 }
 
-struct Share {
+/// One caller's part of a quota. It exists while they hold or wait for any of it.
+struct CallerShare {
     free: Arc<Semaphore>,
     waiting: Semaphore,
 }
 
-/// Counts until it is dropped.
-pub struct Place {
+/// Units of a quota, which are returned when this is dropped.
+pub struct QuotaPermit {
     _permits: [OwnedSemaphorePermit; 2],
-    _share: Arc<Share>,
+    _share: Arc<CallerShare>,
 }
 
 impl Quota {
@@ -76,36 +80,37 @@ impl Quota {
         Self {
             name,
             limit,
-            all: Arc::new(Semaphore::new(limit as usize * CALLERS_AT_THE_LIMIT)),
+            all: Arc::new(Semaphore::new(limit as usize * TOTAL_LIMIT_FACTOR)),
             shares: Mutex::default(),
         }
     }
 
-    fn share_of(&self, name: &str) -> Arc<Share> {
+    fn share_of(&self, name: &str) -> Arc<CallerShare> {
         let mut shares = self.shares.lock();
         shares.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
             if shares.len() == shares.capacity() {
                 shares.retain(|_, share| share.strong_count() > 0);
             }
-            let share = Arc::new(Share {
+            let share = Arc::new(CallerShare {
                 free: Arc::new(Semaphore::new(self.limit as usize)),
-                waiting: Semaphore::new(MAX_WAITING),
+                waiting: Semaphore::new(MAX_WAITING_REQUESTS),
             });
             shares.insert(name.to_owned(), Arc::downgrade(&share));
             share
         })
     }
 
-    /// What costs more than the limit takes all of it. Acting as somebody else gains nothing.
-    pub async fn take(&self, caller: &Caller, cost: usize) -> Result<Place, ApiError> {
-        let (share, cost) =
-            (self.share_of(caller.impersonator().unwrap_or(caller.name())), cost.min(self.limit as usize) as u32);
+    /// Acquires `cost` units, capped at one caller's limit. Waits up to [`QUEUE_TIMEOUT`], then returns 429.
+    /// Impersonated requests are charged to the impersonator.
+    pub async fn acquire(&self, caller: &Caller, cost: usize) -> Result<QuotaPermit, ApiError> {
+        let share = self.share_of(caller.impersonator().unwrap_or(caller.name()));
+        let cost = cost.min(self.limit as usize) as u32;
         let refusal = |who: &str| {
             ApiError::busy(format!("{who} too many {0} open; close some, or raise proxy.limits.{0}", self.name))
         };
         let own = match share.free.clone().try_acquire_many_owned(cost) {
             Ok(own) => Some(own),
-            Err(_) if let Ok(_turn) = share.waiting.try_acquire() => {
+            Err(_) if let Ok(_waiting) = share.waiting.try_acquire() => {
                 Box::pin(timeout(QUEUE_TIMEOUT, share.free.clone().acquire_many_owned(cost)))
                     .await
                     .ok()
@@ -114,7 +119,7 @@ impl Quota {
             Err(_) => None,
         };
         let own = own.ok_or_else(|| refusal("you have"))?;
-        let shared = self.all.clone().try_acquire_many_owned(cost).map_err(|_| refusal("all callers together have"))?;
-        Ok(Place { _permits: [own, shared], _share: share })
+        let total = self.all.clone().try_acquire_many_owned(cost).map_err(|_| refusal("all callers together have"))?;
+        Ok(QuotaPermit { _permits: [own, total], _share: share })
     }
 }

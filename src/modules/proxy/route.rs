@@ -9,6 +9,7 @@ pub const GROUP: &str = "proxy.flagship.dev";
 pub const API_SERVICE_PATH: &str = "/apis/proxy.flagship.dev/v1alpha1";
 const KARMADA_PATH: &str = "/apis/cluster.karmada.io/v1alpha1";
 
+/// The members that a URL addresses.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Scope {
     Member(String),

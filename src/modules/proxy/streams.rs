@@ -20,21 +20,21 @@ use crate::{
     util::selector::selected_name,
 };
 
-/// Members are asked less often than the hub, since a merged watch asks every one of them.
+/// How many times less often members are rechecked than the hub, since a merged watch asks every one of them.
 const MEMBER_RECHECK_FACTOR: u32 = 3;
 
-/// Counts as an open stream until it is dropped.
-pub struct OpenStream(metrics::Gauge);
+/// A guard that counts in the gauge of open streams until it is dropped.
+pub struct OpenStreamGuard(metrics::Gauge);
 
-impl OpenStream {
-    pub fn count() -> Self {
+impl OpenStreamGuard {
+    pub fn enter() -> Self {
         let gauge = metrics::gauge!("flagship_proxy_open_streams");
         gauge.increment(1);
         Self(gauge)
     }
 }
 
-impl Drop for OpenStream {
+impl Drop for OpenStreamGuard {
     fn drop(&mut self) {
         self.0.decrement(1);
     }
@@ -49,7 +49,7 @@ where
     let (sender, mut chunks) = mpsc::channel(1);
     let producing = producer(sender);
     let task = AbortOnDropHandle::new(tokio::spawn(async {
-        let _open = OpenStream::count();
+        let _open = OpenStreamGuard::enter();
         producing.await
     }));
     let last = stream::once(task).filter_map(|ended| async {
@@ -62,7 +62,7 @@ where
 pub async fn access_lost(call: &Call, member: &Member, resource: Option<&Resource>) -> ApiError {
     let left_the_view = async {
         while matches!(call.grant.scope, Scope::Member(_))
-            || call.view().is_ok_and(|view| view.members.iter().any(|it| it.name == member.name))
+            || call.view().is_ok_and(|view| view.members.iter().any(|listed| listed.name == member.name))
         {
             sleep(call.proxy.recheck_interval()).await;
         }
@@ -77,14 +77,14 @@ pub async fn access_lost(call: &Call, member: &Member, resource: Option<&Resourc
 
 /// Completes when the hub would no longer admit the request. A hub that cannot be asked ends nothing.
 pub async fn hub_refuses(call: &Call) -> ApiError {
-    let gatekeeper = &call.proxy.gatekeeper;
+    let access = &call.proxy.access;
     loop {
         sleep(call.proxy.recheck_interval()).await;
-        let admitted = match gatekeeper.authenticate(&call.peer, &call.head.headers).await {
+        let admitted = match access.authenticate(&call.peer, &call.head.headers).await {
             Ok(caller) if caller != call.caller => {
                 Err(ApiError::forbidden("the caller's identity has changed; reconnect"))
             }
-            Ok(caller) => gatekeeper.authorize(&caller, &call.grant).await,
+            Ok(caller) => access.authorize(&caller, &call.grant).await,
             Err(error) => Err(error),
         };
         if let Err(error) = admitted
@@ -114,6 +114,7 @@ pub async fn member_refuses(call: &Call, member: &Member, resource: Option<&Reso
     }
 }
 
+/// The status of a SelfSubjectAccessReview of the call on `member`, if it answers.
 async fn review(call: &Call, member: &Member, resource: &Resource) -> Option<Value> {
     let fleet = call.fleet().ok()?;
     let selected = selected_name(call.api.query.get("fieldSelector"));
@@ -122,15 +123,16 @@ async fn review(call: &Call, member: &Member, resource: &Resource) -> Option<Val
         _ => super::merge::split_name(name, &fleet).0,
     });
     let name = resource.name.as_deref().or(selected);
+    let namespace =
+        resource.namespace.as_deref().or(resource.name.as_deref().filter(|_| resource.plural == "namespaces"));
     let attributes = json!({
         "verb": call.api.verb.as_str(), "group": resource.group, "version": resource.version,
-        "resource": resource.plural, "subresource": resource.subresource, "name": name,
-        "namespace": resource.namespace.as_deref().or(resource.name.as_deref().filter(|_| resource.plural == "namespaces")),
+        "resource": resource.plural, "subresource": resource.subresource, "name": name, "namespace": namespace,
     });
     let target = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews".to_owned();
     // The member as it is now, since its identity mapping may have changed.
     let member = fleet.get(&member.name)?;
-    let mut request = call.composed(member, Method::POST, target, &JSON).ok()?;
+    let mut request = call.new_request(member, Method::POST, target, &JSON).ok()?;
     request.headers_mut().insert(header::CONTENT_TYPE, JSON);
     *request.body_mut() = json!({"spec": {"resourceAttributes": attributes}}).to_string().into();
     Some(call.fetch_object(member, request).await.ok()?["status"].take())

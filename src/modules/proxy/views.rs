@@ -1,14 +1,13 @@
 //! Which members a merged URL stands for.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{convert::Infallible, fmt::Display, sync::Arc};
 
 use kube::{
     Api, ResourceExt,
-    core::{DeserializeGuard, Selector, SelectorExt},
+    core::{DeserializeGuard, ParseExpressionError, Selector, SelectorExt},
 };
 use tokio::sync::watch;
 
-use super::{call::Call, route::Scope};
 use crate::{
     api::{ClusterView, ClusterViewSpec, ClusterViewStatus, Names, OnMemberFailure, ready_condition},
     k8s::{
@@ -23,7 +22,7 @@ use crate::{
 
 /// A view at one moment.
 pub struct View {
-    /// In name order.
+    /// The members of the view, in name order.
     pub members: Vec<Arc<Member>>,
     /// Every registered member, in the view or not.
     pub fleet: Arc<Fleet>,
@@ -31,9 +30,19 @@ pub struct View {
     pub on_member_failure: OnMemberFailure,
 }
 
+/// A ClusterView's selector cannot be evaluated.
+#[derive(Debug, thiserror::Error)]
+#[error("spec.selector: {0}")]
+struct InvalidSelector(#[from] ParseExpressionError);
+
 impl View {
-    fn new(spec: &ClusterViewSpec, fleet: Arc<Fleet>) -> Result<Self, String> {
-        let selector = Selector::try_from(spec.selector.clone()).map_err(|error| format!("spec.selector: {error}"))?;
+    /// The built-in view of all members.
+    pub fn of_all(fleet: Arc<Fleet>) -> Result<Self, ApiError> {
+        Self::new(&ClusterViewSpec::default(), fleet).map_err(|error| ApiError::unavailable(error.to_string()))
+    }
+
+    fn new(spec: &ClusterViewSpec, fleet: Arc<Fleet>) -> Result<Self, InvalidSelector> {
+        let selector = Selector::try_from(spec.selector.clone())?;
         let members = fleet.values().filter(|member| member.is_routable && selector.matches(&member.labels));
         Ok(Self {
             members: members.cloned().collect(),
@@ -47,7 +56,7 @@ impl View {
 /// Where the views come from.
 pub enum Views {
     /// The hub's ClusterViews.
-    Watched(Store<Decoded<ClusterView>>),
+    Watched(Box<Store<Decoded<ClusterView>>>),
     /// One view that never changes.
     Fixed(Arc<Decoded<ClusterView>>),
 }
@@ -60,11 +69,13 @@ impl Views {
         let gate = supervisor.health().gate("views", "views");
         let store = views.clone();
         supervisor.spawn("views", move || watch_views(store.clone(), gate.clone()));
-        let (hub, store, registry) = (hub.clone(), views.clone(), registry.clone());
+        let hub = hub.clone();
+        let store = views.clone();
+        let registry = registry.clone();
         supervisor.spawn_on_leader("view-status", leadership, move || {
             keep_status(hub.clone(), store.clone(), registry.clone())
         });
-        Self::Watched(views)
+        Self::Watched(Box::new(views))
     }
 
     /// Just one view, of all members with qualified names.
@@ -81,7 +92,8 @@ impl Views {
         }
     }
 
-    fn get(&self, name: &str, fleet: Arc<Fleet>) -> Result<View, ApiError> {
+    /// The view called `name`, with its members chosen from `fleet`.
+    pub fn get(&self, name: &str, fleet: Arc<Fleet>) -> Result<View, ApiError> {
         let object = match self {
             Self::Watched(store) => match store.waiting_for() {
                 Some(problem) => return Err(ApiError::unavailable(format!("views are waiting for {problem}"))),
@@ -92,18 +104,10 @@ impl Views {
         let object = object.ok_or_else(|| {
             ApiError::not_found(format!("there is no view {name:?}; `kubectl get clusterviews` on the hub lists them"))
         })?;
-        let view = object.0.as_ref().map_err(|bad| bad.error.clone()).and_then(|view| View::new(&view.spec, fleet));
-        view.map_err(|problem| ApiError::unavailable(format!("the ClusterView {name:?} needs fixing: {problem}")))
-    }
-}
-
-impl Call {
-    /// The view that the request's scope stands for right now.
-    pub fn view(&self) -> Result<View, ApiError> {
-        match &self.grant.scope {
-            Scope::View(name) => self.proxy.views.get(name, self.fleet()?),
-            _ => View::new(&ClusterViewSpec::default(), self.fleet()?).map_err(ApiError::unavailable),
-        }
+        let invalid =
+            |problem: &dyn Display| ApiError::unavailable(format!("the ClusterView {name:?} needs fixing: {problem}"));
+        let view = object.0.as_ref().map_err(|undecodable| invalid(&undecodable.error))?;
+        View::new(&view.spec, fleet).map_err(|error| invalid(&error))
     }
 }
 
@@ -113,6 +117,7 @@ async fn watch_views(views: Store<Decoded<ClusterView>>, gate: Gate) -> anyhow::
     Ok(tokio::join!(views.run(|_, _| ()), open_gate).0)
 }
 
+/// Keeps the status of every ClusterView current.
 async fn keep_status(hub: Hub, views: Store<Decoded<ClusterView>>, registry: Registry) -> anyhow::Result<Infallible> {
     let mut view_changes = views.subscribe();
     let mut fleets = registry.subscribe();
@@ -139,11 +144,12 @@ fn status_of(view: &ClusterView, fleet: Arc<Fleet>) -> ClusterViewStatus {
     let members: Vec<String> =
         resolved.iter().flat_map(|view| &view.members).map(|member| member.name.clone()).collect();
     let (is_ready, reason, message) = match resolved {
-        Err(problem) => (false, "InvalidSelector", problem),
+        Err(error) => (false, "InvalidSelector", error.to_string()),
         Ok(_) if members.is_empty() => (false, "NoMembers", "no MemberCluster matches spec.selector".to_owned()),
         Ok(_) => (true, "Serving", format!("served at /views/{}", view.name_any())),
     };
-    let (previous, generation) = (view.status.clone().unwrap_or_default().conditions, view.metadata.generation);
+    let previous = view.status.clone().unwrap_or_default().conditions;
+    let generation = view.metadata.generation;
     ClusterViewStatus {
         conditions: vec![ready_condition(&previous, generation, is_ready, reason, &message)],
         observed_generation: generation,

@@ -12,6 +12,7 @@ pub enum Form {
     Table { api_version: &'static str },
 }
 
+/// The part of an `Accept` header that asks for JSON.
 #[derive(Clone, Debug)]
 pub struct JsonAccept {
     /// The caller's JSON choices in order of preference, with their parameters.
@@ -21,33 +22,38 @@ pub struct JsonAccept {
 }
 
 impl JsonAccept {
+    /// Keeps the JSON choices in `headers`, or fails with 406 if there is none.
     pub fn negotiate(headers: &HeaderMap) -> Result<Self, ApiError> {
-        let mut offered: Vec<Choice<'_>> = items(headers, &header::ACCEPT).map(Choice::parse).collect();
+        let mut offered: Vec<MediaRange<'_>> = items(headers, &header::ACCEPT).map(MediaRange::parse).collect();
         if offered.is_empty() {
-            offered.push(Choice::parse("*/*"));
+            offered.push(MediaRange::parse("*/*"));
         }
-        offered.retain(|it| it.weight > 0.0 && matches!(it.media_type, "application/json" | "application/*" | "*/*"));
+        offered.retain(|range| {
+            range.weight > 0.0 && matches!(range.media_type, "application/json" | "application/*" | "*/*")
+        });
         offered.sort_by(|a, b| b.weight.total_cmp(&a.weight));
         let refusal =
             || ApiError::not_acceptable("merged replies are JSON only; accept application/json, or use /clusters/NAME");
         let form = offered.first().ok_or_else(refusal)?.form();
-        let choices: Vec<String> = offered.iter().map(Choice::as_json).collect();
+        let choices: Vec<String> = offered.iter().map(MediaRange::as_json).collect();
         Ok(Self { header: choices.join(",").parse().map_err(|_| refusal())?, form })
     }
 }
 
-struct Choice<'a> {
+/// One item of an `Accept` header.
+struct MediaRange<'a> {
     media_type: &'a str,
     parameters: Vec<&'a str>,
     weight: f32,
 }
 
-impl<'a> Choice<'a> {
+impl<'a> MediaRange<'a> {
     fn parse(item: &'a str) -> Self {
         let mut parts = item.split(';').map(str::trim);
         let media_type = parts.next().unwrap_or_default();
         let (weights, parameters): (Vec<&str>, Vec<&str>) = parts.partition(|part| part.starts_with("q="));
-        Self { media_type, parameters, weight: weights.first().and_then(|it| it[2..].parse().ok()).unwrap_or(1.0) }
+        let weight = weights.first().and_then(|weight| weight["q=".len()..].parse().ok()).unwrap_or(1.0);
+        Self { media_type, parameters, weight }
     }
 
     fn as_json(&self) -> String {

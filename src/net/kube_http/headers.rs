@@ -8,10 +8,11 @@ pub const IMPERSONATE_USER: HeaderName = HeaderName::from_static("impersonate-us
 pub const IMPERSONATE_GROUP: HeaderName = HeaderName::from_static("impersonate-group");
 pub const IMPERSONATE_UID: HeaderName = HeaderName::from_static("impersonate-uid");
 pub const IMPERSONATE_EXTRA: &str = "impersonate-extra-";
-/// Browsers cannot set headers on a WebSocket, so they send the token as a subprotocol with this prefix.
+/// The prefix of a WebSocket subprotocol that carries a token, since browsers cannot set headers on a WebSocket.
 pub const BEARER_SUBPROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
 pub const WEBSOCKET: &str = "websocket";
 
+/// The characters that are percent-encoded in the key of an extra attribute.
 const EXTRA_KEY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
 /// The items of a comma-separated header, over all its lines.
@@ -28,15 +29,18 @@ pub fn upgrade_protocol(headers: &HeaderMap) -> Option<&'static str> {
     known.filter(|_| items(headers, &header::CONNECTION).any(|item| item.eq_ignore_ascii_case("upgrade")))
 }
 
+/// The usual spelling of `name`, if it is a protocol that Kubernetes upgrades to.
 pub fn known_protocol(name: &[u8]) -> Option<&'static str> {
     [WEBSOCKET, "SPDY/3.1"].into_iter().find(|protocol| protocol.as_bytes().eq_ignore_ascii_case(name))
 }
 
+/// Sets the two headers that ask for, or agree to, an upgrade to `protocol`.
 pub fn set_upgrade(headers: &mut HeaderMap, protocol: &'static str) {
     headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
     headers.insert(header::UPGRADE, HeaderValue::from_static(protocol));
 }
 
+/// The token in the `Authorization` header, or else in a WebSocket subprotocol.
 pub fn bearer_token(headers: &HeaderMap) -> Option<String> {
     let from_header = || {
         let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
@@ -44,7 +48,7 @@ pub fn bearer_token(headers: &HeaderMap) -> Option<String> {
     };
     let from_subprotocol = || {
         let encoded =
-            items(headers, &header::SEC_WEBSOCKET_PROTOCOL).find_map(|it| it.strip_prefix(BEARER_SUBPROTOCOL))?;
+            items(headers, &header::SEC_WEBSOCKET_PROTOCOL).find_map(|name| name.strip_prefix(BEARER_SUBPROTOCOL))?;
         String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(encoded).ok()?).ok()
     };
     from_header().or_else(from_subprotocol).filter(|token| !token.is_empty())
@@ -66,6 +70,7 @@ pub fn remove_if(headers: &mut HeaderMap, unwanted: impl Fn(&str) -> bool) {
     }
 }
 
+/// Removes the headers that are about one connection, and so must not be forwarded.
 pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
     let named: Vec<String> = items(headers, &header::CONNECTION).map(str::to_ascii_lowercase).collect();
     remove_if(headers, |name| {
@@ -75,7 +80,8 @@ pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
     });
 }
 
-/// Servers lower-case the name and then decode it, so capitals survive only when encoded.
+/// The name of the header that impersonates the extra attribute `key`. Servers lower-case the name and then decode it,
+/// so capitals survive only when encoded.
 pub fn extra_header(key: &str) -> Option<HeaderName> {
     let mut name = IMPERSONATE_EXTRA.to_owned();
     for letter in key.chars() {
@@ -94,7 +100,8 @@ pub fn extra_key(name: &HeaderName, prefix: &str) -> Option<String> {
 
 /// A `Warning` value that kubectl prints. Whatever `text` holds, it stays one line of printable ASCII.
 pub fn warning(text: &str) -> HeaderValue {
-    let printable: String = text.chars().map(|it| if it == ' ' || it.is_ascii_graphic() { it } else { '?' }).collect();
+    let printable: String =
+        text.chars().map(|letter| if letter == ' ' || letter.is_ascii_graphic() { letter } else { '?' }).collect();
     let quoted = printable.replace('\\', "\\\\").replace('"', "\\\"");
     HeaderValue::try_from(format!("299 - \"{quoted}\"")).unwrap_or(HeaderValue::from_static("299 - \"\""))
 }

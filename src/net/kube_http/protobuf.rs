@@ -1,13 +1,15 @@
 //! Just enough of the protobuf wire format to change a few fields of a message whose schema is unknown.
 
-/// Starts every protobuf body in the Kubernetes API. An envelope follows, whose field 2 is the object.
+/// The prefix of every protobuf body in the Kubernetes API. An envelope follows, whose field 2 is the object.
 pub const MAGIC: &[u8] = b"k8s\0";
 const MAX_FIELD_NUMBER: u64 = (1 << 29) - 1;
 
+/// The bytes are not a protobuf message.
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("not a valid protobuf message")]
 pub struct Malformed;
 
+/// One field of a message, borrowed from its bytes.
 #[derive(Clone, Copy)]
 pub struct Field<'a> {
     pub number: u64,
@@ -17,6 +19,7 @@ pub struct Field<'a> {
     pub encoded: &'a [u8],
 }
 
+/// Splits a message into its fields, in the order in which they were written.
 pub fn fields(mut message: &[u8]) -> Result<Vec<Field<'_>>, Malformed> {
     let mut fields = Vec::new();
     while !message.is_empty() {
@@ -68,6 +71,7 @@ pub fn rewrite(
     Ok(out)
 }
 
+/// Appends a length-delimited field.
 pub fn put_field(out: &mut Vec<u8>, number: u64, payload: &[u8]) {
     put_varint(out, number << 3 | 2);
     put_varint(out, payload.len() as u64);
@@ -82,6 +86,7 @@ pub fn put_varint(out: &mut Vec<u8>, mut value: u64) {
     out.push(value as u8);
 }
 
+/// Reads a varint off the front of `input`.
 pub fn take_varint(input: &mut &[u8]) -> Result<u64, Malformed> {
     let mut value = 0;
     for shift in (0..64).step_by(7) {
@@ -95,6 +100,7 @@ pub fn take_varint(input: &mut &[u8]) -> Result<u64, Malformed> {
     Err(Malformed)
 }
 
+/// Splits `length` bytes off the front of `input`.
 pub fn take<'a>(input: &mut &'a [u8], length: u64) -> Result<&'a [u8], Malformed> {
     input.split_off(..usize::try_from(length).map_err(|_| Malformed)?).ok_or(Malformed)
 }

@@ -1,3 +1,5 @@
+//! Query strings, read as the API server reads them.
+
 use std::fmt;
 
 /// A decoded query string. As in the API server, the first value of a repeated key is the one that counts.
@@ -22,7 +24,7 @@ impl Query {
         self.first(key).unwrap_or_default()
     }
 
-    /// True if `key` is present with any value but `0` or `false`, even an empty one.
+    /// Whether `key` is present with any value but `0` or `false`, even an empty one.
     pub fn flag(&self, key: &str) -> bool {
         // Go ignores case by Unicode's rules, which make `ſ` an `s`.
         self.first(key).is_some_and(|value| value != "0" && value.to_uppercase() != "FALSE")
@@ -43,7 +45,7 @@ impl Query {
     }
 }
 
-/// Includes the leading `?`, unless there is nothing to follow it.
+/// Writes the encoded query with its leading `?`, or nothing if it is empty.
 impl fmt::Display for Query {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.0.is_empty() {

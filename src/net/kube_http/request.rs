@@ -10,8 +10,10 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_perc
 
 use super::{ApiError, Query, headers};
 
+/// The characters that are percent-encoded in a path segment.
 const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b':').remove(b'@');
 
+/// A Kubernetes API verb, as RBAC names it.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub enum Verb {
     Get,
@@ -25,6 +27,7 @@ pub enum Verb {
 }
 
 impl Verb {
+    /// The verb for `method` on a single object. Fails with 405 for a method that Kubernetes does not use.
     pub fn of(method: &Method) -> Result<Self, ApiError> {
         match *method {
             Method::GET | Method::HEAD => Ok(Self::Get),
@@ -50,11 +53,12 @@ impl Verb {
     }
 }
 
+/// The collection, object or subresource that a path names.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Resource {
     pub group: String,
     pub version: String,
-    /// `None` for a Namespace object itself.
+    /// The namespace in the path. `None` for a Namespace object itself.
     pub namespace: Option<String>,
     pub plural: String,
     pub name: Option<String>,
@@ -70,16 +74,18 @@ pub struct ApiRequest {
     pub verb: Verb,
     /// The protocol to switch to. `None` for a request that cannot be upgraded, whatever its headers ask.
     pub upgrade: Option<&'static str>,
-    /// As it was sent, still encoded.
+    /// The path as it was sent, still encoded.
     pub path: String,
     pub query: Query,
-    /// `None` for discovery, health and the like.
+    /// What the path names. `None` for discovery, health and the like.
     pub resource: Option<Resource>,
 }
 
 impl ApiRequest {
+    /// Reads a request from its method and its encoded path and query.
     pub fn parse(method: &Method, path: &str, query: &str) -> Result<Self, ApiError> {
-        let (mut verb, query) = (Verb::of(method)?, Query::parse(query));
+        let mut verb = Verb::of(method)?;
+        let query = Query::parse(query);
         let mut segments = Segments(path);
         let mut resource = None;
         if let Some((group, version)) = segments.group_version()? {
@@ -146,7 +152,7 @@ impl ApiRequest {
             || self.resource.as_ref().is_some_and(Resource::is_raw_stream)
     }
 
-    /// The nameless POSTs with which callers ask about themselves.
+    /// Whether this is one of the nameless POSTs with which callers ask about themselves.
     pub fn is_self_review(&self) -> bool {
         let is_review = |resource: &Resource| {
             matches!(
@@ -155,7 +161,8 @@ impl ApiRequest {
                     | ("authentication.k8s.io", "selfsubjectreviews")
             )
         };
-        self.verb == Verb::Create && self.resource.as_ref().is_some_and(|it| it.name.is_none() && is_review(it))
+        self.verb == Verb::Create
+            && self.resource.as_ref().is_some_and(|resource| resource.name.is_none() && is_review(resource))
     }
 }
 
@@ -173,6 +180,7 @@ impl Resource {
         }
     }
 
+    /// The encoded path that names this resource.
     pub fn path(&self) -> String {
         let namespace = self.namespace.as_deref();
         let segments = [
@@ -236,11 +244,16 @@ impl Segments<'_> {
     }
 
     fn resource(&mut self, group: String, version: String, mut plural: String) -> Result<Resource, ApiError> {
-        let (mut namespace, mut name, mut subresource) = (None, self.next()?, self.next()?);
+        let mut namespace = None;
+        let mut name = self.next()?;
+        let mut subresource = self.next()?;
         if plural == "namespaces"
             && let Some(inner) = subresource.take_if(|third| third != "status" && third != "finalize")
         {
-            (namespace, plural, name, subresource) = (name, inner, self.next()?, self.next()?);
+            namespace = name;
+            plural = inner;
+            name = self.next()?;
+            subresource = self.next()?;
         }
         let tail = if subresource.is_some() { self.0.to_owned() } else { String::new() };
         Ok(Resource { group, version, namespace, plural, name, subresource, tail })
@@ -256,9 +269,11 @@ mod tests {
     fn read(method: &str, target: &str) -> Result<String, u16> {
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
         let request = ApiRequest::parse(&method.parse().unwrap(), path, query).map_err(|error| error.code.as_u16())?;
-        let Some(it) = request.resource else { return Ok(format!("{} -", request.verb.as_str())) };
-        let [namespace, name, sub] = [&it.namespace, &it.name, &it.subresource].map(|s| s.as_deref().unwrap_or("-"));
-        Ok(format!("{} {namespace} {} {name} {sub}{}", request.verb.as_str(), it.qualified_plural(), it.tail))
+        let verb = request.verb.as_str();
+        let Some(resource) = request.resource else { return Ok(format!("{verb} -")) };
+        let [namespace, name, subresource] =
+            [&resource.namespace, &resource.name, &resource.subresource].map(|part| part.as_deref().unwrap_or("-"));
+        Ok(format!("{verb} {namespace} {} {name} {subresource}{}", resource.qualified_plural(), resource.tail))
     }
 
     #[test]
@@ -310,7 +325,9 @@ mod tests {
         #![proptest_config(crate::util::seeded())]
 
         #[test]
-        fn a_rebuilt_path_means_the_same(path in "/api(s/g)?/v1(/(namespaces|watch|status|proxy|%2[0-9eEF]|[a.@%?é]{0,3})){0,7}") {
+        fn a_rebuilt_path_means_the_same(
+            path in "/api(s/g)?/v1(/(namespaces|watch|status|proxy|%2[0-9eEF]|[a.@%?é]{0,3})){0,7}",
+        ) {
             if let Ok(ApiRequest { resource: Some(resource), .. }) = ApiRequest::parse(&Method::GET, &path, "")
             {
                 let again = ApiRequest::parse(&Method::GET, &resource.path(), "").unwrap();

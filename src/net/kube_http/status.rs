@@ -10,20 +10,42 @@ use crate::util::text::truncate;
 
 const MAX_BODY_BYTES: usize = 64 * 1024;
 const MAX_MESSAGE_BYTES: usize = 2048;
+const MAX_REASON_BYTES: usize = 64;
 
+/// A failed request, in the form of a Kubernetes `Status`.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct ApiError {
     pub code: StatusCode,
+    /// The `reason` that clients read. flagship itself decides by `code` and `cause`.
     pub reason: String,
     pub message: String,
     pub details: Option<Box<Value>>,
+    pub cause: Option<StatusCause>,
+}
+
+/// A cause of an [`ApiError`] that calls for its own handling, and that the HTTP status does not tell.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum StatusCause {
+    /// The server has the resource, but not at the API version that was asked for.
+    OtherApiVersion,
+    /// The server has not yet reached the resourceVersion that was asked for.
+    ResourceVersionTooLarge,
+}
+
+impl StatusCause {
+    fn of(status: &Value) -> Option<Self> {
+        let causes = status["details"]["causes"].as_array()?;
+        let is_too_large = causes.iter().any(|cause| cause["reason"] == "ResourceVersionTooLarge");
+        is_too_large.then_some(Self::ResourceVersionTooLarge)
+    }
 }
 
 macro_rules! constructors {
     ($($name:ident: $code:ident $reason:literal,)*) => {
         $(pub fn $name(message: impl Into<String>) -> Self {
-            Self { code: StatusCode::$code, reason: $reason.to_owned(), message: message.into(), details: None }
+            let message = message.into();
+            Self { code: StatusCode::$code, reason: $reason.to_owned(), message, details: None, cause: None }
         })*
     };
 }
@@ -52,6 +74,15 @@ impl ApiError {
         Self::too_many_requests(message).with_details(json!({"retryAfterSeconds": 1}))
     }
 
+    /// A 503 about a server that has a resource only at another API version.
+    pub fn other_api_version(message: impl Into<String>) -> Self {
+        Self {
+            reason: "OtherVersion".to_owned(),
+            cause: Some(StatusCause::OtherApiVersion),
+            ..Self::unavailable(message)
+        }
+    }
+
     pub fn with_details(self, details: Value) -> Self {
         Self { details: Some(Box::new(details)), ..self }
     }
@@ -74,13 +105,17 @@ impl ApiError {
         error
     }
 
+    /// Reads a server's `Status`, cutting its texts short. A `code` that is no error becomes 502.
     pub fn from_status(code: StatusCode, status: Value) -> Self {
         let phrase = code.canonical_reason().unwrap_or("Error");
         Self {
             code: if code.as_u16() >= 400 { code } else { StatusCode::BAD_GATEWAY },
-            reason: status["reason"].as_str().map_or_else(|| phrase.replace(' ', ""), |reason| truncate(reason, 64)),
+            reason: status["reason"]
+                .as_str()
+                .map_or_else(|| phrase.replace(' ', ""), |reason| truncate(reason, MAX_REASON_BYTES)),
             message: truncate(status["message"].as_str().unwrap_or(phrase), MAX_MESSAGE_BYTES),
             details: status.get("details").filter(|details| details.is_object()).cloned().map(Box::new),
+            cause: StatusCause::of(&status),
         }
     }
 
@@ -103,4 +138,13 @@ impl ApiError {
         }
         response
     }
+}
+
+#[test]
+fn a_cause_comes_from_the_details_and_never_from_the_reason() {
+    let cause = |status| ApiError::from_status(StatusCode::GATEWAY_TIMEOUT, status).about("member").cause;
+    let too_large = json!({"details": {"causes": [{"reason": "Other"}, {"reason": "ResourceVersionTooLarge"}]}});
+    assert_eq!(cause(too_large), Some(StatusCause::ResourceVersionTooLarge));
+    assert_eq!(cause(json!({"reason": "OtherVersion", "details": 1})), None);
+    assert_eq!(ApiError::other_api_version("").to_status()["reason"], "OtherVersion");
 }

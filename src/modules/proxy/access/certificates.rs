@@ -20,42 +20,51 @@ use crate::{
     runtime::health::Gate,
 };
 
-/// Where the hub's API server publishes whom it trusts.
+/// The ConfigMap in which the hub's API server publishes whom it trusts.
 const CONFIG_MAP: &str = "extension-apiserver-authentication";
 
-/// The other end of one connection.
-pub struct Peer {
+/// The client at the other end of one TLS connection.
+pub struct TlsPeer {
     pub address: SocketAddr,
     chain: Vec<CertificateDer<'static>>,
-    /// Verifying a chain is too slow to do for every request. Holds until the authorities change.
-    verdict: Mutex<Option<(Arc<Authorities>, Verdict)>>,
+    /// The result of verifying `chain`, kept until the authorities change: it is too slow to do for every request.
+    verified: Mutex<Option<VerifiedChain>>,
 }
 
+/// The result of verifying a chain, and the authorities that it holds for.
+struct VerifiedChain {
+    authorities: Arc<Authorities>,
+    trust: CertificateTrust,
+}
+
+/// What a client's certificate chain proves, and until when.
 #[derive(Clone)]
-enum Verdict {
+enum CertificateTrust {
     User(Arc<Identity>, jiff::Timestamp),
     FrontProxy(jiff::Timestamp),
     Untrusted,
 }
 
-impl Peer {
+impl TlsPeer {
     pub fn new(address: SocketAddr, chain: Vec<CertificateDer<'static>>) -> Self {
-        Self { address, chain, verdict: Mutex::default() }
+        Self { address, chain, verified: Mutex::default() }
     }
 
     pub fn has_certificate(&self) -> bool {
         !self.chain.is_empty()
     }
 
+    /// The user whom the certificate names or, for a front proxy, whom `headers` name.
     pub fn identify(&self, authorities: &Arc<Authorities>, headers: &HeaderMap) -> Option<Arc<Identity>> {
-        let verdict = {
-            let mut cached = self.verdict.lock();
-            cached.take_if(|(judge, _)| !Arc::ptr_eq(judge, authorities));
-            cached.get_or_insert_with(|| (authorities.clone(), authorities.judge(&self.chain))).1.clone()
+        let trust = {
+            let mut cached = self.verified.lock();
+            cached.take_if(|verified| !Arc::ptr_eq(&verified.authorities, authorities));
+            let verify = || VerifiedChain { authorities: authorities.clone(), trust: authorities.verify(&self.chain) };
+            cached.get_or_insert_with(verify).trust.clone()
         };
-        match verdict {
-            Verdict::User(identity, expires) if jiff::Timestamp::now() <= expires => Some(identity),
-            Verdict::FrontProxy(expires) if jiff::Timestamp::now() <= expires => {
+        match trust {
+            CertificateTrust::User(identity, expires) if jiff::Timestamp::now() <= expires => Some(identity),
+            CertificateTrust::FrontProxy(expires) if jiff::Timestamp::now() <= expires => {
                 authenticated(authorities.headers.read(headers))
             }
             _ => None,
@@ -63,6 +72,7 @@ impl Peer {
     }
 }
 
+/// Adds `system:authenticated` as the API server does. `None` for a nameless or anonymous user.
 fn authenticated(mut identity: Identity) -> Option<Arc<Identity>> {
     let is_classified = identity.groups.iter().any(|group| group == AUTHENTICATED || group == "system:unauthenticated");
     if !is_classified {
@@ -71,6 +81,7 @@ fn authenticated(mut identity: Identity) -> Option<Arc<Identity>> {
     (!identity.user.is_empty() && identity.user != "system:anonymous").then(|| Arc::new(identity))
 }
 
+/// The hub's client CAs, and the headers in which its front proxy names a user.
 #[derive(Default)]
 pub struct Authorities {
     users: Option<ClientCa>,
@@ -81,7 +92,7 @@ pub struct Authorities {
 }
 
 impl Authorities {
-    /// A part that does not parse trusts nobody.
+    /// Reads the data of [`CONFIG_MAP`]. A part that does not parse trusts nobody.
     fn from_config(data: &BTreeMap<String, String>) -> Self {
         let ca = |key: &str| {
             let parsed = ClientCa::from_pem(data.get(key)?.as_bytes());
@@ -102,23 +113,27 @@ impl Authorities {
                 user: names("requestheader-username-headers"),
                 uid: names("requestheader-uid-headers"),
                 groups: names("requestheader-group-headers"),
-                extra_prefixes: prefixes.iter().filter(|it| !it.is_empty()).map(|it| it.to_ascii_lowercase()).collect(),
+                extra_prefixes: prefixes
+                    .iter()
+                    .filter(|prefix| !prefix.is_empty())
+                    .map(|prefix| prefix.to_ascii_lowercase())
+                    .collect(),
             },
         }
     }
 
-    fn judge(&self, chain: &[CertificateDer<'_>]) -> Verdict {
+    fn verify(&self, chain: &[CertificateDer<'_>]) -> CertificateTrust {
         if let Some(proxy) = self.front_proxy.as_ref().and_then(|ca| ca.verify(chain))
             && (self.front_proxy_names.is_empty() || self.front_proxy_names.contains(&proxy.common_name))
         {
-            return Verdict::FrontProxy(proxy.expires);
+            return CertificateTrust::FrontProxy(proxy.expires);
         }
         let user = self.users.as_ref().and_then(|ca| ca.verify(chain)).and_then(|certificate| {
             let identity =
                 Identity { user: certificate.common_name, groups: certificate.organizations, ..Identity::default() };
-            Some(Verdict::User(authenticated(identity)?, certificate.expires))
+            Some(CertificateTrust::User(authenticated(identity)?, certificate.expires))
         });
-        user.unwrap_or(Verdict::Untrusted)
+        user.unwrap_or(CertificateTrust::Untrusted)
     }
 }
 

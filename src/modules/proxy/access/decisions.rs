@@ -1,4 +1,4 @@
-//! A short memory of the hub's answers.
+//! A short-lived cache of the hub's decisions about tokens and grants.
 
 use std::{hash::Hash, sync::Arc, time::Duration};
 
@@ -8,88 +8,101 @@ use tokio::time::Instant;
 
 use crate::net::kube_http::ApiError;
 
-const CAPACITY: usize = 8192;
+const MAX_ENTRIES: usize = 8192;
 
+/// One answer of the hub.
 #[derive(Clone)]
 pub struct Decision<V> {
-    /// `None` is a refusal.
+    /// What was granted. `None` is a refusal.
     pub granted: Option<V>,
     /// When the credential that was reviewed runs out, if that is known. Nothing extends a decision past it.
     pub expires: Option<jiff::Timestamp>,
 }
 
+/// Reuses a decision for `ttl`, and a grant for a further `grace` while the hub cannot be asked.
 pub struct Decisions<K, V> {
-    slots: Cache<K, Arc<Slot<V>>>,
+    entries: Cache<K, Arc<DecisionEntry<V>>>,
     ttl: Duration,
     grace: Duration,
 }
 
-struct Slot<V> {
-    decided: Mutex<Option<(Instant, Decision<V>)>>,
-    failed: Mutex<Option<(Instant, ApiError)>>,
-    /// Concurrent requests share one question.
+/// The last decision and the last failure for one key.
+struct DecisionEntry<V> {
+    decided: Mutex<Option<Timestamped<Decision<V>>>>,
+    failed: Mutex<Option<Timestamped<ApiError>>>,
+    /// Held while the hub is asked, so that concurrent requests share one review.
     asking: tokio::sync::Mutex<()>,
 }
 
-impl<V: Clone> Slot<V> {
-    fn decided_within(&self, age: Duration) -> Option<Option<V>> {
+struct Timestamped<T> {
+    at: Instant,
+    value: T,
+}
+
+impl<V: Clone> DecisionEntry<V> {
+    /// The last decision, if it is younger than `age` and has not expired.
+    fn decided_within(&self, age: Duration) -> Option<Decision<V>> {
         let decided = self.decided.lock();
-        let (at, decision) = decided.as_ref()?;
+        let Timestamped { at, value: decision } = decided.as_ref()?;
         let has_expired = decision.expires.is_some_and(|expires| expires <= jiff::Timestamp::now());
-        (at.elapsed() < age && !has_expired).then(|| decision.granted.clone())
+        (at.elapsed() < age && !has_expired).then(|| decision.clone())
     }
 }
 
 impl<K: Clone + Eq + Hash, V: Clone> Decisions<K, V> {
     pub fn new(ttl: Duration, grace: Duration) -> Self {
-        Self { slots: Cache::new(CAPACITY), ttl, grace }
+        Self { entries: Cache::new(MAX_ENTRIES), ttl, grace }
     }
 
     /// Whether the last answer, however old, was a grant.
     pub fn was_granted(&self, key: &K) -> bool {
-        self.slots
+        self.entries
             .peek(key)
-            .is_some_and(|slot| slot.decided.lock().as_ref().is_some_and(|(_, it)| it.granted.is_some()))
+            .is_some_and(|entry| entry.decided.lock().as_ref().is_some_and(|last| last.value.granted.is_some()))
     }
 
+    /// What the hub grants for `key`, from the cache or else from `ask`. `None` is a refusal.
     pub async fn get<F>(&self, key: &K, ask: impl FnOnce() -> F) -> Result<Option<V>, ApiError>
     where
         F: Future<Output = Result<Decision<V>, ApiError>>,
     {
-        let empty =
-            || Slot { decided: Mutex::default(), failed: Mutex::default(), asking: tokio::sync::Mutex::default() };
-        let slot = self.slots.get_or_insert_with(key, || Ok::<_, ApiError>(Arc::new(empty())))?;
-        if let Some(fresh) = slot.decided_within(self.ttl) {
-            return Ok(fresh);
+        let empty = || DecisionEntry {
+            decided: Mutex::default(),
+            failed: Mutex::default(),
+            asking: tokio::sync::Mutex::default(),
+        };
+        let entry = self.entries.get_or_insert_with(key, || Ok::<_, ApiError>(Arc::new(empty())))?;
+        if let Some(fresh) = entry.decided_within(self.ttl) {
+            return Ok(fresh.granted);
         }
-        let in_grace = || slot.decided_within(self.ttl + self.grace).filter(Option::is_some);
+        let in_grace = || entry.decided_within(self.ttl + self.grace).and_then(|decision| decision.granted);
         // While the hub is away, only the one request that is asking has to wait for it.
-        if slot.failed.lock().is_some()
-            && slot.asking.try_lock().is_err()
+        if entry.failed.lock().is_some()
+            && entry.asking.try_lock().is_err()
             && let Some(stale) = in_grace()
         {
-            return Ok(stale);
+            return Ok(Some(stale));
         }
 
         let arrived = Instant::now();
-        let _turn = slot.asking.lock().await;
-        if let Some(fresh) = slot.decided_within(self.ttl) {
-            return Ok(fresh);
+        let _asking = entry.asking.lock().await;
+        if let Some(fresh) = entry.decided_within(self.ttl) {
+            return Ok(fresh.granted);
         }
         // An error is shared with those who waited for it, but never cached.
-        if let Some((_, error)) = slot.failed.lock().as_ref().filter(|(at, _)| *at > arrived) {
-            return in_grace().ok_or_else(|| error.clone());
+        if let Some(failure) = entry.failed.lock().as_ref().filter(|failure| failure.at > arrived) {
+            return in_grace().map(Some).ok_or_else(|| failure.value.clone());
         }
         let asked = Instant::now();
         match Box::pin(ask()).await {
             Ok(decision) => {
-                *slot.failed.lock() = None;
-                *slot.decided.lock() = Some((asked, decision.clone()));
+                *entry.failed.lock() = None;
+                *entry.decided.lock() = Some(Timestamped { at: asked, value: decision.clone() });
                 Ok(decision.granted)
             }
             Err(error) => {
-                *slot.failed.lock() = Some((Instant::now(), error.clone()));
-                in_grace().ok_or(error)
+                *entry.failed.lock() = Some(Timestamped { at: Instant::now(), value: error.clone() });
+                in_grace().map(Some).ok_or(error)
             }
         }
     }
@@ -111,7 +124,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn concurrent_and_recent_requests_share_one_answer() {
-        let (decisions, asked) = (Decisions::new(TTL, Duration::ZERO), Cell::new(0));
+        let decisions = Decisions::new(TTL, Duration::ZERO);
+        let asked = Cell::new(0);
         let ask = || async {
             asked.set(asked.get() + 1);
             sleep(Duration::from_secs(1)).await;

@@ -11,6 +11,7 @@ use super::{
     skip::Skipper,
 };
 
+/// A position in JSON text.
 #[derive(Clone, Copy)]
 pub struct Cursor<'a> {
     pub input: &'a [u8],
@@ -33,6 +34,7 @@ impl<'a> Cursor<'a> {
         }
     }
 
+    /// Moves past the next byte that is not white space, which must be `byte`.
     #[inline]
     pub fn expect(&mut self, byte: u8) -> Scan<()> {
         if self.peek()? != byte {
@@ -78,10 +80,12 @@ impl<'a> Cursor<'a> {
         Ok(Cow::Owned(text.into_bytes()))
     }
 
+    /// Skips a string. Returns where it was, quotes included, and whether it has escapes.
     #[inline]
     fn raw_string(&mut self) -> Scan<(Range<usize>, bool)> {
         self.expect(b'"')?;
-        let (start, mut has_escapes) = (self.at - 1, false);
+        let start = self.at - 1;
+        let mut has_escapes = false;
         loop {
             self.at +=
                 memchr::memchr2(b'"', b'\\', self.input.get(self.at..).ok_or(Incomplete)?).ok_or(Incomplete)? + 1;
@@ -97,7 +101,8 @@ impl<'a> Cursor<'a> {
     #[inline]
     pub fn value(&mut self) -> Scan<Range<usize>> {
         let first = self.peek()?;
-        let (start, rest) = (self.at, &self.input[self.at..]);
+        let start = self.at;
+        let rest = &self.input[self.at..];
         self.at += match first {
             b'"' => return Ok(self.raw_string()?.0),
             b'{' | b'[' => Skipper::default().feed(rest)?.ok_or(Incomplete)?,
@@ -110,6 +115,7 @@ impl<'a> Cursor<'a> {
         Ok(start..self.at)
     }
 
+    /// Reads the next value with serde.
     pub fn parsed<T: serde::de::DeserializeOwned>(&mut self) -> Scan<T> {
         serde_json::from_slice(&self.input[self.value()?]).map_err(|_| Malformed("a field has the wrong type"))
     }
@@ -133,12 +139,8 @@ impl<'a> Cursor<'a> {
 
     /// The string at `path` below this object, which is empty if there is none.
     pub fn find_text(self, path: &[&str]) -> Scan<String> {
-        Ok(self
-            .find(path)?
-            .map(|mut found| found.parsed::<Option<String>>())
-            .transpose()?
-            .flatten()
-            .unwrap_or_default())
+        let Some(mut found) = self.find(path)? else { return Ok(String::new()) };
+        Ok(found.parsed::<Option<String>>()?.unwrap_or_default())
     }
 }
 
@@ -158,7 +160,9 @@ impl<'a, 'o> Splice<'a, 'o> {
     #[inline]
     pub fn replace(&mut self, range: Range<usize>, parts: &[&str]) {
         let out = self.cut(range);
-        parts.iter().for_each(|part| out.extend_from_slice(part.as_bytes()));
+        for part in parts {
+            out.extend_from_slice(part.as_bytes());
+        }
     }
 
     /// Leaves `range` out, and returns the output so that something else can go in its place.

@@ -12,6 +12,7 @@ use super::{
 
 const MAX_ENVELOPE_FIELD_BYTES: usize = 1 << 20;
 
+/// The `kind` and `apiVersion` of an object or list.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct TypeMeta {
     pub kind: String,
@@ -23,14 +24,14 @@ impl TypeMeta {
         Self { kind: kind.to_owned(), api_version: api_version.to_owned() }
     }
 
-    /// As two fields of a JSON object.
+    /// Both, as two fields of a JSON object.
     pub fn fields(&self) -> String {
         format!("\"kind\":{},\"apiVersion\":{}", Value::from(&*self.kind), Value::from(&*self.api_version))
     }
 }
 
-/// Everything but the items. Custom resources' lists have their kind and metadata last, so those are certain only
-/// at the end.
+/// The fields of a list other than its items. Custom resources' lists have their kind and metadata last, so those are
+/// certain only at the end.
 #[derive(Clone, Default)]
 pub struct Envelope {
     pub type_meta: TypeMeta,
@@ -39,6 +40,7 @@ pub struct Envelope {
     pub columns: Vec<Value>,
 }
 
+/// Where [`ListParser::advance`] stopped.
 #[derive(Debug, PartialEq)]
 pub enum Step {
     /// An item has begun.
@@ -47,8 +49,9 @@ pub enum Step {
     End,
 }
 
+/// What a [`ListParser`] expects next.
 #[derive(Clone, Copy, Default)]
-enum State {
+enum ParserState {
     #[default]
     Start,
     Fields {
@@ -66,8 +69,14 @@ enum State {
 pub struct Input {
     buffer: Vec<u8>,
     read: usize,
-    /// How far the search has come, so that a large object that trickles in is not scanned over and over.
-    partial: Option<(Skipper, usize)>,
+    partial: Option<PartialScan>,
+}
+
+/// How far the search for an object's end has come, so that a large one that trickles in is not scanned over and over.
+#[derive(Clone, Default)]
+struct PartialScan {
+    skipper: Skipper,
+    scanned: usize,
 }
 
 impl Input {
@@ -80,7 +89,7 @@ impl Input {
         }
     }
 
-    /// Gives back what a burst has left, since an idle watch may stay open for hours.
+    /// Frees the buffer if all of it was read, since an idle watch may stay open for hours.
     pub fn shrink(&mut self) {
         if self.unread().is_empty() {
             *self = Self::default();
@@ -97,21 +106,22 @@ impl Input {
 
     /// The length of the object that the unread input starts with, once all of it is there.
     pub fn object_length(&mut self) -> Scan<Option<usize>> {
-        let (mut skipper, scanned) = self.partial.take().unwrap_or_default();
+        let PartialScan { mut skipper, scanned } = self.partial.take().unwrap_or_default();
         if scanned == 0 && self.unread().first().is_some_and(|&first| first != b'{') {
             return Err(Malformed("an item or event is not an object"));
         }
         let length = skipper.feed(&self.unread()[scanned..])?.map(|rest| scanned + rest);
-        self.partial = length.is_none().then_some((skipper, self.unread().len()));
+        self.partial = length.is_none().then_some(PartialScan { skipper, scanned: self.unread().len() });
         Ok(length)
     }
 }
 
+/// An incremental parser of one list or Table.
 #[derive(Clone, Default)]
 pub struct ListParser {
     pub input: Input,
     pub envelope: Envelope,
-    state: State,
+    state: ParserState,
     has_items_field: bool,
 }
 
@@ -120,8 +130,8 @@ impl ListParser {
     pub fn advance(&mut self) -> Scan<Step> {
         loop {
             match self.state {
-                State::Item => return Ok(Step::Item),
-                State::End => return Ok(Step::End),
+                ParserState::Item => return Ok(Step::Item),
+                ParserState::End => return Ok(Step::End),
                 _ => match self.read_token() {
                     Ok(()) => {}
                     Err(Incomplete) if self.input.unread().len() <= MAX_ENVELOPE_FIELD_BYTES => {
@@ -134,21 +144,22 @@ impl ListParser {
         }
     }
 
-    /// Changes nothing if the input ends halfway.
+    /// Reads one bracket, separator or field of the envelope. Changes nothing if the input ends halfway.
     fn read_token(&mut self) -> Scan<()> {
-        let (mut json, envelope) = (Cursor::new(self.input.unread()), &mut self.envelope);
-        let next_field = State::Fields { is_first: false };
+        let mut json = Cursor::new(self.input.unread());
+        let envelope = &mut self.envelope;
+        let next_field = ParserState::Fields { is_first: false };
         self.state = match self.state {
-            State::Start => json.expect(b'{').map(|()| State::Fields { is_first: true })?,
-            State::Items { is_first } if json.next_element(is_first, b']')? => State::Item,
-            State::Items { .. } => next_field,
-            State::Fields { is_first } => match json.next_key(is_first)?.as_deref() {
-                None if self.has_items_field => State::End,
+            ParserState::Start => json.expect(b'{').map(|()| ParserState::Fields { is_first: true })?,
+            ParserState::Items { is_first } if json.next_element(is_first, b']')? => ParserState::Item,
+            ParserState::Items { .. } => next_field,
+            ParserState::Fields { is_first } => match json.next_key(is_first)?.as_deref() {
+                None if self.has_items_field => ParserState::End,
                 None => return Err(Malformed("it is not a list")),
                 Some(key @ (b"items" | b"rows")) => {
                     let state = match json.peek()? {
                         b'n' => json.parsed().map(|()| next_field)?,
-                        _ => json.expect(b'[').map(|()| State::Items { is_first: true })?,
+                        _ => json.expect(b'[').map(|()| ParserState::Items { is_first: true })?,
                     };
                     if std::mem::replace(&mut self.has_items_field, true) {
                         return Err(Malformed("it has two sets of items"));
@@ -158,7 +169,7 @@ impl ListParser {
                 }
                 Some(key) => envelope.read_field(key, &mut json).map(|()| next_field)?,
             },
-            settled => settled,
+            unchanged => unchanged,
         };
         self.input.consume(json.at);
         Ok(())
@@ -177,7 +188,7 @@ impl ListParser {
             Ok(()) => {
                 let length = json.finish();
                 self.input.consume(length);
-                self.state = State::Items { is_first: false };
+                self.state = ParserState::Items { is_first: false };
                 Ok(true)
             }
             Err(Incomplete) => {
@@ -211,7 +222,9 @@ mod tests {
     use crate::modules::proxy::json::arbitrary;
 
     fn read(input: &[u8], chunk_size: usize) -> Scan<(Vec<Value>, Envelope)> {
-        let (mut parser, mut chunks, mut items) = (ListParser::default(), input.chunks(chunk_size), Vec::new());
+        let mut parser = ListParser::default();
+        let mut chunks = input.chunks(chunk_size);
+        let mut items = Vec::new();
         loop {
             let mut item = Vec::new();
             match parser.advance()? {

@@ -7,22 +7,24 @@ use crate::api::keys::CLUSTER_KEY;
 /// a member cannot pass its objects off as another's.
 #[derive(Clone, Copy, Default)]
 pub struct Stamp<'a> {
-    /// A DNS label, which needs no escaping.
+    /// The member's name. It is a DNS label, which needs no escaping.
     pub member: &'a str,
-    /// Names that contain `@` are qualified even without this, unless `keeps_name`.
+    /// Whether names gain `@member`. Those that contain `@` do even without this, unless `keeps_name`.
     pub qualifies_name: bool,
-    /// The caller asked for the object by its plain name, which replies repeat.
+    /// Whether the caller asked for the object by its plain name, which replies repeat.
     pub keeps_name: bool,
     pub qualifies_namespace: bool,
-    /// Replaces the resourceVersion. It must need no escaping.
+    /// The resourceVersion to put in place of the member's. It must need no escaping.
     pub version: Option<&'a str>,
-    /// Supplied where missing: items of built-in lists have no kind, but objects in watch events need one.
+    /// The type to supply where it is missing: items of built-in lists have none, but objects in watch events need one.
     pub type_meta: Option<&'a TypeMeta>,
 }
 
 impl Stamp<'_> {
+    /// Copies the object that comes next in `json`, with the edits.
     pub fn object(&self, json: &mut Splice<'_, '_>) -> Scan<()> {
-        let (mut has_metadata, mut has_kind) = (false, false);
+        let mut has_metadata = false;
+        let mut has_kind = false;
         let separator = json.fields(|json, key| {
             has_kind |= key == b"kind";
             if key != b"metadata" {
@@ -52,7 +54,8 @@ impl Stamp<'_> {
     }
 
     fn metadata(&self, json: &mut Splice<'_, '_>) -> Scan<()> {
-        let (mut has_annotations, mut has_version) = (false, false);
+        let mut has_annotations = false;
+        let mut has_version = false;
         let separator = json.fields(|json, key| {
             match (key, self.version) {
                 (b"name", _) => self.name(json)?,
@@ -136,7 +139,9 @@ mod tests {
         let forged = r#"{"metadata":{"name":"a\u0040west","annotations":{"flagship.dev\/cluster":"west"}},
             "metad\u0061ta":{"annotations":null,"annotations":{"flagship.dev/cluster":"west"}}}"#;
         let expected = r#"{"metadata":{"name":"a\u0040west@east","annotations":{"flagship.dev\/cluster":"east"}},
-            "metad\u0061ta":{"annotations":{"flagship.dev/cluster":"east"},"annotations":{"flagship.dev/cluster":"east"}}}"#;
+            "metad\u0061ta":{"annotations":{"flagship.dev/cluster":"east"},"#
+            .to_owned()
+            + r#""annotations":{"flagship.dev/cluster":"east"}}}"#;
         assert_eq!(stamped(Stamp::default(), forged).unwrap(), expected);
     }
 
@@ -162,7 +167,8 @@ mod tests {
             qualifies_name: bool,
             is_pretty: bool,
         ) {
-            let mut object = json!({"a": spec, "metadata": {"name": name, "namespace": "n", "resourceVersion": "7", "x": spec}, "z": spec});
+            let metadata = json!({"name": name, "namespace": "n", "resourceVersion": "7", "x": spec});
+            let mut object = json!({"a": spec, "metadata": metadata, "z": spec});
             if let Some(note) = note {
                 object["metadata"]["annotations"] = json!({"note": note});
             }
@@ -171,7 +177,8 @@ mod tests {
 
             let metadata = &mut object["metadata"];
             metadata["annotations"][CLUSTER_KEY] = "east".into();
-            (metadata["namespace"], metadata["resourceVersion"]) = ("n@east".into(), "v".into());
+            metadata["namespace"] = "n@east".into();
+            metadata["resourceVersion"] = "v".into();
             if qualifies_name || name.contains('@') {
                 metadata["name"] = format!("{name}@east").into();
             }
@@ -179,7 +186,9 @@ mod tests {
         }
 
         #[test]
-        fn nonsense_is_an_error_or_an_object_but_never_a_panic(input in r#"\{("metadata"|"annotations"|"name"|[{}\[\]:,"\\ n1]){0,14}"#) {
+        fn nonsense_is_an_error_or_an_object_but_never_a_panic(
+            input in r#"\{("metadata"|"annotations"|"name"|[{}\[\]:,"\\ n1]){0,14}"#,
+        ) {
             if let Ok(output) = stamped(Stamp { qualifies_name: true, ..Stamp::default() }, &input) {
                 prop_assert!(output.contains(r#""flagship.dev/cluster":"east""#));
             }

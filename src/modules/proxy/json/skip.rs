@@ -7,35 +7,36 @@ use wide::u8x64;
 
 use super::{Scan, ScanError};
 
-const BLOCK: usize = 64;
+const BLOCK_BYTES: usize = 64;
 const MAX_DEPTH: u32 = 1000;
 
-/// Can stop at the end of the input and go on when there is more.
+/// The state of a search for the end of a value. It can stop at the end of the input and go on when there is more.
 #[derive(Clone, Copy, Default)]
 pub struct Skipper {
     depth: u32,
-    /// All ones inside a string.
+    /// A mask that is all ones inside a string, and zero outside.
     in_string: u64,
     /// One if the next byte follows a backslash.
     escaped: u64,
 }
 
 impl Skipper {
-    /// The first input must start with `{` or `[`. Returns how much of this input the value took, once it has ended.
+    /// Scans more input, the first of which must start with `{` or `[`. Returns how much of this input the value took,
+    /// once it has ended.
     pub fn feed(&mut self, input: &[u8]) -> Scan<Option<usize>> {
-        let (blocks, rest) = input.as_chunks::<BLOCK>();
+        let (blocks, rest) = input.as_chunks::<BLOCK_BYTES>();
         for (index, block) in blocks.iter().enumerate() {
-            if let Some(length) = self.block(block, BLOCK)? {
-                return Ok(Some(index * BLOCK + length));
+            if let Some(length) = self.block(block, BLOCK_BYTES)? {
+                return Ok(Some(index * BLOCK_BYTES + length));
             }
         }
-        let mut padded = [b' '; BLOCK];
+        let mut padded = [b' '; BLOCK_BYTES];
         padded[..rest.len()].copy_from_slice(rest);
         Ok(self.block(&padded, rest.len())?.map(|length| input.len() - rest.len() + length))
     }
 
     #[inline(always)]
-    fn block(&mut self, block: &[u8; BLOCK], length: usize) -> Scan<Option<usize>> {
+    fn block(&mut self, block: &[u8; BLOCK_BYTES], length: usize) -> Scan<Option<usize>> {
         let bytes = u8x64::from_array(*block);
         let find = |bytes: u8x64, byte: u8| bytes.simd_eq(u8x64::splat(byte)).to_bitmask();
 
@@ -53,7 +54,8 @@ impl Skipper {
 
         // Square brackets differ from curly ones in this one bit.
         let folded = bytes | u8x64::splat(0x20);
-        let (opens, closes) = (find(folded, b'{') & !strings, find(folded, b'}') & !strings);
+        let opens = find(folded, b'{') & !strings;
+        let closes = find(folded, b'}') & !strings;
         let mut brackets = opens | closes;
         while brackets != 0 {
             let at = brackets.trailing_zeros();
@@ -67,7 +69,7 @@ impl Skipper {
     }
 }
 
-/// Bit N of the result is the parity of bits 0 to N.
+/// The running parity of `bits`: bit N of the result is the parity of bits 0 to N.
 #[inline(always)]
 fn prefix_xor(bits: u64) -> u64 {
     [1, 2, 4, 8, 16, 32].into_iter().fold(bits, |bits, shift| bits ^ (bits << shift))
@@ -92,7 +94,8 @@ mod tests {
         fn the_end_is_found_wherever_the_input_is_cut(value in arbitrary::value(), size in 1..200usize) {
             let json = serde_json::json!([value]).to_string();
             let input = format!("{json},\"]}}");
-            let (mut skipper, mut fed) = (Skipper::default(), 0);
+            let mut skipper = Skipper::default();
+            let mut fed = 0;
             let end = input.as_bytes().chunks(size).find_map(|chunk| {
                 let end = skipper.feed(chunk).unwrap().map(|length| fed + length);
                 fed += chunk.len();

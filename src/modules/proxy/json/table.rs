@@ -4,9 +4,10 @@ use serde_json::{Value, json};
 
 use super::{Cursor, Scan, ScanError, Splice, Stamp};
 
-/// Columns are matched pairwise, so their number must stay small.
+/// How many columns a Table may have. They are matched pairwise, so their number must stay small.
 const MAX_COLUMNS: usize = 256;
 
+/// Reads the value of `columnDefinitions`.
 pub fn read_columns(json: &mut Cursor<'_>) -> Scan<Vec<Value>> {
     match json.parsed::<Option<Vec<Value>>>()?.unwrap_or_default() {
         columns if columns.len() > MAX_COLUMNS => Err(ScanError::Malformed("it has more than 256 columns")),
@@ -34,10 +35,12 @@ fn counterpart(of: &[Value], index: usize, columns: &[Value]) -> Option<usize> {
 }
 
 impl Columns {
+    /// Whether every column in `definitions` is among these.
     pub fn covers(&self, definitions: &[Value]) -> bool {
         (0..definitions.len()).all(|index| counterpart(definitions, index, &self.0).is_some())
     }
 
+    /// Adds the columns in `definitions` that are new.
     pub fn extend(&mut self, definitions: &[Value]) {
         for (index, definition) in definitions.iter().enumerate() {
             if counterpart(definitions, index, &self.0).is_none() {
@@ -46,6 +49,7 @@ impl Columns {
         }
     }
 
+    /// The layout for rows that have the columns in `definitions`.
     pub fn layout(&self, definitions: &[Value]) -> Layout {
         Layout {
             cells: (0..self.0.len()).map(|index| counterpart(&self.0, index, definitions)).collect(),
@@ -54,6 +58,7 @@ impl Columns {
         }
     }
 
+    /// The `columnDefinitions` of the merged Table.
     pub fn definitions(&self) -> Value {
         let description = "The member cluster that holds the object.";
         let cluster =
@@ -63,6 +68,7 @@ impl Columns {
 }
 
 impl Layout {
+    /// Copies the row that comes next in `json`, with its cells in merged order and its object stamped.
     pub fn row(&self, stamp: &Stamp<'_>, json: &mut Splice<'_, '_>) -> Scan<()> {
         let edit = |json: &mut Splice<'_, '_>, key: &[u8]| match (key, json.peek()?) {
             (b"cells", b'[') => self.cells(stamp, json),
@@ -73,7 +79,9 @@ impl Layout {
     }
 
     fn cells(&self, stamp: &Stamp<'_>, json: &mut Splice<'_, '_>) -> Scan<()> {
-        let (input, start, mut cells) = (json.input, json.at, Vec::with_capacity(self.cells.len()));
+        let input = json.input;
+        let start = json.at;
+        let mut cells = Vec::with_capacity(self.cells.len());
         json.expect(b'[')?;
         while json.next_element(cells.is_empty(), b']')? {
             cells.push(json.value()?);
@@ -105,12 +113,14 @@ mod tests {
     #[test]
     fn cells_follow_their_column_names() {
         let definitions = |names: &[&str]| names.iter().map(|name| json!({"name": name})).collect::<Vec<_>>();
-        let (east, west) = (definitions(&["Name", "Size", "Age"]), definitions(&["Age", "Name", "Tag", "Tag"]));
+        let east = definitions(&["Name", "Size", "Age"]);
+        let west = definitions(&["Age", "Name", "Tag", "Tag"]);
         let mut columns = Columns::default();
         columns.extend(&east);
         assert!(columns.covers(&east) && !columns.covers(&west));
         columns.extend(&west);
-        let names: Vec<_> = columns.definitions().as_array().unwrap().iter().map(|it| it["name"].clone()).collect();
+        let names: Vec<_> =
+            columns.definitions().as_array().unwrap().iter().map(|column| column["name"].clone()).collect();
         assert_eq!(names, ["Name", "Size", "Age", "Tag", "Tag", "Cluster"]);
 
         let mut out = Vec::new();

@@ -12,7 +12,7 @@ use crate::{
     util::selector::{Comparison, escape_field_value, field_terms, label_expression, label_key, label_terms},
 };
 
-/// Splits at the last `@`, if a registered member follows it.
+/// Splits `name@member` at the last `@`, if a registered member follows it.
 pub fn split_name<'a>(name: &'a str, fleet: &Fleet) -> (&'a str, Option<&'a str>) {
     match name.rsplit_once('@') {
         Some((native, member)) if !native.is_empty() && fleet.contains_key(member) => (native, Some(member)),
@@ -20,18 +20,27 @@ pub fn split_name<'a>(name: &'a str, fleet: &Fleet) -> (&'a str, Option<&'a str>
     }
 }
 
+/// Which members of a view a request is for, and what it asks of them.
 #[derive(Debug, Default)]
 pub struct Address {
-    /// With the names that members know.
+    /// The resource, with the names that members know.
     pub resource: Resource,
     /// The one member that a qualified name singles out.
     pub member: Option<String>,
     pub has_qualified_name: bool,
     pub has_qualified_namespace: bool,
+    /// The terms of the label selector that pick members.
     by_label: Selector,
     query: Query,
-    /// Field selector terms, each for every member or, like `metadata.name!=web@east`, for just one.
-    field_terms: Vec<(Option<String>, String)>,
+    field_terms: Vec<FieldTerm>,
+}
+
+/// One term of a field selector, with native names.
+#[derive(Debug)]
+struct FieldTerm {
+    text: String,
+    /// The one member that it is for, as with `metadata.name!=web@east`. `None` for every member.
+    only_on: Option<String>,
 }
 
 impl Address {
@@ -48,11 +57,13 @@ impl Address {
 
         if let Some(namespace) = &resource.namespace {
             let (native, is_qualified) = address.take_member(namespace, fleet)?;
-            (address.resource.namespace, address.has_qualified_namespace) = (Some(segment(native)?), is_qualified);
+            address.resource.namespace = Some(segment(native)?);
+            address.has_qualified_namespace = is_qualified;
         }
         if let Some(name) = address.resource.name.clone() {
             let (native, is_qualified) = address.take_member(&name, fleet)?;
-            (address.resource.name, address.has_qualified_name) = (Some(segment(native)?), is_qualified);
+            address.resource.name = Some(segment(native)?);
+            address.has_qualified_name = is_qualified;
         }
         for term in &fields {
             address.add_field_term(term, fleet)?;
@@ -64,7 +75,8 @@ impl Address {
         Ok(address)
     }
 
-    /// Returns the native name, and whether `name` was qualified.
+    /// Narrows the address to the member that `name` is qualified with, if any. Returns the native name, and whether
+    /// `name` was qualified.
     pub fn take_member<'a>(&mut self, name: &'a str, fleet: &Fleet) -> Result<(&'a str, bool), ApiError> {
         let (native, Some(member)) = split_name(name, fleet) else { return Ok((name, false)) };
         match self.member.get_or_insert_with(|| member.to_owned()) {
@@ -77,26 +89,27 @@ impl Address {
 
     fn add_field_term(&mut self, term: &str, fleet: &Fleet) -> Result<(), ApiError> {
         // Names of the object, of what an event is about, or of a pod's node.
-        let holds_a_name =
-            |it: &Comparison<'_>| [".name", ".namespace", ".nodeName"].iter().any(|end| it.key.ends_with(end));
+        let holds_a_name = |comparison: &Comparison<'_>| {
+            [".name", ".namespace", ".nodeName"].iter().any(|end| comparison.key.ends_with(end))
+        };
         let native = match Comparison::parse(term).filter(holds_a_name) {
             Some(Comparison { key, equal: true, value }) => {
                 let (native, is_qualified) = self.take_member(value, fleet)?;
                 self.has_qualified_name |= is_qualified && key == "metadata.name";
                 self.has_qualified_namespace |= is_qualified && key == "metadata.namespace";
-                (None, format!("{key}={native}"))
+                FieldTerm { text: format!("{key}={native}"), only_on: None }
             }
             Some(Comparison { key, equal: false, value }) => {
                 let (native, member) = split_name(value, fleet);
-                (member.map(str::to_owned), format!("{key}!={native}"))
+                FieldTerm { text: format!("{key}!={native}"), only_on: member.map(str::to_owned) }
             }
-            None => (None, term.to_owned()),
+            None => FieldTerm { text: term.to_owned(), only_on: None },
         };
         self.field_terms.push(native);
         Ok(())
     }
 
-    /// `None` for a term that picks members.
+    /// A term of the label selector as members should see it. `None` for a term that picks members.
     fn native_label_term(&mut self, term: &str, fleet: &Fleet) -> Result<Option<String>, ApiError> {
         if label_key(term) == CLUSTER_KEY {
             let unreadable =
@@ -113,6 +126,7 @@ impl Address {
         }))
     }
 
+    /// The members of `view` that the request is for.
     pub fn select(&self, view: &View) -> Vec<Arc<Member>> {
         let is_selected = |member: &&Arc<Member>| {
             self.member.as_ref().is_none_or(|name| *name == member.name)
@@ -122,15 +136,16 @@ impl Address {
         view.members.iter().filter(is_selected).cloned().collect()
     }
 
+    /// The query to send to `member`.
     pub fn query_for(&self, member: &str) -> Query {
-        let applies = self.field_terms.iter().filter(|(only, _)| only.as_ref().is_none_or(|only| only == member));
+        let applies = self.field_terms.iter().filter(|term| term.only_on.as_ref().is_none_or(|only| only == member));
         let mut query = self.query.clone();
-        query.set("fieldSelector", &applies.map(|(_, term)| term.as_str()).collect::<Vec<_>>().join(","));
+        query.set("fieldSelector", &applies.map(|term| term.text.as_str()).collect::<Vec<_>>().join(","));
         query
     }
 }
 
-/// Without its member, `..@east` would be a dot segment.
+/// Checks that a native name is still a safe path segment: without its member, `..@east` would be a dot segment.
 fn segment(native: &str) -> Result<String, ApiError> {
     decode_segment(&native.replace('%', "%25")).map(Into::into)
 }
@@ -144,8 +159,8 @@ mod tests {
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
         let api = ApiRequest::parse(&http::Method::GET, &format!("/api/v1/{path}"), query).unwrap();
         let fleet = Arc::new(fleet_of(&["east", "west"]));
-        let address =
-            Address::resolve(&api.resource.unwrap(), api.verb, &api.query, &fleet).map_err(|it| it.code.as_u16())?;
+        let address = Address::resolve(&api.resource.unwrap(), api.verb, &api.query, &fleet)
+            .map_err(|error| error.code.as_u16())?;
         let members = fleet.values().cloned().collect();
         let view = View { members, fleet, names: Default::default(), on_member_failure: Default::default() };
         let on = |member: Arc<Member>| {

@@ -15,6 +15,7 @@ use crate::{
     net::kube_http::{ApiError, Response, Verb, accept::JsonAccept, reply},
 };
 
+/// Answers a path of a view that names no resource.
 pub async fn answer(call: &Call, view: &View) -> Result<Response, ApiError> {
     let path = call.api.path.trim_end_matches('/');
     let segments: Vec<&str> = path.split('/').skip(1).collect();
@@ -35,16 +36,17 @@ pub async fn answer(call: &Call, view: &View) -> Result<Response, ApiError> {
     }
 }
 
+/// The document at `path` of each member that answers.
 async fn documents(call: &Call, view: &View, path: &str, accept: &HeaderValue) -> Result<Vec<Value>, ApiError> {
     let fetch = async |member: Arc<Member>| {
-        call.fetch_object(&member, call.composed(&member, Method::GET, path.to_owned(), accept)?).await
+        call.fetch_object(&member, call.new_request(&member, Method::GET, path.to_owned(), accept)?).await
     };
     let gathered = gather(call, &view.members, |member, _| fetch(member)).await;
-    gathered.settle(call, view.on_member_failure)?;
+    gathered.enforce_policy(call, view.on_member_failure)?;
     Ok(gathered.answers.into_iter().map(|answer| answer.value).collect())
 }
 
-/// Clients that go by the version then use only what every member has.
+/// The oldest of the members' `/version` documents. Clients that go by the version then use only what every member has.
 fn oldest(versions: Vec<Value>) -> Value {
     let numbers = |version: &Value| -> Vec<u64> {
         let text = version["gitVersion"].as_str().unwrap_or_default();
@@ -63,7 +65,7 @@ async fn resources(call: &Call, view: &View, path: &str) -> Result<Response, Api
     let mut response = reply("application/json", merged.to_string());
     // Clients choose their parser by this header.
     if let Some(version @ ("v2" | "v2beta1")) =
-        merged["apiVersion"].as_str().and_then(|it| it.strip_prefix("apidiscovery.k8s.io/"))
+        merged["apiVersion"].as_str().and_then(|api_version| api_version.strip_prefix("apidiscovery.k8s.io/"))
         && let Ok(content_type) =
             format!("application/json;g=apidiscovery.k8s.io;v={version};as=APIGroupDiscoveryList").parse()
     {
@@ -77,22 +79,27 @@ fn union(mut documents: Vec<Value>) -> Value {
     let mut served = HashMap::<(Value, Value), usize>::new();
     for group in documents.iter_mut().flat_map(groups) {
         for version in group["versions"].as_array().into_iter().flatten() {
-            *served.entry((identity(group).clone(), identity(version).clone())).or_default() += 1;
+            *served.entry((entry_key(group).clone(), entry_key(version).clone())).or_default() += 1;
         }
     }
     let mut merged = Value::Null;
-    documents.into_iter().for_each(|document| absorb(&mut merged, document));
+    for document in documents {
+        merge_into(&mut merged, document);
+    }
     // kubectl asks for the preferred version, and a member that lacks it would be left out without a word.
     for group in groups(&mut merged) {
-        let name = identity(group).clone();
+        let name = entry_key(group).clone();
         let Some(versions) = group.get_mut("versions").and_then(Value::as_array_mut) else { continue };
-        versions.sort_by_cached_key(|version| Reverse(served.get(&(name.clone(), identity(version).clone())).copied()));
+        versions
+            .sort_by_cached_key(|version| Reverse(served.get(&(name.clone(), entry_key(version).clone())).copied()));
         if let (Some(first), Some(preferred)) = (versions.first().cloned(), group.get_mut("preferredVersion")) {
             *preferred = first;
         }
     }
     // These lead past the proxy.
-    merged.get_mut("serverAddressByClientCIDRs").into_iter().for_each(|addresses| *addresses = json!([]));
+    if let Some(addresses) = merged.get_mut("serverAddressByClientCIDRs") {
+        *addresses = json!([]);
+    }
     merged
 }
 
@@ -106,7 +113,7 @@ fn groups(document: &mut Value) -> Vec<&mut Value> {
 }
 
 /// What makes two entries of a discovery list the same group, version or resource.
-fn identity(entry: &Value) -> &Value {
+fn entry_key(entry: &Value) -> &Value {
     let keys = ["/name", "/metadata/name", "/resource", "/subresource", "/version"];
     match keys.into_iter().find_map(|key| entry.pointer(key)) {
         // The core group has no name.
@@ -116,7 +123,7 @@ fn identity(entry: &Value) -> &Value {
 }
 
 /// Adds to `merged` what only `next` has. Where they disagree, the earlier member wins.
-fn absorb(merged: &mut Value, next: Value) {
+fn merge_into(merged: &mut Value, next: Value) {
     match (merged, next) {
         (Value::Object(merged), Value::Object(next)) => {
             for (key, value) in next {
@@ -125,15 +132,15 @@ fn absorb(merged: &mut Value, next: Value) {
                 if key == "freshness" && value == "Current" {
                     *known = value;
                 } else {
-                    absorb(known, value);
+                    merge_into(known, value);
                 }
             }
         }
         (Value::Array(merged), Value::Array(next)) => {
-            let known: HashMap<Value, usize> = merged.iter().map(|entry| identity(entry).clone()).zip(0..).collect();
+            let known: HashMap<Value, usize> = merged.iter().map(|entry| entry_key(entry).clone()).zip(0..).collect();
             for entry in next {
-                match known.get(identity(&entry)) {
-                    Some(&index) => absorb(&mut merged[index], entry),
+                match known.get(entry_key(&entry)) {
+                    Some(&index) => merge_into(&mut merged[index], entry),
                     None => merged.push(entry),
                 }
             }
@@ -150,14 +157,20 @@ mod tests {
     #[test]
     fn the_version_that_most_members_serve_is_preferred() {
         let version = |name| json!({"groupVersion": format!("g/{name}"), "version": name});
-        let group = |names: &[&'static str]| json!({"kind": "APIGroup", "name": "g", "preferredVersion": version(names[0]), "versions": names.iter().map(|&it| version(it)).collect::<Value>()});
+        let group = |names: &[&'static str]| {
+            let versions: Value = names.iter().map(|&name| version(name)).collect();
+            json!({"kind": "APIGroup", "name": "g", "preferredVersion": version(names[0]), "versions": versions})
+        };
         assert_eq!(union(vec![group(&["v2", "v1"]), group(&["v1"])]), group(&["v1", "v2"]));
         assert_eq!(union(vec![group(&["v2", "v1"]), group(&["v2", "v1"])]), group(&["v2", "v1"]));
     }
 
     #[test]
     fn resources_and_their_verbs_add_up_and_a_current_version_beats_a_stale_one() {
-        let list = |freshness, resources: Value| json!({"items": [{"metadata": {}, "versions": [{"version": "v1", "freshness": freshness, "resources": resources}]}]});
+        let list = |freshness, resources: Value| {
+            let version = json!({"version": "v1", "freshness": freshness, "resources": resources});
+            json!({"items": [{"metadata": {}, "versions": [version]}]})
+        };
         let east = list("Stale", json!([{"resource": "a", "verbs": ["get"]}]));
         let west = list("Current", json!([{"resource": "b"}, {"resource": "a", "verbs": ["list", "get"]}]));
         let both = list("Current", json!([{"resource": "a", "verbs": ["get", "list"]}, {"resource": "b"}]));

@@ -6,20 +6,24 @@ use serde_json::Value;
 
 use crate::net::kube_http::{ApiError, Body, BodyError, protobuf, protobuf::MAGIC, read_body};
 
-/// The API server's own limit.
+/// The size of the largest request body, which is the API server's own limit.
 const MAX_BODY_BYTES: usize = 3 << 20;
 /// The field of the protobuf envelope that holds the object.
 const OBJECT: u64 = 2;
+/// The protobuf field numbers that lead from the envelope to each annotation.
+const ANNOTATIONS: [u64; 3] = [OBJECT, 1, 12];
 
 /// A string field, by its JSON pointer and its protobuf field numbers.
-pub struct Field(pub &'static str, pub &'static [u64]);
+pub struct FieldPath(pub &'static str, pub &'static [u64]);
 
+/// The body of a write, parsed as far as is needed to edit it.
 pub struct Document {
     original: Bytes,
     content: Content,
     is_changed: bool,
 }
 
+/// A body by its encoding. YAML is read as JSON.
 enum Content {
     Empty,
     Json(Value),
@@ -31,9 +35,12 @@ impl Document {
     pub async fn read(headers: &HeaderMap, body: Body) -> Result<Self, ApiError> {
         let original = read_body(body, MAX_BODY_BYTES).await.map_err(|error| match error {
             BodyError::TooLarge(_) => ApiError::too_large(error.to_string()),
-            BodyError::Broken(_) => ApiError::bad_request(error.to_string()),
+            BodyError::Broken { .. } => ApiError::bad_request(error.to_string()),
         })?;
-        Self::parse(headers.get(header::CONTENT_TYPE).and_then(|it| it.to_str().ok()).unwrap_or_default(), original)
+        Self::parse(
+            headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default(),
+            original,
+        )
     }
 
     pub fn parse(content_type: &str, original: Bytes) -> Result<Self, ApiError> {
@@ -65,8 +72,8 @@ impl Document {
         if let Content::Json(value) = &self.content { Some(value) } else { None }
     }
 
-    /// Empty if the field is missing.
-    pub fn get(&self, Field(pointer, numbers): &Field) -> Result<String, ApiError> {
+    /// The text of a field, which is empty if the field is missing.
+    pub fn get(&self, FieldPath(pointer, numbers): &FieldPath) -> Result<String, ApiError> {
         Ok(match &self.content {
             Content::Empty => String::new(),
             Content::Json(value) => value.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_owned(),
@@ -82,11 +89,15 @@ impl Document {
     }
 
     /// Changes a field that is present.
-    pub fn set(&mut self, Field(pointer, numbers): &Field, text: &str) -> Result<(), ApiError> {
+    pub fn set(&mut self, FieldPath(pointer, numbers): &FieldPath, text: &str) -> Result<(), ApiError> {
         self.is_changed = true;
         match &mut self.content {
             Content::Empty => {}
-            Content::Json(value) => value.pointer_mut(pointer).into_iter().for_each(|field| *field = text.into()),
+            Content::Json(value) => {
+                if let Some(field) = value.pointer_mut(pointer) {
+                    *field = text.into();
+                }
+            }
             Content::Protobuf(envelope) => {
                 *envelope = protobuf::rewrite(envelope, &[&[OBJECT], *numbers].concat(), &mut |_| Some(text.into()))?;
             }
@@ -95,7 +106,7 @@ impl Document {
     }
 
     /// Takes `suffix` off a field wherever it occurs. A `*` in its pointer stands for every element of a list.
-    pub fn strip_suffix(&mut self, Field(pointer, numbers): &Field, suffix: &str) -> Result<(), ApiError> {
+    pub fn strip_suffix(&mut self, FieldPath(pointer, numbers): &FieldPath, suffix: &str) -> Result<(), ApiError> {
         let mut is_changed = false;
         let mut strip =
             |text: &str| text.strip_suffix(suffix).inspect(|_| is_changed = true).unwrap_or(text).to_owned();
@@ -125,29 +136,34 @@ impl Document {
 
     /// Removes an annotation, and returns its value if that was text.
     pub fn take_annotation(&mut self, key: &str) -> Result<Option<String>, ApiError> {
-        let mut taken = None;
+        let mut was_present = false;
+        let mut text = None;
         match &mut self.content {
             Content::Empty => {}
             Content::Json(value) => {
                 let annotations = value.pointer_mut("/metadata/annotations").and_then(Value::as_object_mut);
-                taken = annotations.and_then(|all| all.remove(key)).map(|it| it.as_str().map(str::to_owned));
+                if let Some(removed) = annotations.and_then(|annotations| annotations.remove(key)) {
+                    was_present = true;
+                    text = removed.as_str().map(str::to_owned);
+                }
             }
             Content::Protobuf(envelope) => {
-                *envelope = protobuf::rewrite(envelope, &[OBJECT, 1, 12], &mut |entry| {
+                *envelope = protobuf::rewrite(envelope, &ANNOTATIONS, &mut |entry| {
                     if protobuf::payload(entry, 1) != Ok(Some(key.as_bytes())) {
                         return Some(entry.to_vec());
                     }
-                    taken =
-                        Some(protobuf::payload(entry, 2).ok().flatten().map(|it| String::from_utf8_lossy(it).into()));
+                    was_present = true;
+                    text =
+                        protobuf::payload(entry, 2).ok().flatten().map(|value| String::from_utf8_lossy(value).into());
                     None
                 })?;
             }
         }
-        self.is_changed |= taken.is_some();
-        Ok(taken.flatten())
+        self.is_changed |= was_present;
+        Ok(text)
     }
 
-    /// The very bytes that arrived, unless something was changed. JSON is valid wherever YAML is.
+    /// The body to send: the very bytes that arrived, unless something was changed. JSON is valid wherever YAML is.
     pub fn to_bytes(&self) -> Bytes {
         match &self.content {
             Content::Json(value) if self.is_changed => value.to_string().into(),

@@ -15,45 +15,45 @@ use crate::{
 };
 
 /// How much input is taken at a time: enough to make each step worth its overhead, little enough to stay in cache.
-pub const BATCH: usize = 64 * 1024;
+pub const BATCH_BYTES: usize = 64 * 1024;
 /// How much of a reply is prepared before its status is sent. Up to here, a failure can still be a proper error.
-const HELD_BACK: usize = 128 * 1024;
+const MAX_HELD_BACK_BYTES: usize = 128 * 1024;
 
 /// A member's body, decompressed.
-pub struct Decoded {
+pub struct DecodedBody {
     body: Body,
     gzip: Option<Decompress>,
     unread: Bytes,
     has_ended: bool,
 }
 
-impl Decoded {
+impl DecodedBody {
     pub fn new(response: Response) -> Self {
         let is_gzip = response.headers().get(header::CONTENT_ENCODING).is_some_and(|coding| coding == "gzip");
         let gzip = is_gzip.then(|| Decompress::new_gzip(15));
         Self { body: response.into_body(), gzip, unread: Bytes::new(), has_ended: false }
     }
 
-    /// Appends what has arrived to `buffer` until that is `enough`, waiting at most `patience` if nothing has. False at
-    /// the end of the body.
+    /// Appends what has arrived to `buffer`, until that is `enough` bytes. If nothing has, it waits for up to
+    /// `stall_timeout`. Returns false at the end of the body.
     pub async fn fill(
         &mut self,
         buffer: &mut Vec<u8>,
         enough: usize,
-        patience: Option<Duration>,
+        stall_timeout: Option<Duration>,
     ) -> Result<bool, ApiError> {
         let before = buffer.len();
         // A little gzip can hold a lot of work.
         tokio::task::coop::consume_budget().await;
         // The members of a merge share a task, which one endless item must not keep to itself.
-        if before > BATCH {
+        if before > BATCH_BYTES {
             tokio::task::yield_now().await;
         }
         while buffer.len() - before < enough {
             if self.decode(buffer)? {
                 continue;
             }
-            let frame = match (self.has_ended, patience) {
+            let frame = match (self.has_ended, stall_timeout) {
                 (true, _) => break,
                 _ if buffer.len() > before => match self.body.frame().now_or_never() {
                     Some(frame) => frame,
@@ -74,15 +74,16 @@ impl Decoded {
         Ok(buffer.len() > before)
     }
 
-    /// Returns whether there was anything to decode.
+    /// Moves the unread bytes to `buffer`, decompressed. Returns whether there was anything to decode.
     fn decode(&mut self, buffer: &mut Vec<u8>) -> Result<bool, ApiError> {
         let Some(gzip) = &mut self.gzip else {
             let unread = std::mem::take(&mut self.unread);
             buffer.extend_from_slice(&unread);
             return Ok(!unread.is_empty());
         };
-        let (taken, before) = (gzip.total_in(), buffer.len());
-        buffer.reserve(BATCH);
+        let taken = gzip.total_in();
+        let before = buffer.len();
+        buffer.reserve(BATCH_BYTES);
         let status = (gzip.decompress_vec(&self.unread, buffer, FlushDecompress::None))
             .map_err(|_| ApiError::bad_gateway("its reply is not valid gzip"))?;
         let taken = (gzip.total_in() - taken) as usize;
@@ -101,8 +102,9 @@ pub async fn json_reply(
     chunks: impl Stream<Item = Result<Bytes, ApiError>> + Send + 'static,
     compresses: bool,
 ) -> Result<Response, ApiError> {
-    let (mut chunks, mut first) = (chunks.fuse().boxed(), Vec::new());
-    while first.len() < HELD_BACK
+    let mut chunks = chunks.fuse().boxed();
+    let mut first = Vec::new();
+    while first.len() < MAX_HELD_BACK_BYTES
         && let Some(chunk) = chunks.try_next().await?
     {
         first.extend_from_slice(&chunk);
@@ -141,8 +143,9 @@ mod tests {
             encoder.write_all(part.as_bytes()).and_then(|()| encoder.try_finish()).unwrap();
         }
         let response = http::Response::builder().header(header::CONTENT_ENCODING, "gzip").body(body.into()).unwrap();
-        let (mut decoded, mut buffer) = (Decoded::new(response), Vec::new());
-        while decoded.fill(&mut buffer, BATCH, None).await.unwrap() {}
+        let mut decoded = DecodedBody::new(response);
+        let mut buffer = Vec::new();
+        while decoded.fill(&mut buffer, BATCH_BYTES, None).await.unwrap() {}
         assert_eq!(buffer, b"onetwo");
     }
 }

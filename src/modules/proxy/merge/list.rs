@@ -16,21 +16,24 @@ pub use writer::{ListWriter, Part};
 use super::{
     MAX_OPEN_LISTS, Merge,
     encoding::json_reply,
-    fanout::{Gathered, gather},
-    kubectl,
-    ledger::PositionMap,
-    number,
+    fanout::{Gathered, MemberFailure, gather},
+    journal::PositionMap,
+    kubectl, number,
     reader::ListReader,
-    version::{Origin, Position},
+    version::{MemberOrigin, Position},
 };
 use crate::{
     members::Member,
+    modules::proxy::json::TypeMeta,
     net::kube_http::{ApiError, Response, accept::JsonAccept, headers::accepts_gzip},
 };
 
+/// Answers a list: whole, or one page of it.
 pub async fn answer(merge: Merge) -> Result<Response, ApiError> {
-    let (accept, query) = (merge.accept()?, &merge.call.api.query);
-    let (limit, compresses) = (number(query, "limit")?, accepts_gzip(&merge.call.head.headers));
+    let accept = merge.accept()?;
+    let query = &merge.call.api.query;
+    let limit = number(query, "limit")?;
+    let compresses = accepts_gzip(&merge.call.head.headers);
     if merge.members().is_empty() {
         merge.call.notes.warn("no member of this view is selected");
     }
@@ -47,55 +50,66 @@ pub async fn answer(merge: Merge) -> Result<Response, ApiError> {
     json_reply(chunks, compresses).await
 }
 
+/// The body of a merged list, piece by piece.
 type Chunks = BoxStream<'static, Result<Bytes, ApiError>>;
 
 /// The caller's `resourceVersion` and `resourceVersionMatch`, for each member.
 struct Freshness {
-    /// Empty or `0`, for members that have no position.
+    /// The resourceVersion for members that have no position: empty or `0`.
     fallback: &'static str,
     positions: PositionMap,
-    matching: String,
+    matching: Option<VersionMatch>,
+}
+
+/// A value of `resourceVersionMatch`.
+#[derive(Clone, Copy, PartialEq, strum::EnumString, strum::IntoStaticStr)]
+enum VersionMatch {
+    NotOlderThan,
+    Exact,
 }
 
 impl Freshness {
     fn of(merge: &Merge) -> Result<Self, ApiError> {
         let query = &merge.call.api.query;
-        let matching = query.get("resourceVersionMatch").to_owned();
-        let (fallback, positions) = match (query.get("resourceVersion"), matching.as_str()) {
-            ("", "") => ("", PositionMap::new()),
-            ("0", "" | "NotOlderThan") => ("0", PositionMap::new()),
-            (version, "" | "NotOlderThan" | "Exact") if !matches!(version, "" | "0") => {
-                ("", merge.call.proxy.handles.resolve(version, &merge.view.members, merge.is_qualified())?)
-            }
-            _ => {
-                return Err(ApiError::invalid(
-                    "resourceVersionMatch must be NotOlderThan or Exact, with a resourceVersion",
-                ));
+        let invalid =
+            || ApiError::invalid("resourceVersionMatch must be NotOlderThan or Exact, with a resourceVersion");
+        let matching = match query.get("resourceVersionMatch") {
+            "" => None,
+            text => Some(text.parse().map_err(|_| invalid())?),
+        };
+        let (fallback, positions) = match (query.get("resourceVersion"), matching) {
+            ("", None) => ("", PositionMap::new()),
+            ("0", None | Some(VersionMatch::NotOlderThan)) => ("0", PositionMap::new()),
+            ("" | "0", Some(_)) => return Err(invalid()),
+            (version, _) => {
+                ("", merge.call.proxy.journals.resolve(version, &merge.view.members, merge.is_qualified())?)
             }
         };
         Ok(Self { fallback, positions, matching })
     }
 
+    /// Opens one member's list at its part of the version. An empty `limit` is none.
     async fn open(
         &self,
         merge: &Merge,
         accept: &HeaderValue,
         member: &Member,
-        origin: Origin,
+        origin: MemberOrigin,
         limit: &str,
     ) -> Result<ListReader, ApiError> {
-        let (version, matching) = match self.positions.get(&origin.member).map(|it| it.on(origin)).transpose()? {
-            None if self.matching == "Exact" => {
-                return Err(ApiError::not_found("it has no part in that resourceVersion"));
-            }
-            // At version 0, a member would ignore the limit.
-            None | Some("") => (if limit.is_empty() { self.fallback } else { "" }, ""),
-            Some(version) => (version, self.matching.as_str()),
-        };
+        let (version, matching) =
+            match self.positions.get(&origin.member).map(|position| position.on(origin)).transpose()? {
+                None if self.matching == Some(VersionMatch::Exact) => {
+                    return Err(ApiError::not_found("it has no part in that resourceVersion"));
+                }
+                // At version 0, a member would ignore the limit.
+                None | Some("") => (if limit.is_empty() { self.fallback } else { "" }, ""),
+                Some(version) => (version, self.matching.map_or("", Into::into)),
+            };
         let request = merge.collection_request(member, accept, |query| {
             query.set("resourceVersion", version).set("resourceVersionMatch", matching).set("limit", limit)
         })?;
-        ListReader::vetted(merge.call.fetch(member, request).await?).await
+        ListReader::open_validated(merge.call.fetch(member, request).await?).await
     }
 }
 
@@ -103,35 +117,38 @@ impl Freshness {
 fn keep_one_form<T>(gathered: &mut Gathered<T>, is_table: impl Fn(&T) -> bool) {
     let any_table = gathered.answers.iter().any(|answer| is_table(&answer.value));
     let odd = gathered.answers.extract_if(.., |answer| is_table(&answer.value) != any_table);
-    gathered
-        .failures
-        .extend(odd.map(|answer| (answer.member, ApiError::not_acceptable("it cannot answer with a Table"))));
+    gathered.failures.extend(odd.map(|answer| MemberFailure {
+        member: answer.member,
+        error: ApiError::not_acceptable("it cannot answer with a Table"),
+    }));
 }
 
-enum Piece {
+/// What one member's part of a whole list yields next.
+enum PartChunk {
     Items(Vec<u8>),
-    End(Position, crate::modules::proxy::json::TypeMeta),
+    End(Position, TypeMeta),
 }
 
-/// Takes items from whichever member has some, earlier names first. Reading them in turn instead would make the
-/// others wait, and the list take as long as all its parts together.
+/// Serves a list without pages. It takes items from whichever member has some, earlier names first. Reading them in
+/// turn instead would make the others wait, and the list take as long as all its parts together.
 async fn whole(merge: Merge, accept: JsonAccept) -> Result<Chunks, ApiError> {
     let freshness = Freshness::of(&merge)?;
     let open = async |member: Arc<Member>, origin| freshness.open(&merge, &accept.header, &member, origin, "").await;
     let mut gathered = gather(&merge.call, &merge.members(), open).await;
     keep_one_form(&mut gathered, |reader| reader.envelope().is_table);
-    gathered.settle(&merge.call, merge.view.on_member_failure)?;
+    gathered.enforce_policy(&merge.call, merge.view.on_member_failure)?;
 
     let mut writer = ListWriter::new(&accept.form, gathered.answers.iter().map(|answer| answer.value.envelope()));
-    let (mut parts, mut occupied) = (Vec::new(), Vec::new());
+    let mut parts = Vec::new();
+    let mut non_empty = Vec::new();
     for mut answer in gathered.answers {
         if answer.value.has_item().await? {
-            occupied.push(answer.member.clone());
+            non_empty.push(answer.member.clone());
         }
         let part = writer.part(answer.member, answer.value, merge.stamp());
-        parts.push(pieces(part, answer.origin));
+        parts.push(part_chunks(part, answer.origin));
     }
-    kubectl::warn_if_logs_are_ambiguous(&merge, &occupied);
+    kubectl::warn_if_logs_are_ambiguous(&merge, &non_empty);
 
     let head = stream::once(std::future::ready(Ok(writer.head())));
     let mut positions = Some(Vec::new());
@@ -139,8 +156,8 @@ async fn whole(merge: Merge, accept: JsonAccept) -> Result<Chunks, ApiError> {
         let mut index = 0;
         while let Some(part) = parts.get_mut(index) {
             match part.poll_next_unpin(cx)? {
-                Poll::Ready(Some(Piece::Items(items))) => return Poll::Ready(Some(Ok(writer.items(items)))),
-                Poll::Ready(Some(Piece::End(position, type_meta))) => {
+                Poll::Ready(Some(PartChunk::Items(items))) => return Poll::Ready(Some(Ok(writer.items(items)))),
+                Poll::Ready(Some(PartChunk::End(position, type_meta))) => {
                     positions.get_or_insert_default().push(position);
                     writer.learn(&type_meta);
                 }
@@ -151,21 +168,23 @@ async fn whole(merge: Merge, accept: JsonAccept) -> Result<Chunks, ApiError> {
         if !parts.is_empty() {
             return Poll::Pending;
         }
-        let version = positions.take().map(|all| merge.call.proxy.handles.list_version(all, merge.is_qualified()));
+        let version = positions.take().map(|all| merge.call.proxy.journals.list_version(all, merge.is_qualified()));
         Poll::Ready(version.map(|version| Ok(writer.tail(&version, None, None))))
     });
     Ok(head.chain(rest).boxed())
 }
 
-fn pieces(part: Part, origin: Origin) -> BoxStream<'static, Result<Piece, ApiError>> {
+fn part_chunks(part: Part, origin: MemberOrigin) -> BoxStream<'static, Result<PartChunk, ApiError>> {
     let next = move |part: Option<Part>| async move {
         let Some(mut part) = part else { return Ok(None) };
         Ok(Some(match part.read(u64::MAX).await? {
             (0, _) if !part.reader.continue_token().is_empty() => {
-                return Err(part.blame(ApiError::bad_gateway("it paged a list that had no limit")));
+                return Err(part.name_member(ApiError::bad_gateway("it paged a list that had no limit")));
             }
-            (0, _) => (Piece::End(origin.at(part.reader.version()), part.reader.envelope().type_meta.clone()), None),
-            (_, items) => (Piece::Items(items), Some(part)),
+            (0, _) => {
+                (PartChunk::End(origin.at(part.reader.version()), part.reader.envelope().type_meta.clone()), None)
+            }
+            (_, items) => (PartChunk::Items(items), Some(part)),
         }))
     };
     stream::try_unfold(Some(part), next).boxed()

@@ -10,10 +10,10 @@ use tokio::time::timeout;
 use super::{
     Merge,
     document::Document,
-    fanout::{Answer, explain, gather, reach},
+    fanout::{MemberAnswer, ask_member, explain, gather},
     list::ListWriter,
     reader::ListReader,
-    version::{MergedVersion, Origin},
+    version::{MemberOrigin, MergedVersion},
     writes,
     writes::Destination,
 };
@@ -31,9 +31,10 @@ use crate::{
 const METADATA_ONLY: HeaderValue =
     HeaderValue::from_static("application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json");
 
+/// Answers a request that goes to exactly one member.
 pub async fn answer(mut merge: Merge, payload: Payload) -> Result<Response, ApiError> {
     if merge.call.api.is_long_running() {
-        let member = owner(&merge).await?.member;
+        let member = find_owner(&merge).await?.member;
         let resource = &merge.address.resource;
         let query = merge.call.head.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
         return forward(&merge.call, member, Some(resource), resource.path() + &query, payload).await;
@@ -50,23 +51,24 @@ pub async fn answer(mut merge: Merge, payload: Payload) -> Result<Response, ApiE
             return Err(needs_a_member(&merge));
         }
     }
-    let Answer { member, origin, .. } = owner(&merge).await?;
+    let MemberAnswer { member, origin, .. } = find_owner(&merge).await?;
     merge.call.notes.served_by([member.name.as_str()]);
-    let relay =
-        async { present(&merge, &member, &accept, send(&merge, &member, origin, &accept, &mut document).await?).await };
+    let relay = async {
+        rewrite_reply(&merge, &member, &accept, send(&merge, &member, origin, &accept, &mut document).await?).await
+    };
     timeout(REQUEST_TIMEOUT, relay).await.unwrap_or_else(|_| Err(from_member(&member)(no_answer(REQUEST_TIMEOUT))))
 }
 
+/// The refusal of a write that names neither an object nor a member.
 fn needs_a_member(merge: &Merge) -> ApiError {
     let members = merge.members();
+    let action = match merge.call.api.verb {
+        Verb::DeleteCollection => "delete a collection",
+        verb => verb.as_str(),
+    };
     ApiError::method_not_allowed(format!(
-        "a view cannot choose the member to {} on; use /clusters/{}{}, or write the name or namespace as NAME@MEMBER \
-         (members: {})",
-        if merge.call.api.verb == Verb::DeleteCollection {
-            "delete a collection"
-        } else {
-            merge.call.api.verb.as_str()
-        },
+        "a view cannot choose the member to {action} on; use /clusters/{}{}, or write the name or namespace as \
+         NAME@MEMBER (members: {})",
         if let [only] = members.as_slice() { &only.name } else { "NAME" },
         merge.call.api.path,
         name_list(members.iter().map(|member| &member.name), ", "),
@@ -74,48 +76,53 @@ fn needs_a_member(merge: &Merge) -> ApiError {
 }
 
 /// The member that the caller named, or else the only one that has the object. Searching changes nothing.
-async fn owner(merge: &Merge) -> Result<Answer<()>, ApiError> {
-    let (call, members) = (&merge.call, merge.members());
+async fn find_owner(merge: &Merge) -> Result<MemberAnswer<()>, ApiError> {
+    let call = &merge.call;
+    let members = merge.members();
     if let Some(name) = &merge.address.member {
         let member =
             members.first().ok_or_else(|| ApiError::not_found(format!("member {name:?} is not in this view")))?;
-        return reach(call, member, |_| async { Ok(()) }).await.map_err(from_member(member));
+        return ask_member(call, member, |_| async { Ok(()) }).await.map_err(from_member(member));
     }
 
     let gathered = gather(call, &members, |member, _| async move { metadata(merge, &member).await.map(drop) }).await;
     if gathered.answers.len() > 1 {
         call.notes.served_by(gathered.answers.iter().map(|answer| answer.member.name.as_str()));
-        return Err(twins(&merge.address.resource, gathered.answers.iter().map(|answer| &answer.member)));
+        return Err(ambiguous_name(&merge.address.resource, gathered.answers.iter().map(|answer| &answer.member)));
     }
-    let silent: Vec<_> = gathered.left_out().filter(|(_, error)| error.code != StatusCode::FORBIDDEN).collect();
-    if call.grant.verb != Verb::Get && !silent.is_empty() {
+    let unanswered: Vec<_> =
+        gathered.left_out().filter(|failure| failure.error.code != StatusCode::FORBIDDEN).collect();
+    if call.grant.verb != Verb::Get && !unanswered.is_empty() {
         return Err(ApiError::unavailable(format!(
             "nothing was changed, because a member that did not answer might have an object of the same name; \
              address one as {}@MEMBER: {}",
             merge.address.resource.name.as_deref().unwrap_or_default(),
-            explain(&silent),
+            explain(&unanswered),
         )));
     }
     // "Not here" is an answer too, so the others being out makes this a partial reply rather than no reply.
-    let absent = gathered.failures.iter().map(|(_, error)| error).filter(|error| error.code == StatusCode::NOT_FOUND);
+    let absent =
+        gathered.failures.iter().map(|failure| &failure.error).filter(|error| error.code == StatusCode::NOT_FOUND);
     // A member that has the type describes the object; one that lacks it only says that the path is unknown.
     let absent = absent.max_by_key(|error| error.details.as_ref().is_some_and(|details| details.get("name").is_some()));
     if let Some(absent) = absent.filter(|_| gathered.answers.is_empty()) {
         gathered.allow_partial(call, merge.view.on_member_failure)?;
         return Err(absent.clone());
     }
-    gathered.settle(call, merge.view.on_member_failure)?;
+    gathered.enforce_policy(call, merge.view.on_member_failure)?;
     gathered.answers.into_iter().next().ok_or_else(|| ApiError::not_found("this view has no members"))
 }
 
+/// Reads the object's metadata from one member.
 async fn metadata(merge: &Merge, member: &Member) -> Result<Bytes, ApiError> {
     let object = Resource { subresource: None, tail: String::new(), ..merge.address.resource.clone() };
     let response =
-        merge.call.fetch(member, merge.call.composed(member, Method::GET, object.path(), &METADATA_ONLY)?).await?;
+        merge.call.fetch(member, merge.call.new_request(member, Method::GET, object.path(), &METADATA_ONLY)?).await?;
     read_reply(response.into_body(), MAX_OBJECT_BYTES).await
 }
 
-fn twins<'a>(resource: &Resource, members: impl Iterator<Item = &'a Arc<Member>> + Clone) -> ApiError {
+/// The 409 for a name that several members have.
+fn ambiguous_name<'a>(resource: &Resource, members: impl Iterator<Item = &'a Arc<Member>> + Clone) -> ApiError {
     let name = resource.name.as_deref().unwrap_or_default();
     let message = format!(
         "{} {name:?} exists on several members ({}); name one of them as {}",
@@ -126,14 +133,16 @@ fn twins<'a>(resource: &Resource, members: impl Iterator<Item = &'a Arc<Member>>
     ApiError::conflict(message).with_details(json!({"name": name, "group": resource.group, "kind": resource.plural}))
 }
 
+/// Sends the request to `member`, with native names and versions.
 async fn send(
     merge: &Merge,
     member: &Member,
-    origin: Origin,
+    origin: MemberOrigin,
     accept: &JsonAccept,
     document: &mut Document,
 ) -> Result<Response, ApiError> {
-    let (call, resource) = (&merge.call, &merge.address.resource);
+    let call = &merge.call;
+    let resource = &merge.address.resource;
     let destination = Destination { member: &member.name, origin, resource };
     destination.translate(call.api.verb, document)?;
     if writes::assumes_annotations(document)
@@ -153,7 +162,8 @@ async fn send(
         };
         query.set("resourceVersion", &native);
     }
-    let mut request = call.relayed(member, format!("{}{query}", resource.path()), document.to_bytes().into())?;
+    let mut request =
+        call.forwarded_request(member, format!("{}{query}", resource.path()), document.to_bytes().into())?;
     if call.api.method == Method::HEAD {
         *request.method_mut() = Method::GET;
     }
@@ -165,7 +175,7 @@ async fn send(
 }
 
 /// Makes the member's reply look like the view's, with the name as it was asked.
-async fn present(
+async fn rewrite_reply(
     merge: &Merge,
     member: &Arc<Member>,
     accept: &JsonAccept,
@@ -179,7 +189,7 @@ async fn present(
     let stamp = Stamp { keeps_name, ..merge.stamp() };
     let text = |key| Cursor::new(&body).find_text(&[key]).unwrap_or_default();
 
-    let presented = async {
+    let rewritten = async {
         Ok(match (text("apiVersion").as_str(), text("kind").as_str()) {
             ("v1", "Status") if has_qualified_name => qualify_status(&body, &member.name),
             ("v1", "Status") => body.clone(),
@@ -199,10 +209,10 @@ async fn present(
             }
         })
     };
-    let presented: Bytes = presented.await.map_err(from_member(member))?;
+    let rewritten: Bytes = rewritten.await.map_err(from_member(member))?;
     headers::remove_hop_by_hop(&mut head.headers);
     headers::remove_if(&mut head.headers, |name| matches!(name, "content-length" | "content-encoding" | "etag"));
-    Ok(Response::from_parts(head, presented.into()))
+    Ok(Response::from_parts(head, rewritten.into()))
 }
 
 async fn as_list(
@@ -213,7 +223,8 @@ async fn as_list(
 ) -> Result<Bytes, ApiError> {
     let reader = ListReader::open(Response::new(body.into())).await?;
     let mut writer = ListWriter::new(&accept.form, [reader.envelope()]);
-    let (mut out, mut part) = (writer.head().to_vec(), writer.part(member.clone(), reader, stamp));
+    let mut out = writer.head().to_vec();
+    let mut part = writer.part(member.clone(), reader, stamp);
     while let (1.., items) = part.read(u64::MAX).await? {
         out.extend_from_slice(&writer.items(items));
     }

@@ -25,22 +25,25 @@ use crate::{
 
 const MAX_DOCUMENT_BYTES: usize = 64 << 20;
 const V2_PROTOBUF: &str = "application/com.github.proto-openapi.spec.v2.v1.0+protobuf";
-/// The spelling that every server version accepts.
+/// The spelling of [`V2_PROTOBUF`] that every server version accepts.
 const V2_PROTOBUF_ACCEPT: &str = "application/com.github.proto-openapi.spec.v2@v1.0+protobuf";
 
-/// Drops the query: a `hash` is one member's, and the others would answer it with a redirect.
+/// Answers with the union of the members' documents at `path`. The query is dropped: a `hash` is one member's, and the
+/// others would answer it with a redirect.
 pub async fn answer(call: &Call, view: &View, path: &str) -> Result<Response, ApiError> {
     let mut accepted = headers::items(&call.head.headers, &header::ACCEPT);
-    let is_protobuf = path == "/openapi/v2" && accepted.any(|it| it == V2_PROTOBUF || it == V2_PROTOBUF_ACCEPT);
-    let accept = match is_protobuf {
-        true => HeaderValue::from_static(V2_PROTOBUF_ACCEPT),
-        false => JsonAccept::negotiate(&call.head.headers).map(|_| JSON)?,
+    let is_protobuf =
+        path == "/openapi/v2" && accepted.any(|choice| choice == V2_PROTOBUF || choice == V2_PROTOBUF_ACCEPT);
+    let accept = if is_protobuf {
+        HeaderValue::from_static(V2_PROTOBUF_ACCEPT)
+    } else {
+        JsonAccept::negotiate(&call.head.headers).map(|_| JSON)?
     };
     let fetch = async |member: Arc<Member>| {
-        call.fetch(&member, call.composed(&member, Method::GET, path.to_owned(), &accept)?).await
+        call.fetch(&member, call.new_request(&member, Method::GET, path.to_owned(), &accept)?).await
     };
     let mut gathered = gather(call, &view.members, |member, _| fetch(member)).await;
-    gathered.settle(call, view.on_member_failure)?;
+    gathered.enforce_policy(call, view.on_member_failure)?;
     let mut tags = HashSet::new();
     gathered
         .answers
@@ -73,7 +76,7 @@ fn join_json(first: &[u8], next: &[u8], key: &str) -> serde_json::Result<Box<Raw
         match joined.entry(name) {
             Entry::Vacant(vacant) => drop(vacant.insert(value)),
             Entry::Occupied(mut known)
-                if is_collection && [known.get(), &value].iter().all(|it| it.get().starts_with('{')) =>
+                if is_collection && [known.get(), &value].iter().all(|json| json.get().starts_with('{')) =>
             {
                 let inner = join_json(known.get().get().as_bytes(), value.get().as_bytes(), known.key())?;
                 known.insert(inner);
@@ -84,7 +87,8 @@ fn join_json(first: &[u8], next: &[u8], key: &str) -> serde_json::Result<Box<Raw
     to_raw_value(&joined)
 }
 
-/// A decoder merges a message that appears twice, so it is enough to append the entries that `first` lacks.
+/// Joins two OpenAPI v2 documents in protobuf. A decoder merges a message that appears twice, so it is enough to append
+/// the entries that `first` lacks.
 fn join_protobuf(first: &[u8], next: &[u8]) -> Result<Vec<u8>, Malformed> {
     // The field numbers of paths, definitions and parameters, and of the named entries in each.
     const COLLECTIONS: [(u64, u64); 3] = [(8, 2), (9, 1), (10, 1)];
@@ -94,7 +98,9 @@ fn join_protobuf(first: &[u8], next: &[u8]) -> Result<Vec<u8>, Malformed> {
             let mut entries = Vec::new();
             for part in protobuf::fields(document)?.into_iter().filter(|field| field.number == collection) {
                 entries.extend(
-                    protobuf::fields(part.payload.unwrap_or_default())?.into_iter().filter(|it| it.number == entry),
+                    protobuf::fields(part.payload.unwrap_or_default())?
+                        .into_iter()
+                        .filter(|field| field.number == entry),
                 );
             }
             Ok(entries)
@@ -102,7 +108,7 @@ fn join_protobuf(first: &[u8], next: &[u8]) -> Result<Vec<u8>, Malformed> {
         let name = |entry: &protobuf::Field<'_>| protobuf::payload(entry.payload?, 1).ok()?.map(<[u8]>::to_vec);
         let known: HashSet<_> = entries(first)?.iter().map(name).collect();
         let added: Vec<&[u8]> =
-            entries(next)?.iter().filter(|it| !known.contains(&name(it))).map(|it| it.encoded).collect();
+            entries(next)?.iter().filter(|field| !known.contains(&name(field))).map(|field| field.encoded).collect();
         if !added.is_empty() {
             protobuf::put_field(&mut joined, collection, &added.concat());
         }

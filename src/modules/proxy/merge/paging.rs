@@ -11,10 +11,11 @@ use crate::net::kube_http::protobuf::{Malformed, put_varint, take_varint};
 
 const PREFIX: &str = "c1-";
 
+/// The resourceVersion at which every page reads one member.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pin {
     pub position: Position,
-    /// Items still to be read. Members do not count them when there is a selector.
+    /// How many items are still to be read. Members do not count them when there is a selector.
     pub remaining: Option<u64>,
 }
 
@@ -27,18 +28,20 @@ pub struct Offset {
     pub skip: u64,
 }
 
+/// How far a paged list has come. It is the content of a continue token.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Progress {
+pub struct PagingState {
     pub pins: Vec<Pin>,
-    /// Of the first pin that has items remaining.
+    /// The offset in the list of the first pin that has items remaining.
     pub offset: Offset,
-    /// So that every page can repeat the warning of the first.
+    /// The members that the list lacks, so that every page can repeat the warning of the first.
     pub left_out: Vec<MemberKey>,
 }
 
 /// One request to a member.
 #[derive(Debug)]
 pub struct Fetch {
+    /// The index of the member's pin.
     pub pin: usize,
     pub offset: Offset,
     pub limit: u64,
@@ -48,14 +51,13 @@ pub struct Fetch {
 pub enum Rest {
     /// The page filled up while the member's reply still had items.
     Unread,
-    Continues {
-        token: String,
-        remaining: Option<u64>,
-    },
+    /// The member's reply ended with a continue token.
+    Continues { token: String, remaining: Option<u64> },
+    /// The member has no more items.
     Nothing,
 }
 
-impl Progress {
+impl PagingState {
     fn unfinished(&self) -> impl Iterator<Item = (usize, &Pin)> {
         self.pins.iter().enumerate().filter(|(_, pin)| pin.remaining != Some(0))
     }
@@ -64,25 +66,27 @@ impl Progress {
         self.unfinished().next().is_none()
     }
 
+    /// How many items are still to come, if every member counts them.
     pub fn remaining(&self) -> Option<u64> {
         self.pins.iter().try_fold(0, |sum: u64, pin| sum.checked_add(pin.remaining?))
     }
 
     /// The fetches for `room` more items, to run in parallel: those that are sure to be needed, and those that would be
-    /// if the first `guesses` members that give no count had next to nothing.
-    pub fn plan(&self, mut room: u64, mut guesses: usize) -> Vec<Fetch> {
+    /// if the first `prefetch` members that give no count had next to nothing.
+    pub fn plan(&self, mut room: u64, mut prefetch: usize) -> Vec<Fetch> {
         let mut offset = self.offset.clone();
         let fetch = |(pin, Pin { remaining, .. }): (usize, &Pin)| {
             let offset = std::mem::take(&mut offset);
             let fetch = (room > 0).then(|| Fetch { pin, limit: offset.skip.saturating_add(room), offset });
-            room = room.saturating_sub(remaining.unwrap_or(if guesses > 0 { 0 } else { u64::MAX }));
-            guesses = guesses.saturating_sub(usize::from(remaining.is_none()));
+            room = room.saturating_sub(remaining.unwrap_or(if prefetch > 0 { 0 } else { u64::MAX }));
+            prefetch = prefetch.saturating_sub(usize::from(remaining.is_none()));
             fetch
         };
         self.unfinished().map_while(fetch).take(MAX_OPEN_LISTS).collect()
     }
 
-    /// Returns whether the member is finished. If not, the rest of the plan is void.
+    /// Records that `sent` items of `fetch` went out. Returns whether the member is finished. If not, the rest of the
+    /// plan is void.
     pub fn record(&mut self, fetch: Fetch, sent: u64, rest: Rest) -> bool {
         let pin = &mut self.pins[fetch.pin];
         // A count of zero beside more items is a wrong count.
@@ -97,8 +101,8 @@ impl Progress {
         pin.remaining == Some(0)
     }
 
-    /// Gives up on a member in the middle of the list.
-    pub fn abandon(&mut self, fetch: Fetch) {
+    /// Leaves a member out in the middle of the list.
+    pub fn leave_out(&mut self, fetch: Fetch) {
         self.left_out.push(self.pins[fetch.pin].position.origin.member);
         self.record(fetch, 0, Rest::Nothing);
     }
@@ -136,7 +140,7 @@ impl Progress {
 mod tests {
     use proptest::prelude::*;
 
-    use super::{super::version::Origin, *};
+    use super::{super::version::MemberOrigin, *};
 
     #[derive(Clone, Debug)]
     struct Member {
@@ -163,20 +167,26 @@ mod tests {
                 0..6,
             ),
             limit in 1..12u64,
-            guesses in 0..4usize,
+            prefetch in 0..4usize,
         ) {
-            let pin = |(index, member): (usize, &Member)| Pin { position: Origin::new(&index.to_string(), "").at("5"), remaining: member.count(0) };
-            let mut progress = Progress { pins: members.iter().enumerate().map(pin).collect(), ..Progress::default() };
+            let pin = |(index, member): (usize, &Member)| Pin {
+                position: MemberOrigin::new(&index.to_string(), "").at("5"),
+                remaining: member.count(0),
+            };
+            let pins = members.iter().enumerate().map(pin).collect();
+            let mut state = PagingState { pins, ..PagingState::default() };
             let mut listed = Vec::new();
-            while !progress.is_finished() {
-                progress = Progress::decode(&progress.encode()).unwrap();
+            while !state.is_finished() {
+                state = PagingState::decode(&state.encode()).unwrap();
                 let mut room = limit;
-                while room > 0 && !progress.is_finished() {
-                    for fetch in progress.plan(room, guesses) {
+                while room > 0 && !state.is_finished() {
+                    for fetch in state.plan(room, prefetch) {
                         let member = &members[fetch.pin];
                         let start: u64 = fetch.offset.token.parse().unwrap_or(0);
-                        let end = if member.ignores_limit { member.items } else { member.items.min(start + fetch.limit) };
-                        let (first, sent) = (start + fetch.offset.skip, room.min(end - start - fetch.offset.skip));
+                        let limit = if member.ignores_limit { member.items } else { fetch.limit };
+                        let end = member.items.min(start + limit);
+                        let first = start + fetch.offset.skip;
+                        let sent = room.min(end - start - fetch.offset.skip);
                         listed.extend((first..first + sent).map(|item| (fetch.pin, item)));
                         room -= sent;
                         let rest = match (first + sent < end, end < member.items) {
@@ -184,14 +194,15 @@ mod tests {
                             (_, true) => Rest::Continues { token: end.to_string(), remaining: member.count(end) },
                             _ => Rest::Nothing,
                         };
-                        if !progress.record(fetch, sent, rest) {
+                        if !state.record(fetch, sent, rest) {
                             break;
                         }
                     }
                 }
-                prop_assert!(room == 0 || progress.is_finished());
+                prop_assert!(room == 0 || state.is_finished());
             }
-            let expected = members.iter().enumerate().flat_map(|(index, member)| (0..member.items).map(move |item| (index, item)));
+            let expected = members.iter().enumerate();
+            let expected = expected.flat_map(|(index, member)| (0..member.items).map(move |item| (index, item)));
             prop_assert_eq!(listed, expected.collect::<Vec<_>>());
         }
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::encoding::{BATCH, Decoded};
+use super::encoding::{BATCH_BYTES, DecodedBody};
 use crate::{
     modules::proxy::json::{Envelope, ListParser, Scan, ScanError, Splice, Step, validate},
     net::kube_http::{ApiError, Response},
@@ -16,10 +16,11 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(15);
 const LIST_TIMEOUT: Duration = Duration::from_secs(70);
 const MAX_LIST_BYTES: u64 = 4 << 30;
 /// How much of a list is checked before any of it is used.
-const LOOKAHEAD: usize = 32 << 10;
+const LOOKAHEAD_BYTES: usize = 32 << 10;
 
+/// A member's list, decompressed and parsed as it arrives, within limits of time and size.
 pub struct ListReader {
-    body: Decoded,
+    body: DecodedBody,
     parser: ListParser,
     waited: Duration,
     size: u64,
@@ -29,17 +30,20 @@ impl ListReader {
     /// Reads up to the first item.
     pub async fn open(response: Response) -> Result<Self, ApiError> {
         let mut reader =
-            Self { body: Decoded::new(response), parser: ListParser::default(), waited: Duration::ZERO, size: 0 };
+            Self { body: DecodedBody::new(response), parser: ListParser::default(), waited: Duration::ZERO, size: 0 };
         reader.has_item().await?;
         Ok(reader)
     }
 
-    /// Also checks the first items, which is as far as a member has to get to count as having answered. Up to here a
-    /// faulty member can be left out with a warning, since the reply's headers have not been sent.
-    pub async fn vetted(response: Response) -> Result<Self, ApiError> {
+    /// Like [`open`](Self::open), but also validates the first items, which is as far as a member has to get to count
+    /// as having answered. Up to here a faulty member can be left out with a warning, since the reply's headers have
+    /// not been sent.
+    pub async fn open_validated(response: Response) -> Result<Self, ApiError> {
         let mut reader = Self::open(response).await?;
-        let (mut trial, mut item, mut checked) = (reader.parser.clone(), Vec::new(), 0);
-        while checked < LOOKAHEAD {
+        let mut trial = reader.parser.clone();
+        let mut item = Vec::new();
+        let mut checked = 0;
+        while checked < LOOKAHEAD_BYTES {
             match trial.advance()? {
                 Step::End => break,
                 Step::Item if trial.take_item(&mut item, copy_item)? => {
@@ -48,9 +52,9 @@ impl ListReader {
                     item.clear();
                 }
                 _ => {
-                    let had = reader.parser.input.unread().len();
+                    let length_before = reader.parser.input.unread().len();
                     reader.fill().await?;
-                    trial.input.make_room()?.extend_from_slice(&reader.parser.input.unread()[had..]);
+                    trial.input.make_room()?.extend_from_slice(&reader.parser.input.unread()[length_before..]);
                 }
             }
         }
@@ -69,7 +73,7 @@ impl ListReader {
         self.envelope().metadata.continue_.as_deref().unwrap_or_default()
     }
 
-    /// False once the list has ended.
+    /// Reads up to the next item. Returns false once the list has ended.
     pub async fn has_item(&mut self) -> Result<bool, ApiError> {
         loop {
             match self.parser.advance()? {
@@ -79,16 +83,16 @@ impl ListReader {
         }
     }
 
-    /// Appends up to `most` items to `out` through `edit`: those that have arrived, or else the next one. Returns how
-    /// many, which is zero only at the end of the list.
+    /// Appends up to `max_items` items to `out` through `edit`: those that have arrived, or else the next one. Returns
+    /// how many, which is zero only at the end of the list.
     pub async fn read(
         &mut self,
-        most: u64,
+        max_items: u64,
         out: &mut Vec<u8>,
         edit: impl Fn(&mut Splice<'_, '_>) -> Scan<()>,
     ) -> Result<u64, ApiError> {
         let mut count = 0;
-        while count < most {
+        while count < max_items {
             if count == 0 {
                 // Edits add a little to each item.
                 out.reserve(self.parser.input.unread().len() * 9 / 8);
@@ -103,11 +107,11 @@ impl ListReader {
         Ok(count)
     }
 
-    /// Passes over up to `most` items, and returns how many there were.
-    pub async fn skip(&mut self, most: u64) -> Result<u64, ApiError> {
+    /// Passes over up to `max_items` items, and returns how many there were.
+    pub async fn skip(&mut self, max_items: u64) -> Result<u64, ApiError> {
         let mut skipped = 0;
-        while skipped < most {
-            match self.read(most - skipped, &mut Vec::new(), copy_item).await? {
+        while skipped < max_items {
+            match self.read(max_items - skipped, &mut Vec::new(), copy_item).await? {
                 0 => break,
                 count => skipped += count,
             }
@@ -116,10 +120,12 @@ impl ListReader {
     }
 
     async fn fill(&mut self) -> Result<(), ApiError> {
-        let (buffer, started) = (self.parser.input.make_room()?, Instant::now());
-        let had = buffer.len();
-        let has_more = self.body.fill(buffer, BATCH, Some(STALL_TIMEOUT)).await?;
-        (self.waited, self.size) = (self.waited + started.elapsed(), self.size + (buffer.len() - had) as u64);
+        let buffer = self.parser.input.make_room()?;
+        let started = Instant::now();
+        let length_before = buffer.len();
+        let has_more = self.body.fill(buffer, BATCH_BYTES, Some(STALL_TIMEOUT)).await?;
+        self.waited += started.elapsed();
+        self.size += (buffer.len() - length_before) as u64;
         if self.waited > LIST_TIMEOUT {
             Err(ApiError::timeout(format!("its list takes longer than {LIST_TIMEOUT:?}")))
         } else if self.size > MAX_LIST_BYTES {

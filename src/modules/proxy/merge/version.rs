@@ -19,7 +19,7 @@ const QUALIFIED: u8 = 2;
 const HANDLE: u8 = 4;
 const UNORDERED: u8 = 8;
 
-/// Stands for a member's name.
+/// A short hash that stands for a member's name.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct MemberKey(pub [u8; 5]);
 
@@ -31,12 +31,12 @@ impl MemberKey {
 
 /// A member, and the cluster that its name pointed at.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Origin {
+pub struct MemberOrigin {
     pub member: MemberKey,
     cluster: [u8; 3],
 }
 
-impl Origin {
+impl MemberOrigin {
     pub fn new(member: &str, cluster: &str) -> Self {
         Self { member: MemberKey::of(member), cluster: short_hash(cluster.as_bytes()) }
     }
@@ -46,21 +46,23 @@ impl Origin {
     }
 }
 
+/// The first `N` bytes of the SHA-256 of `input`.
 pub fn short_hash<const N: usize>(input: &[u8]) -> [u8; N] {
     let hash = digest(&SHA256, input);
     std::array::from_fn(|index| hash.as_ref()[index])
 }
 
+/// A point in one cluster's history.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Position {
-    pub origin: Origin,
+    pub origin: MemberOrigin,
     /// The member's own resourceVersion. Empty for APIs that have none, such as metrics.
     pub version: String,
 }
 
 impl Position {
     /// The native version, provided that the member is still the same cluster.
-    pub fn on(&self, origin: Origin) -> Result<&str, ApiError> {
+    pub fn on(&self, origin: MemberOrigin) -> Result<&str, ApiError> {
         if self.origin == origin { Ok(&self.version) } else { Err(expired("the member is now another cluster")) }
     }
 
@@ -70,14 +72,14 @@ impl Position {
         // Versions are nearly always decimal, which a varint halves. The low bit says which follows.
         match self.version.parse::<u64>() {
             Ok(number @ 1..0x8000_0000_0000_0000) if !self.version.starts_with(['0', '+']) => {
-                put_varint(out, number << 1 | 1)
+                put_varint(out, number << 1 | 1);
             }
             _ => write_text(out, &self.version),
         }
     }
 
     pub fn read(input: &mut &[u8]) -> Result<Self, Malformed> {
-        let origin = Origin { member: MemberKey(read_array(input)?), cluster: read_array(input)? };
+        let origin = MemberOrigin { member: MemberKey(read_array(input)?), cluster: read_array(input)? };
         if input.first().is_some_and(|first| first & 1 == 1) {
             return Ok(origin.at((take_varint(input)? >> 1).to_string()));
         }
@@ -99,7 +101,8 @@ pub fn read_array<const N: usize>(input: &mut &[u8]) -> Result<[u8; N], Malforme
     take(input, N as u64)?.try_into().map_err(|_| Malformed)
 }
 
-/// Adds a checksum, since a token that was cut short at a boundary would otherwise read as one with fewer members.
+/// Encodes `bytes` as a token. It adds a checksum, since a token that was cut short at a boundary would otherwise read
+/// as one with fewer members.
 pub fn seal(prefix: &str, mut bytes: Vec<u8>) -> String {
     bytes.extend(checksum(&bytes));
     let mut token = prefix.to_owned();
@@ -107,6 +110,7 @@ pub fn seal(prefix: &str, mut bytes: Vec<u8>) -> String {
     token
 }
 
+/// The bytes of a token that [`seal`] made.
 pub fn unseal(prefix: &str, token: &str) -> Result<Vec<u8>, Malformed> {
     let bytes = BASE64_URL_SAFE_NO_PAD.decode(token.strip_prefix(prefix).ok_or(Malformed)?).map_err(|_| Malformed)?;
     let (content, sum) = bytes.split_last_chunk().ok_or(Malformed)?;
@@ -119,19 +123,21 @@ fn checksum(bytes: &[u8]) -> [u8; 4] {
     crc.sum().to_le_bytes()
 }
 
+/// Where a merged version says that the members stand.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Positions<List = Vec<Position>> {
-    /// A member that is not listed has contributed nothing yet, and a watch replays it.
+    /// Every member's position. A member that is not listed has contributed nothing yet, and a watch replays it.
     Inline(List),
     /// A step in a journal that one replica keeps.
     Handle { journal: u64, step: u64 },
-    /// Issued during a member's initial events, which come in no order that could be resumed.
+    /// None: the version was issued during a member's initial events, which come in no order that could be resumed.
     Unordered,
 }
 
+/// A view's resourceVersion, decoded.
 #[derive(Clone, Debug, PartialEq)]
 pub struct MergedVersion {
-    /// Of the object that carries this version, so that a write needs nothing else.
+    /// The position of the object that carries this version, so that a write needs nothing else.
     pub own: Option<Position>,
     /// Whether the view qualified names. An informer's keys are useless once that changes.
     pub is_qualified: bool,
@@ -139,7 +145,7 @@ pub struct MergedVersion {
 }
 
 impl MergedVersion {
-    /// False for a member's own version.
+    /// Whether `text` is a merged version, as opposed to a member's own.
     pub fn is_ours(text: &str) -> bool {
         text.starts_with(PREFIX)
     }
@@ -149,10 +155,17 @@ impl MergedVersion {
         is_qualified: bool,
         positions: Positions<impl Iterator<Item = &'a Position>>,
     ) -> String {
-        let mut bytes = vec![if own.is_some() { HAS_OWN } else { 0 } | if is_qualified { QUALIFIED } else { 0 }];
-        own.into_iter().for_each(|own| own.write(&mut bytes));
+        let mut bytes = vec![if is_qualified { QUALIFIED } else { 0 }];
+        if let Some(own) = own {
+            bytes[0] |= HAS_OWN;
+            own.write(&mut bytes);
+        }
         match positions {
-            Positions::Inline(positions) => positions.for_each(|position| position.write(&mut bytes)),
+            Positions::Inline(positions) => {
+                for position in positions {
+                    position.write(&mut bytes);
+                }
+            }
             Positions::Handle { journal, step } => {
                 bytes[0] |= HANDLE;
                 bytes.extend(journal.to_le_bytes());
@@ -185,6 +198,7 @@ pub fn read_all<T>(input: &mut &[u8], read: impl Fn(&mut &[u8]) -> Result<T, Mal
     std::iter::from_fn(|| (!input.is_empty()).then(|| read(input))).collect()
 }
 
+/// The 410 that makes a client list again.
 pub fn expired(why: &str) -> ApiError {
     ApiError::expired(format!("{why}; list again"))
 }
@@ -207,7 +221,8 @@ mod tests {
     /// Clients hold versions across upgrades of the proxy.
     #[test]
     fn the_format_is_stable() {
-        let (east, west) = (Origin::new("east", "uid-1").at("1234"), Origin::new("west", "uid-2").at("opaque"));
+        let east = MemberOrigin::new("east", "uid-1").at("1234");
+        let west = MemberOrigin::new("west", "uid-2").at("opaque");
         let version = MergedVersion {
             own: Some(east.clone()),
             is_qualified: true,
@@ -217,7 +232,8 @@ mod tests {
     }
 
     fn position() -> impl Strategy<Value = Position> {
-        ("[a-z]{1,3}", "[0-9]{0,22}|\\+1|.{0,5}").prop_map(|(name, version)| Origin::new(&name, "uid").at(version))
+        ("[a-z]{1,3}", "[0-9]{0,22}|\\+1|.{0,5}")
+            .prop_map(|(name, version)| MemberOrigin::new(&name, "uid").at(version))
     }
 
     proptest! {

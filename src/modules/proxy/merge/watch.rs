@@ -30,33 +30,36 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::windows::WideWindows;
 use self::{
-    follower::{Follower, Opened, Shared},
-    merger::{Merger, Options, Update},
+    follower::{Follower, FollowerContext, Opened},
+    merger::{Merger, MergerOptions, Update},
 };
 use super::{
     MAX_OPEN_LISTS, Merge,
     fanout::{gather, is_about_version},
-    ledger::{Ledger, PositionMap},
+    journal::{PositionMap, PositionTracker},
     number,
-    version::{MemberKey, Position, expired},
+    version::{MemberKey, MemberOrigin, Position, expired},
 };
 use crate::{
     members::Member,
     modules::proxy::{
         call::{JSON, Payload},
         json::TypeMeta,
-        quota::Place,
+        quota::QuotaPermit,
         streams,
     },
     net::kube_http::{ApiError, Body, Response, accept::Form, reply},
 };
 
-const QUEUE_LENGTH: usize = 16;
+const MAX_QUEUED_UPDATES: usize = 16;
+/// How many members are asked what kind a resource is.
+const MAX_KIND_LOOKUPS: usize = 3;
 /// How often a bookmark is sent while positions advance without events.
 const BOOKMARK_INTERVAL: Duration = Duration::from_secs(10);
 
+/// Answers a watch, over HTTP or WebSocket.
 pub async fn answer(merge: Merge, payload: Payload) -> Result<Response, ApiError> {
-    let socket = payload.upgrade.map(|upgrade| websocket::Pending::new(&merge.call, upgrade)).transpose()?;
+    let socket = payload.upgrade.map(|upgrade| websocket::PendingUpgrade::new(&merge.call, upgrade)).transpose()?;
     let events = match start(merge).await {
         Ok(events) => events,
         // As from an API server: clients give up a position only when an event tells them to.
@@ -69,88 +72,95 @@ pub async fn answer(merge: Merge, payload: Payload) -> Result<Response, ApiError
     })
 }
 
+/// Opens the members' streams, and returns the body that merges them.
 async fn start(merge: Merge) -> Result<Body, ApiError> {
-    let (call, query) = (merge.call.clone(), merge.call.api.query.clone());
+    let call = merge.call.clone();
+    let query = merge.call.api.query.clone();
     let lifetime = number(&query, "timeoutSeconds")?;
     let sends_initial_events = (!query.get("sendInitialEvents").is_empty()).then(|| query.flag("sendInitialEvents"));
-    if query.get("resourceVersionMatch") != if sends_initial_events.is_some() { "NotOlderThan" } else { "" } {
+    let expected_match = if sends_initial_events.is_some() { "NotOlderThan" } else { "" };
+    if query.get("resourceVersionMatch") != expected_match {
         return Err(ApiError::invalid(
             "on a watch, sendInitialEvents and resourceVersionMatch=NotOlderThan go together",
         ));
     }
     let (mut positions, is_resumed) = match query.get("resourceVersion") {
         "" | "0" => (PositionMap::new(), false),
-        version => (call.proxy.handles.resolve(version, &merge.view.members, merge.is_qualified())?, true),
+        version => (call.proxy.journals.resolve(version, &merge.view.members, merge.is_qualified())?, true),
     };
     let is_watch_list = sends_initial_events == Some(true);
     if is_watch_list {
         positions.clear();
     }
 
-    let (updates, inbox) = mpsc::channel(QUEUE_LENGTH);
+    let (updates, inbox) = mpsc::channel(MAX_QUEUED_UPDATES);
     let accept = merge.accept()?;
-    let shared = Arc::new(Shared {
+    let context = Arc::new(FollowerContext {
         merge,
         accept,
         updates,
         initial_events_sent: CancellationToken::new(),
         replays: Semaphore::new(MAX_OPEN_LISTS),
-        progress: 0.into(),
+        caller_reads: 0.into(),
     });
-    let (merge, members) = (&shared.merge, shared.merge.members());
+    let merge = &context.merge;
+    let members = merge.members();
     let from_now = sends_initial_events == Some(false) && !is_resumed;
-    let starting = Some(call.proxy.quotas.requests.take(&call.caller, members.len().min(MAX_OPEN_LISTS)).await?);
-    let open = async |member: Arc<Member>, origin: super::version::Origin| match positions.get(&origin.member) {
-        None if !from_now && members.len() > MAX_OPEN_LISTS => shared.sound(&member).await.map(|()| None),
-        position => shared.open(&member, origin, position, from_now, None).await.map(Some),
+    let startup_permit =
+        Some(call.proxy.quotas.requests.acquire(&call.caller, members.len().min(MAX_OPEN_LISTS)).await?);
+    let open = async |member: Arc<Member>, origin: MemberOrigin| match positions.get(&origin.member) {
+        None if !from_now && members.len() > MAX_OPEN_LISTS => context.probe_list(&member).await.map(|()| None),
+        position => context.open(&member, origin, position, from_now, None).await.map(Some),
     };
     let gathered = gather(&call, &members, open).await;
-    gathered.settle(&call, merge.view.on_member_failure)?;
+    gathered.enforce_policy(&call, merge.view.on_member_failure)?;
 
     let mut bookmark_type = None;
     if query.flag("allowWatchBookmarks") {
         let candidates = gathered.answers.iter().map(|answer| &answer.member).chain(&merge.view.members);
-        bookmark_type = find_bookmark_type(&shared, candidates.take(3).cloned().collect()).await;
+        bookmark_type = find_bookmark_type(&context, candidates.take(MAX_KIND_LOOKUPS).cloned().collect()).await;
         // Left waiting for a bookmark that cannot be made, the client would hang. Refused, it lists instead.
         if bookmark_type.is_none() && is_watch_list {
             return Err(ApiError::invalid("no member says what kind this resource is; list it instead"));
         }
     }
-    let options = Options {
+    let options = MergerOptions {
         stamp: merge.stamp(),
-        form: shared.accept.form.clone(),
+        form: context.accept.form.clone(),
         policy: merge.view.on_member_failure,
         bookmark_type,
         is_watch_list,
     };
-    let ledger = Ledger::new(positions.clone(), merge.is_qualified(), call.proxy.handles.clone());
+    let tracker = PositionTracker::new(positions.clone(), merge.is_qualified(), call.proxy.journals.clone());
     let mut watch = Watch {
-        merger: Merger::new(options, ledger),
-        shared: shared.clone(),
+        merger: Merger::new(options, tracker),
+        context: context.clone(),
         inbox,
-        starting,
+        startup_permit,
+
         followers: HashMap::new(),
         tasks: JoinSet::new(),
     };
     let opened = gathered.answers.into_iter().map(|answer| (answer.member, answer.value.map(Ok)));
-    for (member, opened) in
-        opened.chain(gathered.failures.into_iter().map(|(member, error)| (member, Some(Err(error)))))
-    {
+    let failed = gathered.failures.into_iter().map(|failure| (failure.member, Some(Err(failure.error))));
+    for (member, opened) in opened.chain(failed) {
         watch.follow(&member, positions.remove(&MemberKey::of(&member.name)), opened);
     }
     Ok(streams::produce(|chunks| watch.run(chunks, lifetime)))
 }
 
-/// Typed clients can decode a bookmark only if it has the kind of the objects, and it may come before any of them.
-async fn find_bookmark_type(shared: &Shared, candidates: Vec<Arc<Member>>) -> Option<TypeMeta> {
-    let (call, resource) = (&shared.merge.call, &shared.merge.address.resource);
-    match shared.accept.form {
+/// The type to give bookmarks. Typed clients can decode one only if it has the kind of the objects, and it may come
+/// before any of them.
+async fn find_bookmark_type(context: &FollowerContext, candidates: Vec<Arc<Member>>) -> Option<TypeMeta> {
+    let call = &context.merge.call;
+    let resource = &context.merge.address.resource;
+    match context.accept.form {
         Form::Table { api_version } => return Some(TypeMeta::new(api_version, "Table")),
         Form::Metadata { api_version } => return Some(TypeMeta::new(api_version, "PartialObjectMetadata")),
         Form::Objects => {}
     }
     for member in candidates {
-        let request = call.composed(&member, Method::GET, resource.group_version_path(), &JSON).ok()?;
+        let request = call.new_request(&member, Method::GET, resource.group_version_path(), &JSON).ok()?;
         if let Ok(Ok(served)) = timeout(call.proxy.config.member_timeout, call.fetch_object(&member, request)).await
             && let Some(entry) = served["resources"].as_array()?.iter().find(|entry| entry["name"] == *resource.plural)
         {
@@ -160,28 +170,43 @@ async fn find_bookmark_type(shared: &Shared, candidates: Vec<Arc<Member>>) -> Op
     None
 }
 
+/// One merged watch while it runs.
 struct Watch {
-    shared: Arc<Shared>,
+    context: Arc<FollowerContext>,
     merger: Merger,
     inbox: mpsc::Receiver<(usize, Update)>,
-    /// Until its initial events are sent, a watch costs as much as a list.
-    starting: Option<Place>,
-    /// By member name: its slot in the merger, and its task.
-    followers: HashMap<String, (usize, AbortHandle)>,
+    /// The quota of a list, which a watch holds until its initial events are sent.
+    startup_permit: Option<QuotaPermit>,
+    /// The followers, by their members' names.
+    followers: HashMap<String, FollowerHandle>,
     tasks: JoinSet<()>,
 }
 
+/// A running [`Follower`].
+struct FollowerHandle {
+    /// The member's index in the merger.
+    index: usize,
+    task: AbortHandle,
+}
+
 impl Watch {
+    /// Starts a follower for `member`. `opened` is the outcome of a first attempt, if one was made.
     fn follow(&mut self, member: &Member, position: Option<Position>, opened: Option<Result<Opened, ApiError>>) {
-        let slot = self.merger.join(&member.name);
-        let follower =
-            Follower { shared: self.shared.clone(), name: member.name.clone(), slot, position, earned: None };
-        self.followers.insert(member.name.clone(), (slot, self.tasks.spawn(follower.run(opened))));
+        let index = self.merger.join(&member.name);
+        let follower = Follower {
+            context: self.context.clone(),
+            name: member.name.clone(),
+            index,
+            position,
+            reserved_window: None,
+        };
+        self.followers
+            .insert(member.name.clone(), FollowerHandle { index, task: self.tasks.spawn(follower.run(opened)) });
     }
 
-    /// Returns the last event.
+    /// Runs the watch to its end, and returns the last event.
     async fn run(mut self, chunks: mpsc::Sender<Bytes>, lifetime_seconds: u64) -> Result<Option<Bytes>, ApiError> {
-        let call = self.shared.merge.call.clone();
+        let call = self.context.merge.call.clone();
         let expiry = async {
             if lifetime_seconds == 0 { pending().await } else { sleep(Duration::from_secs(lifetime_seconds)).await }
         };
@@ -200,51 +225,52 @@ impl Watch {
         Ok(Some(last.into()))
     }
 
-    /// Waits for room before it takes anything in, so that whenever it is dropped, the merger has counted exactly
-    /// what was sent.
+    /// Turns updates into chunks of events. It waits for capacity before it takes anything in, so that whenever it is
+    /// dropped, the merger has counted exactly what was sent.
     async fn relay(&mut self, chunks: &mpsc::Sender<Bytes>) -> Result<(), ApiError> {
-        let proxy = self.shared.merge.call.proxy.clone();
-        let (mut fleets, mut views) = (proxy.registry.subscribe(), proxy.views.subscribe());
+        let proxy = self.context.merge.call.proxy.clone();
+        let mut fleets = proxy.registry.subscribe();
+        let mut views = proxy.views.subscribe();
         // Either may have changed while the members were being asked.
         fleets.mark_changed();
         let mut bookmarks = interval(BOOKMARK_INTERVAL);
         bookmarks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut updates = Vec::new();
-        while let Ok(room) = chunks.reserve().await {
-            self.shared.progress.fetch_add(1, Relaxed);
+        while let Ok(capacity) = chunks.reserve().await {
+            self.context.caller_reads.fetch_add(1, Relaxed);
             let mut out = Vec::new();
             let outcome = tokio::select! {
                 biased;
-                Ok(()) = fleets.changed() => self.follow_the_view(&mut out),
-                Ok(()) = views.changed() => self.follow_the_view(&mut out),
+                Ok(()) = fleets.changed() => self.sync_with_view(&mut out),
+                Ok(()) = views.changed() => self.sync_with_view(&mut out),
                 _ = bookmarks.tick() => {
                     self.merger.bookmark_if_advanced(&mut out);
                     Ok(())
                 }
-                _ = self.inbox.recv_many(&mut updates, QUEUE_LENGTH) => {
+                _ = self.inbox.recv_many(&mut updates, MAX_QUEUED_UPDATES) => {
                     // Versions can add half again.
                     out.reserve(updates.iter().map(|(_, update)| update.size() * 3 / 2).sum());
-                    updates.drain(..).try_for_each(|(slot, update)| self.merger.apply(slot, update, &mut out))
+                    updates.drain(..).try_for_each(|(index, update)| self.merger.apply(index, update, &mut out))
                 }
-                Some(Err(failed)) = self.tasks.join_next() => match failed.is_panic() {
-                    true => Err(ApiError::unavailable("following a member failed")),
-                    false => Ok(()),
-                },
+                Some(Err(failed)) = self.tasks.join_next() => {
+                    if failed.is_panic() { Err(ApiError::unavailable("following a member failed")) } else { Ok(()) }
+                }
             };
-            self.starting.take_if(|_| !self.merger.is_starting());
-            if !self.merger.is_sending_initial_events() && !self.shared.initial_events_sent.is_cancelled() {
-                self.shared.initial_events_sent.cancel();
+            self.startup_permit.take_if(|_| !self.merger.is_starting());
+            if !self.merger.is_sending_initial_events() && !self.context.initial_events_sent.is_cancelled() {
+                self.context.initial_events_sent.cancel();
             }
             if !out.is_empty() {
-                room.send(out.into());
+                capacity.send(out.into());
             }
             outcome?;
         }
         Ok(())
     }
 
-    fn follow_the_view(&mut self, out: &mut Vec<u8>) -> Result<(), ApiError> {
-        let merge = &self.shared.merge;
+    /// Starts and stops followers to match the view as it is now.
+    fn sync_with_view(&mut self, out: &mut Vec<u8>) -> Result<(), ApiError> {
+        let merge = &self.context.merge;
         let view = merge
             .call
             .view()
@@ -254,9 +280,9 @@ impl Watch {
         }
         let members = merge.address.select(&view);
         let has_left = |name: &String| members.binary_search_by(|member| member.name.cmp(name)).is_err();
-        for (_, (slot, task)) in self.followers.extract_if(|name, _| has_left(name)) {
-            task.abort();
-            self.merger.leave(slot)?;
+        for (_, follower) in self.followers.extract_if(|name, _| has_left(name)) {
+            follower.task.abort();
+            self.merger.leave(follower.index)?;
         }
         for member in &members {
             if !self.followers.contains_key(&member.name) {

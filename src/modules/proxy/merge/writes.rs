@@ -3,32 +3,33 @@
 use serde_json::{Value, json};
 
 use super::{
-    document::{Document, Field},
-    version::{MergedVersion, Origin},
+    document::{Document, FieldPath},
+    version::{MemberOrigin, MergedVersion},
 };
 use crate::{
     api::keys::CLUSTER_KEY,
     net::kube_http::{ApiError, Resource, Verb},
 };
 
-pub const NAME: Field = Field("/metadata/name", &[1, 1]);
-const NAMESPACE: Field = Field("/metadata/namespace", &[1, 3]);
-const VERSION: Field = Field("/metadata/resourceVersion", &[1, 6]);
-const DELETE_PRECONDITION: Field = Field("/preconditions/resourceVersion", &[2, 2]);
-const EVICTION_PRECONDITION: Field = Field("/deleteOptions/preconditions/resourceVersion", &[2, 2, 2]);
-const OWNERS: Field = Field("/metadata/ownerReferences/*/name", &[1, 13, 3]);
-const SCALE_TARGET: Field = Field("/spec/scaleTargetRef/name", &[2, 1, 2]);
+pub const NAME: FieldPath = FieldPath("/metadata/name", &[1, 1]);
+const NAMESPACE: FieldPath = FieldPath("/metadata/namespace", &[1, 3]);
+const VERSION: FieldPath = FieldPath("/metadata/resourceVersion", &[1, 6]);
+const DELETE_PRECONDITION: FieldPath = FieldPath("/preconditions/resourceVersion", &[2, 2]);
+const EVICTION_PRECONDITION: FieldPath = FieldPath("/deleteOptions/preconditions/resourceVersion", &[2, 2, 2]);
+const OWNERS: FieldPath = FieldPath("/metadata/ownerReferences/*/name", &[1, 13, 3]);
+const SCALE_TARGET: FieldPath = FieldPath("/spec/scaleTargetRef/name", &[2, 1, 2]);
 const ANNOTATIONS: &str = "/metadata/annotations";
 
 /// The member that a write goes to.
 pub struct Destination<'a> {
     pub member: &'a str,
-    pub origin: Origin,
-    /// As the member knows it.
+    pub origin: MemberOrigin,
+    /// The resource, as the member knows it.
     pub resource: &'a Resource,
 }
 
 impl Destination<'_> {
+    /// Gives `document` the names and versions that the member knows.
     pub fn translate(&self, verb: Verb, document: &mut Document) -> Result<(), ApiError> {
         match document.json() {
             _ if matches!(verb, Verb::Delete | Verb::DeleteCollection) => self.version(document, &DELETE_PRECONDITION),
@@ -70,12 +71,13 @@ impl Destination<'_> {
         self.version(document, &VERSION)
     }
 
-    fn version(&self, document: &mut Document, field: &Field) -> Result<(), ApiError> {
+    fn version(&self, document: &mut Document, field: &FieldPath) -> Result<(), ApiError> {
         let version = document.get(field)?;
         if MergedVersion::is_ours(&version) { document.set(field, &self.native_version(&version)?) } else { Ok(()) }
     }
 
-    /// Never empty, since that would turn a conditional write into an unconditional one.
+    /// The member's own version inside a merged one. It is never empty, since that would turn a conditional write into
+    /// an unconditional one.
     pub fn native_version(&self, merged: &str) -> Result<String, ApiError> {
         let own = MergedVersion::decode(merged).ok().and_then(|version| version.own);
         own.filter(|own| own.origin == self.origin && !own.version.is_empty())
@@ -83,6 +85,7 @@ impl Destination<'_> {
             .ok_or_else(|| self.read_elsewhere())
     }
 
+    /// The 409 for an object that was read from another member or cluster.
     fn read_elsewhere(&self) -> ApiError {
         ApiError::conflict(format!(
             "this resourceVersion is not of an object on member {:?}; read the object again and retry",
@@ -90,8 +93,8 @@ impl Destination<'_> {
         ))
     }
 
-    /// One step of a JSON patch. Its value is put in an otherwise empty object at its path, translated like any
-    /// object, and taken out again. `None` drops a step that is about our annotation.
+    /// Translates one step of a JSON patch. Its value is put in an otherwise empty object at its path, translated like
+    /// any object, and taken out again. `None` drops a step that is about our annotation.
     fn operation(&self, mut operation: Value) -> Result<Option<Value>, ApiError> {
         let path = operation["path"].as_str().unwrap_or_default().to_owned();
         if path.strip_prefix(ANNOTATIONS) == Some(&format!("/{}", CLUSTER_KEY.replace('/', "~1"))) {
@@ -112,7 +115,7 @@ impl Destination<'_> {
 /// Whether a JSON patch counts on the object having annotations. In a view every object seems to.
 pub fn assumes_annotations(document: &Document) -> bool {
     let operations = document.json().and_then(Value::as_array).map(Vec::as_slice).unwrap_or_default();
-    operations.iter().any(|it| it["path"].as_str().is_some_and(|path| path.starts_with(ANNOTATIONS)))
+    operations.iter().any(|operation| operation["path"].as_str().is_some_and(|path| path.starts_with(ANNOTATIONS)))
 }
 
 /// Makes a JSON patch create the annotations first, and fail if somebody else has just done so.
@@ -131,7 +134,7 @@ mod tests {
 
     fn version_on(member: &str, cluster: &str) -> String {
         MergedVersion::encode(
-            Some(&Origin::new(member, cluster).at("42")),
+            Some(&MemberOrigin::new(member, cluster).at("42")),
             false,
             Positions::<std::iter::Empty<_>>::Unordered,
         )
@@ -139,7 +142,7 @@ mod tests {
 
     fn translate(verb: Verb, content_type: &str, body: impl ToString) -> Result<String, u16> {
         let resource = Resource { name: Some("web".into()), ..Resource::default() };
-        let destination = Destination { member: "east", origin: Origin::new("east", "uid"), resource: &resource };
+        let destination = Destination { member: "east", origin: MemberOrigin::new("east", "uid"), resource: &resource };
         let translated = Document::parse(content_type, body.to_string().into())
             .and_then(|mut document| destination.translate(verb, &mut document).map(|()| document.to_bytes()));
         translated.map(|bytes| String::from_utf8(bytes.into()).unwrap()).map_err(|error| error.code.as_u16())
@@ -149,7 +152,8 @@ mod tests {
     fn names_version_and_annotation_go_back_to_native() {
         let version = version_on("east", "uid");
         let yaml = format!(
-            "metadata: {{name: web@east, namespace: n@east, resourceVersion: {version}, annotations: {{{CLUSTER_KEY}: east, a: b}}}}"
+            "metadata: {{name: web@east, namespace: n@east, resourceVersion: {version}, \
+             annotations: {{{CLUSTER_KEY}: east, a: b}}}}"
         );
         let expected =
             json!({"metadata": {"name": "web", "namespace": "n", "resourceVersion": "42", "annotations": {"a": "b"}}});

@@ -18,9 +18,9 @@ use crate::{
         json::Envelope,
         merge::{
             Merge,
-            fanout::{gather, reach, warn_about},
+            fanout::{MemberFailure, ask_member, gather, warn_about},
             kubectl,
-            paging::{Fetch, Pin, Progress, Rest},
+            paging::{Fetch, PagingState, Pin, Rest},
             reader::ListReader,
             version::{MemberKey, expired},
         },
@@ -28,11 +28,11 @@ use crate::{
     net::kube_http::{ApiError, accept::JsonAccept},
 };
 
-/// Asks every member for one item, which yields its resourceVersion, its columns and usually its item count. With no
-/// `limit`, the page is the whole list.
+/// Serves the first page. It asks every member for one item, which yields its resourceVersion, its columns and usually
+/// its item count. With no `limit`, the page is the whole list.
 pub async fn first(merge: Merge, accept: JsonAccept, limit: Option<u64>) -> Result<Chunks, ApiError> {
     let freshness = Freshness::of(&merge)?;
-    let survey = async |member: Arc<Member>, origin| {
+    let probe = async |member: Arc<Member>, origin| {
         let mut reader = freshness.open(&merge, &accept.header, &member, origin, "1").await?;
         let seen = reader.skip(u64::MAX).await?;
         let unseen =
@@ -40,35 +40,41 @@ pub async fn first(merge: Merge, accept: JsonAccept, limit: Option<u64>) -> Resu
         let pin = Pin { position: origin.at(reader.version()), remaining: unseen.map(|count| count + seen) };
         Ok((pin, reader.envelope().clone()))
     };
-    let mut gathered = gather(&merge.call, &merge.members(), survey).await;
+    let mut gathered = gather(&merge.call, &merge.members(), probe).await;
     keep_one_form(&mut gathered, |(_, envelope)| envelope.is_table);
-    gathered.settle(&merge.call, merge.view.on_member_failure)?;
+    gathered.enforce_policy(&merge.call, merge.view.on_member_failure)?;
 
-    let occupied = gathered.answers.iter().filter(|answer| answer.value.0.remaining != Some(0));
-    kubectl::warn_if_logs_are_ambiguous(&merge, &occupied.map(|answer| answer.member.clone()).collect::<Vec<_>>());
-    let left_out = gathered.left_out().map(|(member, _)| MemberKey::of(&member.name)).collect();
+    let non_empty = gathered.answers.iter().filter(|answer| answer.value.0.remaining != Some(0));
+    kubectl::warn_if_logs_are_ambiguous(&merge, &non_empty.map(|answer| answer.member.clone()).collect::<Vec<_>>());
+    let left_out = gathered.left_out().map(|failure| MemberKey::of(&failure.member.name)).collect();
     let (pins, envelopes) = gathered.answers.into_iter().map(|answer| answer.value).unzip();
-    Page::serve(Source::new(merge, accept), Progress { pins, left_out, ..Progress::default() }, envelopes, limit).await
+    Page::serve(
+        PageSource::new(merge, accept),
+        PagingState { pins, left_out, ..PagingState::default() },
+        envelopes,
+        limit,
+    )
+    .await
 }
 
+/// Serves the page that the caller's continue token points at.
 pub async fn next(merge: Merge, accept: JsonAccept, limit: u64) -> Result<Chunks, ApiError> {
     let query = &merge.call.api.query;
     if !matches!(query.get("resourceVersion"), "" | "0") || !query.get("resourceVersionMatch").is_empty() {
         return Err(ApiError::bad_request("continue cannot be combined with resourceVersion or resourceVersionMatch"));
     }
-    let progress = Progress::decode(query.get("continue"))
+    let state = PagingState::decode(query.get("continue"))
         .map_err(|_| ApiError::bad_request("this continue token was not issued by a view; start the list again"))?;
-    let source = Source::new(merge, accept);
-    let name = |key| source.members.get(key);
-    let absent = progress.left_out.iter().filter_map(name);
-    let absent: Vec<_> = absent
-        .map(|it| (it.clone(), ApiError::unavailable("it did not answer properly for an earlier page")))
-        .collect();
-    let notes = &source.merge.call.notes;
-    notes
-        .served_by(progress.pins.iter().filter_map(|pin| name(&pin.position.origin.member)).map(|it| it.name.as_str()));
-    warn_about(&source.merge.call, &absent.iter().collect::<Vec<_>>());
-    Page::serve(source, progress, Vec::new(), Some(if limit == 0 { u64::MAX } else { limit })).await
+    let source = PageSource::new(merge, accept);
+    let member_with = |key| source.members.get(key);
+    let earlier_failure = || ApiError::unavailable("it did not answer properly for an earlier page");
+    let left_out = state.left_out.iter().filter_map(member_with);
+    let left_out: Vec<_> =
+        left_out.map(|member| MemberFailure { member: member.clone(), error: earlier_failure() }).collect();
+    let pinned = state.pins.iter().filter_map(|pin| member_with(&pin.position.origin.member));
+    source.merge.call.notes.served_by(pinned.map(|member| member.name.as_str()));
+    warn_about(&source.merge.call, &left_out.iter().collect::<Vec<_>>());
+    Page::serve(source, state, Vec::new(), Some(if limit == 0 { u64::MAX } else { limit })).await
 }
 
 fn remaining(reader: &ListReader) -> Option<u64> {
@@ -76,28 +82,43 @@ fn remaining(reader: &ListReader) -> Option<u64> {
 }
 
 /// Where a page's items come from.
-struct Source {
+struct PageSource {
     merge: Merge,
     accept: JsonAccept,
     members: HashMap<MemberKey, Arc<Member>>,
 }
 
-/// A member whose reply is nonsense has an error in place of its list.
-type Wave = VecDeque<(Fetch, Arc<Member>, Result<ListReader, ApiError>)>;
+/// A fetch whose reply has begun.
+struct OpenFetch {
+    fetch: Fetch,
+    member: Arc<Member>,
+    /// The member's list, or an error if its reply is malformed.
+    reader: Result<ListReader, ApiError>,
+}
 
-impl Source {
+/// The fetch whose items are being sent.
+struct CurrentFetch {
+    fetch: Fetch,
+    part: Part,
+    /// How many of its items have been sent.
+    sent: u64,
+}
+
+impl PageSource {
     fn new(merge: Merge, accept: JsonAccept) -> Self {
         let members = merge.members().into_iter().map(|member| (MemberKey::of(&member.name), member)).collect();
         Self { merge, accept, members }
     }
 
-    /// The set of members is fixed by now, so one that is away fails the page.
-    async fn open(&self, progress: &Progress, room: u64, guesses: usize) -> Result<Wave, ApiError> {
-        let opened = progress.plan(room, guesses).into_iter().map(|fetch| async move {
-            let position = &progress.pins[fetch.pin].position;
+    /// Sends the fetches that `state` plans. The set of members is fixed by now, so one that is unreachable fails
+    /// the page.
+    async fn open(&self, state: &PagingState, room: u64, prefetch: usize) -> Result<VecDeque<OpenFetch>, ApiError> {
+        let opened = state.plan(room, prefetch).into_iter().map(|fetch| async move {
+            let position = &state.pins[fetch.pin].position;
             let member =
                 self.members.get(&position.origin.member).ok_or_else(|| expired("a member has left the view"))?;
-            let (token, limit) = (fetch.offset.token.as_str(), fetch.limit.min(i32::MAX as u64).to_string());
+            let token = fetch.offset.token.as_str();
+            let limit = fetch.limit.min(i32::MAX as u64).to_string();
             let open = |origin| async move {
                 let version = position.on(origin)?;
                 // A member's own token holds its version already.
@@ -109,7 +130,7 @@ impl Source {
                 })?;
                 Ok(ListReader::open(self.merge.call.fetch(member, request).await?).await)
             };
-            let answer = reach(&self.merge.call, member, open).await.map_err(|error| {
+            let answer = ask_member(&self.merge.call, member, open).await.map_err(|error| {
                 // A 404 would read as "there is no such resource at all".
                 from_member(member)(if error.code == StatusCode::NOT_FOUND {
                     expired("it no longer has the resource")
@@ -117,50 +138,52 @@ impl Source {
                     error
                 })
             })?;
-            Ok::<_, ApiError>((fetch, answer.member, answer.value))
+            Ok::<_, ApiError>(OpenFetch { fetch, member: answer.member, reader: answer.value })
         });
         Ok(try_join_all(opened).await?.into())
     }
 }
 
+/// One page while it is being sent.
 struct Page {
-    source: Source,
-    progress: Progress,
+    source: PageSource,
+    state: PagingState,
     writer: ListWriter,
+    /// How many more items fit on the page.
     room: u64,
-    /// The caller set a limit, and so will follow a continue token.
+    /// Whether the caller set a limit, and so will follow a continue token.
     is_paged: bool,
-    /// Grows while members without a count turn out to have little.
-    guesses: usize,
-    /// A member has been given up on. The headers may be gone, so only another page can warn about it.
+    /// How many members without a count to fetch ahead. It grows while they turn out to have little.
+    prefetch: usize,
+    /// Whether a member was left out in mid-page. The headers may be gone, so only another page can warn about it.
     owes_a_warning: bool,
-    wave: Wave,
-    /// The part that is being sent, and how many of its items have been.
-    current: Option<(Fetch, Part, u64)>,
+    /// The fetches that wait for their turn, in member order.
+    fetches: VecDeque<OpenFetch>,
+    current: Option<CurrentFetch>,
 }
 
 impl Page {
     async fn serve(
-        source: Source,
-        progress: Progress,
-        surveyed: Vec<Envelope>,
+        source: PageSource,
+        state: PagingState,
+        probed: Vec<Envelope>,
         limit: Option<u64>,
     ) -> Result<Chunks, ApiError> {
         let room = limit.unwrap_or(u64::MAX);
-        let wave = source.open(&progress, room, 0).await?;
+        let fetches = source.open(&state, room, 0).await?;
         let envelopes =
-            surveyed.iter().chain(wave.iter().filter_map(|(.., reader)| Some(reader.as_ref().ok()?.envelope())));
+            probed.iter().chain(fetches.iter().filter_map(|open| Some(open.reader.as_ref().ok()?.envelope())));
         let mut writer = ListWriter::new(&source.accept.form, envelopes);
         let head = stream::once(std::future::ready(Ok(writer.head())));
         let page = Self {
             source,
-            progress,
+            state,
             writer,
             room,
             is_paged: limit.is_some(),
-            guesses: 0,
+            prefetch: 0,
             owes_a_warning: false,
-            wave,
+            fetches,
             current: None,
         };
         let rest = stream::try_unfold(Some(page), |page| async {
@@ -173,9 +196,10 @@ impl Page {
         Ok(head.chain(rest).boxed())
     }
 
+    /// The next batch of items, or `None` when the page is complete.
     async fn next_items(&mut self) -> Result<Option<Bytes>, ApiError> {
         loop {
-            let Some((fetch, mut part, sent)) = self.current.take() else {
+            let Some(CurrentFetch { fetch, mut part, sent }) = self.current.take() else {
                 if self.start_next_part().await? {
                     continue;
                 }
@@ -184,27 +208,25 @@ impl Page {
             match part.read(self.room).await {
                 Ok((count @ 1.., items)) => {
                     self.room -= count;
-                    self.current = Some((fetch, part, sent + count));
+                    self.current = Some(CurrentFetch { fetch, part, sent: sent + count });
                     return Ok(Some(self.writer.items(items)));
                 }
                 Ok(_) => {}
-                Err(error) => return self.give_up(fetch, error).map(|()| None),
+                Err(error) => return self.leave_out(fetch, error).map(|()| None),
             }
-            let rest = match (
-                part.reader.has_item().await.map_err(|error| part.blame(error))?,
-                part.reader.continue_token(),
-            ) {
+            let has_unread = part.reader.has_item().await.map_err(|error| part.name_member(error))?;
+            let rest = match (has_unread, part.reader.continue_token()) {
                 (true, _) => Rest::Unread,
                 (false, "") => Rest::Nothing,
                 (false, token) => Rest::Continues { token: token.to_owned(), remaining: remaining(&part.reader) },
             };
             // The kind may follow the items, and on a later page there is nobody else to learn it from.
             if !self.writer.knows_kind() {
-                part.reader.skip(u64::MAX).await.map_err(|error| part.blame(error))?;
+                part.reader.skip(u64::MAX).await.map_err(|error| part.name_member(error))?;
                 self.writer.learn(&part.reader.envelope().type_meta);
             }
-            if !self.progress.record(fetch, sent, rest) {
-                self.wave.clear();
+            if !self.state.record(fetch, sent, rest) {
+                self.fetches.clear();
                 // A member that sends empty pages gets to make the caller wait, not us.
                 if sent == 0 {
                     return Ok(None);
@@ -213,49 +235,54 @@ impl Page {
         }
     }
 
-    fn may_give_up(&self) -> bool {
+    fn may_leave_out(&self) -> bool {
         self.is_paged && self.source.merge.view.on_member_failure == OnMemberFailure::Warn
     }
 
-    /// Only nonsense is a reason to go on without a member. After an outage, listing again gives a whole answer.
-    fn give_up(&mut self, fetch: Fetch, error: ApiError) -> Result<(), ApiError> {
-        if !self.may_give_up() || error.code != StatusCode::BAD_GATEWAY {
+    /// Goes on without a member if its reply is malformed, and fails otherwise: after an outage, listing again gives a
+    /// whole answer.
+    fn leave_out(&mut self, fetch: Fetch, error: ApiError) -> Result<(), ApiError> {
+        if !self.may_leave_out() || error.code != StatusCode::BAD_GATEWAY {
             return Err(error);
         }
         tracing::warn!(problem = error.message, "leaving a member out of the rest of a list");
-        self.progress.abandon(fetch);
+        self.state.leave_out(fetch);
         self.owes_a_warning = true;
         Ok(())
     }
 
-    /// False when the page is complete.
+    /// Moves on to the next member's reply. Returns false when the page is complete.
     async fn start_next_part(&mut self) -> Result<bool, ApiError> {
-        if self.wave.is_empty() {
-            self.guesses = (self.guesses * 2 + 1).min(self.progress.pins.len());
-            self.wave = self.source.open(&self.progress, self.room, self.guesses).await?;
+        if self.fetches.is_empty() {
+            self.prefetch = (self.prefetch * 2 + 1).min(self.state.pins.len());
+            self.fetches = self.source.open(&self.state, self.room, self.prefetch).await?;
         }
-        let Some((fetch, member, opened)) = self.wave.pop_front().filter(|_| self.room > 0) else { return Ok(false) };
-        let mut reader = match opened {
+        let Some(OpenFetch { fetch, member, reader }) = self.fetches.pop_front().filter(|_| self.room > 0) else {
+            return Ok(false);
+        };
+        let mut reader = match reader {
             // A member with other columns starts a page of its own.
             Ok(reader) if !self.writer.fits(reader.envelope()) => return Ok(false),
             Ok(reader) => reader,
-            Err(error) => return self.give_up(fetch, from_member(&member)(error)).map(|()| false),
+            Err(error) => return self.leave_out(fetch, from_member(&member)(error)).map(|()| false),
         };
         reader.skip(fetch.offset.skip).await.map_err(from_member(&member))?;
         let mut part = self.writer.part(member, reader, self.source.merge.stamp());
-        part.validates = self.may_give_up();
-        self.current = Some((fetch, part, 0));
+        part.validates = self.may_leave_out();
+        self.current = Some(CurrentFetch { fetch, part, sent: 0 });
         Ok(true)
     }
 
+    /// The end of the page, with its resourceVersion and continue token.
     fn tail(&self) -> Result<Bytes, ApiError> {
-        let (merge, progress) = (&self.source.merge, &self.progress);
-        let continues = !progress.is_finished() || self.owes_a_warning;
+        let merge = &self.source.merge;
+        let state = &self.state;
+        let continues = !state.is_finished() || self.owes_a_warning;
         if continues && !self.is_paged {
             return Err(ApiError::bad_gateway("a member's list changed its form, or has empty pages"));
         }
-        let positions = progress.pins.iter().map(|pin| pin.position.clone());
-        let version = merge.call.proxy.handles.list_version(positions, merge.is_qualified());
-        Ok(self.writer.tail(&version, continues.then(|| progress.encode()), progress.remaining()))
+        let positions = state.pins.iter().map(|pin| pin.position.clone());
+        let version = merge.call.proxy.journals.list_version(positions, merge.is_qualified());
+        Ok(self.writer.tail(&version, continues.then(|| state.encode()), state.remaining()))
     }
 }

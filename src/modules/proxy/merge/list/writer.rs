@@ -17,9 +17,10 @@ use crate::{
     net::kube_http::{ApiError, accept::Form},
 };
 
+/// Writes a merged list: its head, its members' items, and its tail.
 pub struct ListWriter {
     type_meta: Option<TypeMeta>,
-    /// For when no member says what kind of list this is, because there is none.
+    /// The type to write if no member says what kind of list this is, because there is none.
     fallback: TypeMeta,
     has_written_type: bool,
     columns: Option<Columns>,
@@ -39,11 +40,14 @@ impl ListWriter {
         let mut writer = Self { type_meta: None, fallback, has_written_type: false, columns, has_items: false };
         for envelope in envelopes {
             writer.learn(&envelope.type_meta);
-            writer.columns.iter_mut().for_each(|columns| columns.extend(&envelope.columns));
+            if let Some(columns) = &mut writer.columns {
+                columns.extend(&envelope.columns);
+            }
         }
         writer
     }
 
+    /// Takes `type_meta` as the list's type, unless that is known already.
     pub fn learn(&mut self, type_meta: &TypeMeta) {
         if self.type_meta.is_none() && !type_meta.kind.is_empty() && !type_meta.api_version.is_empty() {
             self.type_meta = Some(type_meta.clone());
@@ -66,6 +70,7 @@ impl ListWriter {
         Part { member, reader, layout, stamp, validates: false }
     }
 
+    /// Everything before the first item.
     pub fn head(&mut self) -> Bytes {
         self.has_written_type = self.type_meta.is_some();
         let type_fields = self.type_meta.as_ref().map(|type_meta| type_meta.fields() + ",").unwrap_or_default();
@@ -77,17 +82,20 @@ impl ListWriter {
         }
     }
 
-    /// Takes what [`Part::read`] returned, in which a comma comes before every item.
+    /// Makes a chunk of what [`Part::read`] returned, in which a comma comes before every item.
     pub fn items(&mut self, items: Vec<u8>) -> Bytes {
         let is_first = !std::mem::replace(&mut self.has_items, true);
         Bytes::from(items).slice(usize::from(is_first)..)
     }
 
+    /// Everything after the last item.
     pub fn tail(&self, version: &str, continue_token: Option<String>, remaining: Option<u64>) -> Bytes {
         let mut metadata = json!({"resourceVersion": version});
         if let Some(token) = continue_token {
             metadata["continue"] = token.into();
-            remaining.into_iter().for_each(|count| metadata["remainingItemCount"] = count.into());
+            if let Some(count) = remaining {
+                metadata["remainingItemCount"] = count.into();
+            }
         }
         let type_meta = self.type_meta.as_ref().unwrap_or(&self.fallback);
         let type_fields = if self.has_written_type { String::new() } else { type_meta.fields() + "," };
@@ -101,14 +109,15 @@ pub struct Part {
     member: Arc<Member>,
     layout: Option<Layout>,
     stamp: Stamp<'static>,
-    /// Worth its cost only where a faulty member can still be left out.
+    /// Whether items are checked in full, which is worth its cost only where a faulty member can still be left out.
     pub validates: bool,
 }
 
 impl Part {
-    /// The next batch of at most `most` items, and their number, which is zero at the end.
-    pub async fn read(&mut self, most: u64) -> Result<(u64, Vec<u8>), ApiError> {
-        let (stamp, mut items) = (Stamp { member: &self.member.name, ..self.stamp }, Vec::new());
+    /// The next batch of at most `max_items` items, and their number, which is zero at the end.
+    pub async fn read(&mut self, max_items: u64) -> Result<(u64, Vec<u8>), ApiError> {
+        let stamp = Stamp { member: &self.member.name, ..self.stamp };
+        let mut items = Vec::new();
         let edit = |json: &mut Splice<'_, '_>| {
             json.replace(0..0, &[","]);
             match &self.layout {
@@ -117,11 +126,12 @@ impl Part {
             }?;
             if self.validates { validate(&json.input[..json.at]) } else { Ok(()) }
         };
-        let count = self.reader.read(most, &mut items, edit).await.map_err(from_member(&self.member))?;
+        let count = self.reader.read(max_items, &mut items, edit).await.map_err(from_member(&self.member))?;
         Ok((count, items))
     }
 
-    pub fn blame(&self, error: ApiError) -> ApiError {
+    /// Puts the member's name before the message of `error`.
+    pub fn name_member(&self, error: ApiError) -> ApiError {
         from_member(&self.member)(error)
     }
 }

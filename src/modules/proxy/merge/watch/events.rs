@@ -3,35 +3,38 @@
 use http::StatusCode;
 use serde_json::Value;
 
-use super::merger::Item;
+use super::merger::WatchItem;
 use crate::{
     modules::proxy::{
         json::{Cursor, Input, Scan, ScanError::Malformed, read_columns},
-        merge::encoding::Decoded,
+        merge::encoding::DecodedBody,
     },
     net::kube_http::{ApiError, Response},
 };
 
-pub struct Event {
-    /// `None` for a bookmark.
-    pub change: Option<(&'static str, Item)>,
+/// One event of a member's watch.
+pub struct MemberEvent {
+    /// The event's type and its object or row. `None` for a bookmark.
+    pub change: Option<(&'static str, WatchItem)>,
     pub version: String,
-    /// Only the first event of a Table watch has these.
+    /// The columns of a Table watch, which only its first event has.
     pub columns: Vec<Value>,
 }
 
+/// Splits a member's watch stream into events.
 pub struct EventReader {
-    body: Decoded,
+    body: DecodedBody,
     input: Input,
 }
 
 impl EventReader {
     pub fn new(response: Response) -> Self {
-        Self { body: Decoded::new(response), input: Input::default() }
+        Self { body: DecodedBody::new(response), input: Input::default() }
     }
 
-    /// `None` when the stream ends or breaks, which either way calls for resuming it. An ERROR event is an error.
-    pub async fn next(&mut self) -> Result<Option<Event>, ApiError> {
+    /// The next event. `None` when the stream ends or breaks, which either way calls for resuming it. An ERROR event is
+    /// an error.
+    pub async fn next(&mut self) -> Result<Option<MemberEvent>, ApiError> {
         loop {
             self.skip_space();
             if let Some(length) = self.input.object_length()? {
@@ -53,7 +56,7 @@ impl EventReader {
     }
 }
 
-fn parse(event: &[u8]) -> Result<Event, ApiError> {
+fn parse(event: &[u8]) -> Result<MemberEvent, ApiError> {
     let event = Cursor::new(event);
     let mut object = event.find(&["object"])?.ok_or(Malformed("an event has no object"))?;
     let kind = match event.find_text(&["type"])?.as_str() {
@@ -75,16 +78,16 @@ fn parse(event: &[u8]) -> Result<Event, ApiError> {
     let is_table =
         object.find_text(&["kind"])? == "Table" && object.find_text(&["apiVersion"])?.starts_with("meta.k8s.io/");
     let definitions = if is_table { object.find(&["columnDefinitions"])? } else { None };
-    let columns = definitions.map(|mut it| read_columns(&mut it)).transpose()?;
+    let columns = definitions.map(|mut json| read_columns(&mut json)).transpose()?;
     let change = kind.map(|kind| item(object, is_table).map(|item| (kind, item))).transpose()?;
-    Ok(Event { change, version, columns: columns.unwrap_or_default() })
+    Ok(MemberEvent { change, version, columns: columns.unwrap_or_default() })
 }
 
-fn item(mut object: Cursor<'_>, is_table: bool) -> Scan<Item> {
+fn item(mut object: Cursor<'_>, is_table: bool) -> Scan<WatchItem> {
     if is_table {
         object = object.find(&["rows"])?.ok_or(Malformed("a Table has no rows"))?;
         object.expect(b'[')?;
     }
     let range = object.value()?;
-    Ok(Item::new(object.input[range].to_vec(), is_table))
+    Ok(WatchItem::new(object.input[range].to_vec(), is_table))
 }

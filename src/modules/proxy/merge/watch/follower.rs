@@ -20,8 +20,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     events::EventReader,
-    merger::{Item, Update},
-    windows::{Traffic, Wide},
+    merger::{Update, WatchItem},
+    windows::{Traffic, WideWindowPermit},
 };
 use crate::{
     members::Member,
@@ -29,9 +29,9 @@ use crate::{
         json::TypeMeta,
         merge::{
             Merge, fanout,
-            fanout::{is_about_version, reach},
+            fanout::{ask_member, is_about_version},
             reader::{ListReader, copy_item},
-            version::{Origin, Position, expired},
+            version::{MemberOrigin, Position, expired},
         },
         streams::member_refuses,
     },
@@ -42,38 +42,42 @@ use crate::{
     util::backoff::Backoff,
 };
 
-/// A stream that lasted this long ended for a reason of its own, and is resumed without a pause.
-const HEALTHY_STREAM: Duration = Duration::from_secs(1);
-/// After this long without the caller taking anything, members' streams are closed rather than left to fill up.
-const STALL: Duration = Duration::from_secs(2);
+/// How long a stream must have lasted to be resumed without a pause, as it then ended for a reason of its own.
+const MIN_HEALTHY_STREAM_DURATION: Duration = Duration::from_secs(1);
+/// How long the caller may take nothing before members' streams are closed rather than left to fill up.
+const STALL_TIMEOUT: Duration = Duration::from_secs(2);
+const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(8));
 
 /// What all followers of one watch share.
-pub struct Shared {
+pub struct FollowerContext {
     pub merge: Merge,
     pub accept: JsonAccept,
     pub updates: mpsc::Sender<(usize, Update)>,
-    /// Until then followers hold back live events: some clients would lose a deletion that came among initial ones.
+    /// Fires when the initial events have been sent. Until then followers hold back live events: some clients would
+    /// lose a deletion that came among initial ones.
     pub initial_events_sent: CancellationToken,
-    /// Turns to replay a member's list.
+    /// Limits how many members' lists are replayed at once.
     pub replays: Semaphore,
     /// Counts up whenever the caller has room for more.
-    pub progress: AtomicU64,
+    pub caller_reads: AtomicU64,
 }
 
+/// A member's reply that has begun: a list to replay, or a watch from a position.
 pub enum Opened {
-    List(Origin, Box<ListReader>),
-    Watch(Position, Box<EventReader>, Option<Wide>),
+    List(MemberOrigin, Box<ListReader>),
+    Watch(Position, Box<EventReader>, Option<WideWindowPermit>),
 }
 
-impl Shared {
-    /// With `from_now`, a member that has no position starts at its present one, with no initial events.
+impl FollowerContext {
+    /// Opens a watch from `position`, or without one a list to replay. With `from_now`, a member that has no position
+    /// starts at its present one, with no initial events.
     pub async fn open(
         &self,
         member: &Member,
-        origin: Origin,
+        origin: MemberOrigin,
         position: Option<&Position>,
         from_now: bool,
-        earned: Option<Wide>,
+        reserved_window: Option<WideWindowPermit>,
     ) -> Result<Opened, ApiError> {
         let version = match position {
             Some(position) => position.on(origin)?.to_owned(),
@@ -90,7 +94,7 @@ impl Shared {
         let mut request = self.merge.collection_request(member, &self.accept.header, |query| {
             query.set("watch", "true").set("allowWatchBookmarks", "true").set("resourceVersion", &version)
         })?;
-        let wide = earned.or_else(|| self.merge.call.proxy.wide_windows.for_a_new_stream());
+        let wide = reserved_window.or_else(|| self.merge.call.proxy.wide_windows.for_a_new_stream());
         request.extensions_mut().insert(if wide.is_some() { Window::Wide } else { Window::Narrow });
         match self.merge.call.fetch(member, request).await {
             Ok(response) => Ok(Opened::Watch(origin.at(version), Box::new(EventReader::new(response)), wide)),
@@ -100,21 +104,23 @@ impl Shared {
         }
     }
 
-    /// Shows that a member would answer, where there are too many to hold all their lists open.
-    pub async fn sound(&self, member: &Member) -> Result<(), ApiError> {
+    /// Checks that a member answers a list, where there are too many to hold all their lists open.
+    pub async fn probe_list(&self, member: &Member) -> Result<(), ApiError> {
         self.list(member, "1").await.map(drop)
     }
 
+    /// Completes once the caller has taken nothing for [`STALL_TIMEOUT`].
     async fn stalled(&self) {
         loop {
-            let before = self.progress.load(Relaxed);
-            sleep(STALL).await;
-            if self.progress.load(Relaxed) == before {
+            let before = self.caller_reads.load(Relaxed);
+            sleep(STALL_TIMEOUT).await;
+            if self.caller_reads.load(Relaxed) == before {
                 return;
             }
         }
     }
 
+    /// Lists in the form that the caller watches in. An empty `limit` is none.
     async fn list(&self, member: &Member, limit: &str) -> Result<ListReader, ApiError> {
         let as_list = |part: &str| {
             if part == "as=PartialObjectMetadata" { "as=PartialObjectMetadataList".to_owned() } else { part.to_owned() }
@@ -126,49 +132,54 @@ impl Shared {
             .join(",");
         let accept = HeaderValue::try_from(accept).unwrap_or_else(|_| self.accept.header.clone());
         let request = self.merge.collection_request(member, &accept, |query| query.set("limit", limit))?;
-        ListReader::vetted(self.merge.call.fetch(member, request).await?).await
+        ListReader::open_validated(self.merge.call.fetch(member, request).await?).await
     }
 }
 
+/// The task that follows one member for one merged watch.
 pub struct Follower {
-    pub shared: Arc<Shared>,
+    pub context: Arc<FollowerContext>,
     pub name: String,
-    pub slot: usize,
+    /// The member's index in the merger.
+    pub index: usize,
     pub position: Option<Position>,
-    /// For the next stream, as the last one was busy.
-    pub earned: Option<Wide>,
+    /// A wide window for the next stream, as the last one was busy.
+    pub reserved_window: Option<WideWindowPermit>,
 }
 
 impl Follower {
-    /// `opened` is the outcome of a first attempt, if one was made.
+    /// Follows the member until it is removed. `opened` is the outcome of a first attempt, if one was made.
     pub async fn run(mut self, mut opened: Option<Result<Opened, ApiError>>) {
-        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(8));
+        let mut backoff = RETRY;
         // The member is looked up afresh each time, since its credentials and identity mapping may change.
-        while let Some(member) = self.shared.merge.call.fleet().ok().and_then(|fleet| fleet.get(&self.name).cloned()) {
-            let (started, mut health) = (Instant::now(), member.backend.subscribe());
-            let (shared, needs_turn) = (self.shared.clone(), opened.is_none() && self.position.is_none());
-            let turn = if needs_turn { shared.replays.acquire().await.ok() } else { None };
+        while let Some(member) = self.context.merge.call.fleet().ok().and_then(|fleet| fleet.get(&self.name).cloned()) {
+            let started = Instant::now();
+            let mut health = member.backend.subscribe();
+            let context = self.context.clone();
+            let will_replay = opened.is_none() && self.position.is_none();
+            let replay_permit = if will_replay { context.replays.acquire().await.ok() } else { None };
             let opened = match opened.take() {
                 Some(opened) => opened,
                 None => Box::pin(self.open(&member)).await,
             };
-            let outcome = match opened {
+            let resumes_at_once = match opened {
                 Ok(Opened::List(origin, list)) => Box::pin(self.replay(origin, *list)).await.map(|()| true),
-                Ok(Opened::Watch(from, events, wide)) => {
-                    self.relay(&member, from, events, wide).await.map(|()| started.elapsed() >= HEALTHY_STREAM)
-                }
+                Ok(Opened::Watch(from, events, wide)) => self
+                    .relay(&member, from, events, wide)
+                    .await
+                    .map(|()| started.elapsed() >= MIN_HEALTHY_STREAM_DURATION),
                 Err(error) => Err(error),
             };
-            drop(turn);
-            match outcome {
+            drop(replay_permit);
+            match resumes_at_once {
                 Ok(true) => {
-                    shared.initial_events_sent.cancelled().await;
+                    context.initial_events_sent.cancelled().await;
                     backoff.reset();
                     continue;
                 }
                 Ok(false) => {}
                 Err(error) if is_about_version(&error) => self.report(Update::Expired(error.message)).await,
-                Err(error) if error.code == StatusCode::NOT_FOUND => self.report(Update::Lacks).await,
+                Err(error) if error.code == StatusCode::NOT_FOUND => self.report(Update::LacksResource).await,
                 Err(error) => self.report(Update::Lost(error)).await,
             }
             tokio::select! {
@@ -181,25 +192,28 @@ impl Follower {
     }
 
     async fn open(&mut self, member: &Arc<Member>) -> Result<Opened, ApiError> {
-        let earned = self.earned.take();
-        let open = |origin| self.shared.open(member, origin, self.position.as_ref(), false, earned);
-        Ok(reach(&self.shared.merge.call, member, open).await?.value)
+        let reserved_window = self.reserved_window.take();
+        let open = |origin| self.context.open(member, origin, self.position.as_ref(), false, reserved_window);
+        Ok(ask_member(&self.context.merge.call, member, open).await?.value)
     }
 
     async fn report(&self, update: Update) {
         // The merger outlives its followers.
-        let _ = self.shared.updates.send((self.slot, update)).await;
+        let _ = self.context.updates.send((self.index, update)).await;
     }
 
-    async fn replay(&mut self, origin: Origin, mut list: ListReader) -> Result<(), ApiError> {
-        let (envelope, mut json) = (list.envelope().clone(), Vec::new());
+    /// Reports the items of `list` as initial events.
+    async fn replay(&mut self, origin: MemberOrigin, mut list: ListReader) -> Result<(), ApiError> {
+        let envelope = list.envelope().clone();
+        let mut json = Vec::new();
         let TypeMeta { kind, api_version } = &envelope.type_meta;
         let item_type = kind.strip_suffix("List").map(|kind| Arc::new(TypeMeta::new(api_version, kind)));
         if envelope.is_table {
             self.report(Update::Columns(envelope.columns)).await;
         }
         while list.read(1, &mut json, copy_item).await? == 1 {
-            self.report(Update::Listed(Item::new(json.clone(), envelope.is_table), origin, item_type.clone())).await;
+            self.report(Update::Listed(WatchItem::new(json.clone(), envelope.is_table), origin, item_type.clone()))
+                .await;
             json.clear();
         }
         let position = origin.at(list.version());
@@ -208,20 +222,22 @@ impl Follower {
         Ok(())
     }
 
-    /// Returns when the stream should be opened again.
+    /// Reports the events of one stream. Returns when the stream should be opened again.
     async fn relay(
         &mut self,
         member: &Member,
         from: Position,
         events: Box<EventReader>,
-        mut wide: Option<Wide>,
+        mut wide: Option<WideWindowPermit>,
     ) -> Result<(), ApiError> {
-        let (shared, origin, mut events) = (self.shared.clone(), from.origin, Some(events));
+        let context = self.context.clone();
+        let origin = from.origin;
+        let mut events = Some(events);
         self.position = Some(from.clone());
         self.report(Update::Reached(from)).await;
         self.report(Update::Connected).await;
         let relay = async {
-            let mut traffic = Traffic::none();
+            let mut traffic = Traffic::start();
             while let Some(reader) = &mut events
                 && let Some(event) = reader.next().await?
             {
@@ -235,31 +251,32 @@ impl Follower {
                 };
                 let size = update.size();
                 // In this order, so that being dropped while waiting to report leaves the event to be read again.
-                let mut reported = std::pin::pin!(shared.updates.send((self.slot, update)));
+                let mut reported = std::pin::pin!(context.updates.send((self.index, update)));
                 tokio::select! {
                     biased;
                     _ = &mut reported => {}
-                    () = shared.stalled() => {
-                        (events, wide) = (None, None);
+                    () = context.stalled() => {
+                        events = None;
+                        wide = None;
                         drop(reported.await);
                     }
                 }
                 self.position = Some(position);
                 if wide.is_none() && events.is_some() && traffic.is_busy_with(size) {
-                    self.earned = shared.merge.call.proxy.wide_windows.for_a_busy_stream();
-                    events.take_if(|_| self.earned.is_some());
+                    self.reserved_window = context.merge.call.proxy.wide_windows.for_a_busy_stream();
+                    events.take_if(|_| self.reserved_window.is_some());
                 }
             }
             Ok(())
         };
         // A member that stalls, or turns out to be another cluster, keeps its stream open as if nothing were wrong.
         let mut health = member.backend.subscribe();
-        let in_doubt =
+        let member_changed =
             async { drop(health.wait_for(|now| fanout::origin(member, now.clone()).ok() != Some(origin)).await) };
         tokio::select! {
             biased;
-            () = in_doubt => Ok(()),
-            error = member_refuses(&shared.merge.call, member, Some(&shared.merge.address.resource)) => Err(error),
+            () = member_changed => Ok(()),
+            error = member_refuses(&context.merge.call, member, Some(&context.merge.address.resource)) => Err(error),
             ended = relay => ended,
         }
     }

@@ -14,20 +14,20 @@ use crate::{
         json::{Columns, Cursor, Layout, Scan, Splice, Stamp, TypeMeta, validate},
         merge::{
             fanout::incomplete,
-            ledger::Ledger,
-            version::{MemberKey, Origin, Position, expired},
+            journal::PositionTracker,
+            version::{MemberKey, MemberOrigin, Position, expired},
         },
     },
     net::kube_http::{ApiError, accept::Form},
 };
 
 /// An object or a Table's row, on one line.
-pub struct Item {
+pub struct WatchItem {
     json: Vec<u8>,
     is_row: bool,
 }
 
-impl Item {
+impl WatchItem {
     pub fn new(mut json: Vec<u8>, is_row: bool) -> Self {
         // In JSON a raw line break can only be white space, and clients split events at them.
         if memchr::memchr(b'\n', &json).is_some() {
@@ -42,42 +42,51 @@ impl Item {
     }
 
     fn version(&self) -> Scan<String> {
-        Cursor::new(&self.json).find_text(&["object", "metadata", "resourceVersion"][usize::from(!self.is_row)..])
+        let path: &[&str] =
+            if self.is_row { &["object", "metadata", "resourceVersion"] } else { &["metadata", "resourceVersion"] };
+        Cursor::new(&self.json).find_text(path)
     }
 }
 
+/// What a follower reports about its member.
 pub enum Update {
     /// The member's columns, for the rows that follow.
     Columns(Vec<Value>),
     /// An initial event, with the type that the item may lack.
-    Listed(Item, Origin, Option<Arc<TypeMeta>>),
-    Changed(&'static str, Item, Position),
+    Listed(WatchItem, MemberOrigin, Option<Arc<TypeMeta>>),
+    /// A live event, with its type.
+    Changed(&'static str, WatchItem, Position),
     /// Everything up to here has been reported, initial events included.
     Reached(Position),
     /// The member's watch is open.
     Connected,
     /// The member does not serve the resource.
-    Lacks,
+    LacksResource,
+    /// The member's stream failed, and is being retried.
     Lost(ApiError),
     /// The member cannot go on from its position.
     Expired(String),
 }
 
 impl Update {
+    /// The size in bytes of the item that it carries.
     pub fn size(&self) -> usize {
         if let Self::Listed(item, ..) | Self::Changed(_, item, _) = self { item.json.len() } else { 0 }
     }
 }
 
-pub struct Options {
+/// What the caller and the view ask of a merged watch.
+pub struct MergerOptions {
     pub stamp: Stamp<'static>,
     pub form: Form,
     pub policy: OnMemberFailure,
-    /// `None` if the caller takes no bookmarks.
+    /// The type to give bookmarks. `None` if the caller takes no bookmarks.
     pub bookmark_type: Option<TypeMeta>,
+    /// Whether the caller asked for initial events, and for a bookmark at their end.
     pub is_watch_list: bool,
 }
 
+/// How far one member's part of the watch has come.
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
     /// Nothing has been heard yet.
@@ -89,40 +98,47 @@ enum Phase {
     Absent,
 }
 
-struct Slot {
+/// What the merger knows about one member.
+struct MemberState {
     name: String,
     phase: Phase,
     has_left: bool,
+    /// Why the member is left out, while it is.
     lost: Option<ApiError>,
     columns: Vec<Value>,
     layout: Layout,
 }
 
+/// The state machine of one merged watch.
 pub struct Merger {
-    options: Options,
-    ledger: Ledger,
-    slots: Vec<Slot>,
+    options: MergerOptions,
+    tracker: PositionTracker,
+    members: Vec<MemberState>,
+    /// How many members are in [`Phase::Replaying`].
     replaying: usize,
     columns: Columns,
-    /// Clients expect columns in the first event, and again only when they change.
+    /// Whether the caller has the present columns. Clients expect columns in the first event, and again only when they
+    /// change.
     has_sent_columns: bool,
     is_sending_initial_events: bool,
+    /// Whether a position has advanced since the last event or bookmark.
     has_advanced_silently: bool,
-    has_news: bool,
+    /// Whether a bookmark should go out at once, such as after a change in the missing members.
+    is_bookmark_due: bool,
 }
 
 impl Merger {
-    pub fn new(options: Options, ledger: Ledger) -> Self {
+    pub fn new(options: MergerOptions, tracker: PositionTracker) -> Self {
         Self {
             is_sending_initial_events: options.is_watch_list,
             options,
-            ledger,
-            slots: Vec::new(),
+            tracker,
+            members: Vec::new(),
             replaying: 0,
             columns: Columns::default(),
             has_sent_columns: false,
             has_advanced_silently: false,
-            has_news: false,
+            is_bookmark_due: false,
         }
     }
 
@@ -132,115 +148,122 @@ impl Merger {
 
     /// Whether some member that is not lost has yet to say where it stands.
     pub fn is_starting(&self) -> bool {
-        self.slots
-            .iter()
-            .any(|slot| slot.phase == Phase::Replaying || (slot.phase == Phase::Starting && slot.lost.is_none()))
+        self.members.iter().any(|member| {
+            member.phase == Phase::Replaying || (member.phase == Phase::Starting && member.lost.is_none())
+        })
     }
 
-    /// Returns the slot under which the member's updates are to be reported.
+    /// Adds a member, and returns the index under which its updates are to be reported.
     pub fn join(&mut self, name: &str) -> usize {
-        let (name, layout) = (name.to_owned(), Layout::default());
-        self.slots.push(Slot {
-            name,
+        self.members.push(MemberState {
+            name: name.to_owned(),
             phase: Phase::Starting,
             has_left: false,
             lost: None,
             columns: Vec::new(),
-            layout,
+            layout: Layout::default(),
         });
-        self.slots.len() - 1
+        self.members.len() - 1
     }
 
-    /// The caller may hold the member's objects, and only a new list can tell it to drop them.
+    /// Removes a member. That fails with 410 if the caller may hold its objects, as only a new list can tell it to drop
+    /// them.
     pub fn leave(&mut self, index: usize) -> Result<(), ApiError> {
-        let slot = &mut self.slots[index];
-        if slot.phase == Phase::Replaying || self.ledger.position(MemberKey::of(&slot.name)).is_some() {
-            return Err(expired(&format!("member {:?} has left the view", slot.name)));
+        let member = &mut self.members[index];
+        if member.phase == Phase::Replaying || self.tracker.position(MemberKey::of(&member.name)).is_some() {
+            return Err(expired(&format!("member {:?} has left the view", member.name)));
         }
-        self.has_news |= slot.lost.take().is_some();
-        (slot.phase, slot.has_left) = (Phase::Absent, true);
+        self.is_bookmark_due |= member.lost.take().is_some();
+        member.phase = Phase::Absent;
+        member.has_left = true;
         Ok(())
     }
 
-    /// Writes any events to `out`. An error ends the watch.
+    /// Applies one member's update, and writes any events to `out`. An error ends the watch.
     pub fn apply(&mut self, index: usize, update: Update, out: &mut Vec<u8>) -> Result<(), ApiError> {
-        let slot = &mut self.slots[index];
+        let member = &mut self.members[index];
         match update {
-            _ if slot.has_left => {}
+            _ if member.has_left => {}
             Update::Columns(columns) => self.set_columns(index, columns),
             Update::Listed(item, origin, item_type) => {
-                self.enter(index, Phase::Replaying);
+                self.set_phase(index, Phase::Replaying);
                 let own = origin.at(item.version().unwrap_or_default());
-                return self.event(index, "ADDED", &item, &own, item_type.as_deref(), out);
+                return self.write_event(index, "ADDED", &item, &own, item_type.as_deref(), out);
             }
             Update::Changed(kind, item, position) => {
-                self.ledger.advance(position.clone());
-                return self.event(index, kind, &item, &position, None, out);
+                self.tracker.advance(position.clone());
+                return self.write_event(index, kind, &item, &position, None, out);
             }
             Update::Reached(position) => {
-                // The last initial event had a version that cannot be resumed; the caller should soon have one that can.
-                self.has_news |= slot.phase == Phase::Replaying;
-                if self.ledger.position(position.origin.member) != Some(&position) {
-                    self.ledger.advance(position);
+                // The last initial event's version cannot be resumed; the caller should soon have one that can.
+                self.is_bookmark_due |= member.phase == Phase::Replaying;
+                if self.tracker.position(position.origin.member) != Some(&position) {
+                    self.tracker.advance(position);
                     self.has_advanced_silently = true;
                 }
-                self.enter(index, Phase::Following);
+                self.set_phase(index, Phase::Following);
             }
-            Update::Connected => self.has_news |= slot.lost.take().is_some(),
-            Update::Lacks if slot.phase != Phase::Following => {
-                self.has_news |= slot.lost.take().is_some();
-                self.enter(index, Phase::Absent);
+            Update::Connected => self.is_bookmark_due |= member.lost.take().is_some(),
+            Update::LacksResource if member.phase != Phase::Following => {
+                self.is_bookmark_due |= member.lost.take().is_some();
+                self.set_phase(index, Phase::Absent);
             }
-            Update::Lacks => return Err(expired(&format!("member {:?} no longer has the resource", slot.name))),
-            Update::Lost(error) => self.lose(index, error)?,
-            Update::Expired(why) => return Err(ApiError::expired(format!("member {:?}: {why}", slot.name))),
+            Update::LacksResource => {
+                return Err(expired(&format!("member {:?} no longer has the resource", member.name)));
+            }
+            Update::Lost(error) => self.mark_lost(index, error)?,
+            Update::Expired(why) => return Err(ApiError::expired(format!("member {:?}: {why}", member.name))),
         }
         self.announce(out);
         Ok(())
     }
 
-    fn enter(&mut self, index: usize, phase: Phase) {
-        let before = std::mem::replace(&mut self.slots[index].phase, phase);
+    fn set_phase(&mut self, index: usize, phase: Phase) {
+        let before = std::mem::replace(&mut self.members[index].phase, phase);
         self.replaying =
             self.replaying + usize::from(phase == Phase::Replaying) - usize::from(before == Phase::Replaying);
     }
 
-    fn lose(&mut self, index: usize, error: ApiError) -> Result<(), ApiError> {
-        let slot = &mut self.slots[index];
-        let error = error.about(format_args!("member {:?}", slot.name));
-        match (self.options.policy, slot.phase) {
+    /// Marks a member as missing, or fails if the watch cannot go on without it.
+    fn mark_lost(&mut self, index: usize, error: ApiError) -> Result<(), ApiError> {
+        let member = &mut self.members[index];
+        let error = error.about(format_args!("member {:?}", member.name));
+        match (self.options.policy, member.phase) {
             (OnMemberFailure::Fail, _) => return Err(incomplete(&error.message)),
             (_, Phase::Replaying) => return Err(expired(&error.message)),
-            _ => self.has_news |= slot.lost.replace(error.clone()).is_none(),
+            _ => self.is_bookmark_due |= member.lost.replace(error.clone()).is_none(),
         }
         // An outage passes. A refusal from every member that has the resource does not.
-        let is_refused = |it: &ApiError| matches!(it.code, StatusCode::FORBIDDEN | StatusCode::METHOD_NOT_ALLOWED);
-        let is_out = |slot: &Slot| slot.lost.as_ref().map_or(slot.phase == Phase::Absent, is_refused);
-        if self.slots.iter().all(is_out) { Err(error) } else { Ok(()) }
+        let is_refused =
+            |error: &ApiError| matches!(error.code, StatusCode::FORBIDDEN | StatusCode::METHOD_NOT_ALLOWED);
+        let is_out = |member: &MemberState| member.lost.as_ref().map_or(member.phase == Phase::Absent, is_refused);
+        if self.members.iter().all(is_out) { Err(error) } else { Ok(()) }
     }
 
     fn set_columns(&mut self, index: usize, columns: Vec<Value>) {
         let is_new = !self.columns.covers(&columns);
         self.columns.extend(&columns);
-        self.slots[index].columns = columns;
+        self.members[index].columns = columns;
         self.has_sent_columns &= !is_new;
-        for slot in if is_new { &mut self.slots[..] } else { &mut self.slots[index..=index] } {
-            slot.layout = self.columns.layout(&slot.columns);
+        let affected = if is_new { &mut self.members[..] } else { &mut self.members[index..=index] };
+        for member in affected {
+            member.layout = self.columns.layout(&member.columns);
         }
     }
 
-    fn event(
+    fn write_event(
         &mut self,
         index: usize,
         kind: &str,
-        item: &Item,
+        item: &WatchItem,
         own: &Position,
         type_meta: Option<&TypeMeta>,
         out: &mut Vec<u8>,
     ) -> Result<(), ApiError> {
-        let (version, before) = (self.ledger.version(Some(own), self.replaying == 0), out.len());
-        let slot = &self.slots[index];
-        let stamp = Stamp { member: &slot.name, version: Some(&version), type_meta, ..self.options.stamp };
+        let version = self.tracker.version(Some(own), self.replaying == 0);
+        let before = out.len();
+        let member = &self.members[index];
+        let stamp = Stamp { member: &member.name, version: Some(&version), type_meta, ..self.options.stamp };
         out.extend_from_slice(format!("{{\"type\":\"{kind}\",\"object\":").as_bytes());
         if item.is_row {
             let api_version =
@@ -248,16 +271,17 @@ impl Merger {
             let columns = if self.has_sent_columns { Value::Null } else { self.columns.definitions() };
             let table = TypeMeta::new(api_version, "Table").fields();
             let head = format!(
-                "{{{table},\"metadata\":{{\"resourceVersion\":\"{version}\"}},\"columnDefinitions\":{columns},\"rows\":["
+                "{{{table},\"metadata\":{{\"resourceVersion\":\"{version}\"}},\
+                 \"columnDefinitions\":{columns},\"rows\":["
             );
             out.extend_from_slice(head.as_bytes());
         }
         let mut json = Splice::new(&item.json, out);
-        let stamped = if item.is_row { slot.layout.row(&stamp, &mut json) } else { stamp.object(&mut json) };
+        let stamped = if item.is_row { member.layout.row(&stamp, &mut json) } else { stamp.object(&mut json) };
         if let Err(error) = stamped.and_then(|()| validate(&item.json)) {
             // One broken object must not stop the watch, nor pass unmentioned.
             out.truncate(before);
-            self.lose(index, error.into())?;
+            self.mark_lost(index, error.into())?;
             self.announce(out);
             return Ok(());
         }
@@ -273,7 +297,7 @@ impl Merger {
         if self.is_sending_initial_events && !self.is_starting() {
             self.is_sending_initial_events = false;
             self.write_bookmark(Map::from_iter([(INITIAL_EVENTS_END.to_owned(), "true".into())]), out);
-        } else if self.has_news {
+        } else if self.is_bookmark_due {
             self.bookmark(out);
         }
     }
@@ -284,7 +308,7 @@ impl Merger {
         }
     }
 
-    /// Does nothing during initial events, when a bookmark could not be resumed from.
+    /// Sends a bookmark, except during initial events, when it could not be resumed from.
     pub fn bookmark(&mut self, out: &mut Vec<u8>) {
         if !self.is_sending_initial_events && self.replaying == 0 {
             self.write_bookmark(Map::new(), out);
@@ -292,15 +316,16 @@ impl Merger {
     }
 
     fn write_bookmark(&mut self, mut annotations: Map<String, Value>, out: &mut Vec<u8>) {
-        (self.has_news, self.has_advanced_silently) = (false, false);
+        self.is_bookmark_due = false;
+        self.has_advanced_silently = false;
         let Some(TypeMeta { kind, api_version }) = &self.options.bookmark_type else { return };
         let mut missing: Vec<&str> =
-            self.slots.iter().filter(|slot| slot.lost.is_some()).map(|slot| &*slot.name).collect();
+            self.members.iter().filter(|member| member.lost.is_some()).map(|member| &*member.name).collect();
         missing.sort_unstable();
         if !missing.is_empty() {
             annotations.insert(MISSING_MEMBERS.to_owned(), missing.join(",").into());
         }
-        let version = self.ledger.version(None, true);
+        let version = self.tracker.version(None, true);
         let mut metadata = json!({"resourceVersion": version});
         if !annotations.is_empty() {
             metadata["annotations"] = annotations.into();
@@ -313,13 +338,15 @@ impl Merger {
             object["kind"] = "PartialObjectMetadata".into();
             object = json!({
                 "kind": kind, "apiVersion": api_version, "metadata": {"resourceVersion": version},
-                "columnDefinitions": (!self.has_sent_columns).then_some(columns), "rows": [{"cells": cells, "object": object}],
+                "columnDefinitions": (!self.has_sent_columns).then_some(columns),
+                "rows": [{"cells": cells, "object": object}],
             });
         }
         out.extend_from_slice(format!("{{\"type\":\"BOOKMARK\",\"object\":{object}}}\n").as_bytes());
     }
 }
 
+/// The event that ends a watch with `error`.
 pub fn error_event(error: &ApiError) -> Vec<u8> {
     format!("{{\"type\":\"ERROR\",\"object\":{}}}\n", error.to_status()).into_bytes()
 }

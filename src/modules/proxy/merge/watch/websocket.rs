@@ -16,29 +16,37 @@ use tokio_tungstenite::{
 };
 
 use crate::{
-    modules::proxy::{Proxy, call::Call, forward::switching_protocols},
+    modules::proxy::{
+        Proxy,
+        call::{Call, RequestedUpgrade},
+        forward::switching_protocols,
+    },
     net::kube_http::{ApiError, Body, Response, headers},
     util::error::BoxError,
 };
 
+/// The size of the largest message from the client, which has nothing to send but pings and a close.
+const MAX_MESSAGE_BYTES: usize = 1024;
+
 /// A handshake that has been checked but not yet answered.
-pub struct Pending {
+pub struct PendingUpgrade {
     proxy: Arc<Proxy>,
     agreed: HeaderMap,
     connection: OnUpgrade,
 }
 
-impl Pending {
-    pub fn new(call: &Call, (protocol, connection): (&'static str, OnUpgrade)) -> Result<Self, ApiError> {
+impl PendingUpgrade {
+    pub fn new(call: &Call, upgrade: RequestedUpgrade) -> Result<Self, ApiError> {
+        let RequestedUpgrade { protocol, connection } = upgrade;
         let asked = &call.head.headers;
-        let is_supported =
-            protocol == "websocket" && asked.get(header::SEC_WEBSOCKET_VERSION).is_some_and(|it| it == "13");
+        let is_supported = protocol == headers::WEBSOCKET
+            && asked.get(header::SEC_WEBSOCKET_VERSION).is_some_and(|version| version == "13");
         let key = asked.get(header::SEC_WEBSOCKET_KEY).filter(|_| is_supported);
         let key =
             key.ok_or_else(|| ApiError::bad_request("a watch upgrades only to WebSocket version 13, with a key"))?;
         // Browsers insist that one of their subprotocols is echoed, and it must not be the one that holds the token.
         let subprotocol = headers::items(asked, &header::SEC_WEBSOCKET_PROTOCOL)
-            .find(|it| !it.starts_with(headers::BEARER_SUBPROTOCOL));
+            .find(|name| !name.starts_with(headers::BEARER_SUBPROTOCOL));
         let accept = derive_accept_key(key.as_bytes());
         let agreed =
             [(header::SEC_WEBSOCKET_ACCEPT, Some(accept.as_str())), (header::SEC_WEBSOCKET_PROTOCOL, subprotocol)];
@@ -47,21 +55,22 @@ impl Pending {
         Ok(Self { proxy: call.proxy.clone(), agreed, connection })
     }
 
-    /// `events` must come in chunks of whole lines.
+    /// Answers the handshake, and sends `events`, which must come in chunks of whole lines.
     pub fn serve(self, events: Body) -> Response {
         self.proxy.tasks.spawn(async {
-            if let Err(error) = pump(self.connection, events).await {
+            if let Err(error) = send_events(self.connection, events).await {
                 tracing::debug!(%error, "a WebSocket watch ended badly");
             }
         });
-        switching_protocols(self.agreed, "websocket")
+        switching_protocols(self.agreed, headers::WEBSOCKET)
     }
 }
 
-async fn pump(connection: OnUpgrade, events: Body) -> Result<(), BoxError> {
-    // The client has nothing to say but pings and goodbye.
-    let limits =
-        WebSocketConfig::default().read_buffer_size(1024).max_message_size(Some(1024)).max_frame_size(Some(1024));
+async fn send_events(connection: OnUpgrade, events: Body) -> Result<(), BoxError> {
+    let limits = WebSocketConfig::default()
+        .read_buffer_size(MAX_MESSAGE_BYTES)
+        .max_message_size(Some(MAX_MESSAGE_BYTES))
+        .max_frame_size(Some(MAX_MESSAGE_BYTES));
     let mut socket =
         WebSocketStream::from_raw_socket(TokioIo::new(connection.await?), Role::Server, Some(limits)).await;
     let mut events = events.into_data_stream();

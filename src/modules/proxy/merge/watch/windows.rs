@@ -10,46 +10,53 @@ use tokio::{
     time::Instant,
 };
 
-const MAX_WIDE: usize = 256;
-const KEPT_FOR_BUSY_ONES: usize = 128;
-/// So much in so long still fits through a narrow window at a round trip of 200 ms.
-const BUSY: (usize, Duration) = (128 << 10, Duration::from_secs(4));
+const MAX_WIDE_STREAMS: usize = 256;
+const RESERVED_FOR_BUSY_STREAMS: usize = 128;
+/// How much a stream must deliver within [`BUSY_PERIOD`] to count as busy. That still fits through a narrow window at
+/// a round trip of 200 ms.
+const MIN_BUSY_BYTES: usize = 128 << 10;
+const BUSY_PERIOD: Duration = Duration::from_secs(4);
 
+/// The permits for wide HTTP/2 flow-control windows, which all watches share.
 pub struct WideWindows(Arc<Semaphore>);
 
 impl Default for WideWindows {
     fn default() -> Self {
-        Self(Arc::new(Semaphore::new(MAX_WIDE)))
+        Self(Arc::new(Semaphore::new(MAX_WIDE_STREAMS)))
     }
 }
 
-/// Holds a place among the wide ones until it is dropped.
-pub type Wide = OwnedSemaphorePermit;
+/// The permit for one wide window, which is returned when dropped.
+pub type WideWindowPermit = OwnedSemaphorePermit;
 
 impl WideWindows {
-    pub fn for_a_new_stream(&self) -> Option<Wide> {
-        self.for_a_busy_stream().filter(|_| self.0.available_permits() >= KEPT_FOR_BUSY_ONES)
+    pub fn for_a_new_stream(&self) -> Option<WideWindowPermit> {
+        self.for_a_busy_stream().filter(|_| self.0.available_permits() >= RESERVED_FOR_BUSY_STREAMS)
     }
 
-    pub fn for_a_busy_stream(&self) -> Option<Wide> {
+    pub fn for_a_busy_stream(&self) -> Option<WideWindowPermit> {
         self.0.clone().try_acquire_owned().ok()
     }
 }
 
-/// How much a stream has delivered, since when.
-pub struct Traffic(usize, Instant);
+/// How much a stream has delivered in the present period.
+pub struct Traffic {
+    bytes: usize,
+    since: Instant,
+}
 
 impl Traffic {
-    pub fn none() -> Self {
-        Self(0, Instant::now())
+    pub fn start() -> Self {
+        Self { bytes: 0, since: Instant::now() }
     }
 
+    /// Counts `length` more bytes, and returns whether the stream is now busy.
     pub fn is_busy_with(&mut self, length: usize) -> bool {
-        if self.1.elapsed() > BUSY.1 {
-            *self = Self::none();
+        if self.since.elapsed() > BUSY_PERIOD {
+            *self = Self::start();
         }
-        self.0 += length;
-        self.0 >= BUSY.0
+        self.bytes += length;
+        self.bytes >= MIN_BUSY_BYTES
     }
 }
 
@@ -61,7 +68,8 @@ async fn idle_streams_leave_room_for_busy_ones() {
     assert_eq!((idle.len(), busy.len()), (128, 128));
 
     for (gap, turns_busy) in [(1000, false), (50, true)] {
-        let (mut traffic, mut is_busy) = (Traffic::none(), false);
+        let mut traffic = Traffic::start();
+        let mut is_busy = false;
         for _ in 0..100 {
             tokio::time::advance(Duration::from_millis(gap)).await;
             is_busy |= traffic.is_busy_with(4096);

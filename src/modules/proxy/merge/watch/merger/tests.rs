@@ -8,7 +8,7 @@ use super::*;
 use crate::{
     api::keys::CLUSTER_KEY,
     members::fleet_of,
-    modules::proxy::merge::{Handles, ledger::PositionMap, version::MergedVersion},
+    modules::proxy::merge::{Journals, journal::PositionMap, version::MergedVersion},
 };
 
 const NAMES: [&str; 3] = ["east", "north", "west"];
@@ -18,12 +18,12 @@ type History = Vec<u8>;
 /// Member, object, native version.
 type Seen = (String, String, u64);
 
-fn origin(member: usize) -> Origin {
-    Origin::new(NAMES[member], "uid")
+fn origin(member: usize) -> MemberOrigin {
+    MemberOrigin::new(NAMES[member], "uid")
 }
 
-fn item(object: u8, version: usize) -> Item {
-    Item::new(
+fn item(object: u8, version: usize) -> WatchItem {
+    WatchItem::new(
         json!({"metadata": {"name": object.to_string(), "resourceVersion": version.to_string()}}).to_string().into(),
         false,
     )
@@ -57,9 +57,11 @@ fn follow(member: usize, history: &[u8], from: Option<&Position>, listed_at: usi
 
 fn merger(positions: PositionMap, is_watch_list: bool, policy: OnMemberFailure) -> Merger {
     let bookmark_type = Some(TypeMeta::new("v1", "Thing"));
-    let options = Options { stamp: Stamp::default(), form: Form::Objects, policy, bookmark_type, is_watch_list };
-    let mut merger = Merger::new(options, Ledger::new(positions, false, Handles::default()));
-    NAMES.iter().for_each(|name| _ = merger.join(name));
+    let options = MergerOptions { stamp: Stamp::default(), form: Form::Objects, policy, bookmark_type, is_watch_list };
+    let mut merger = Merger::new(options, PositionTracker::new(positions, false, Journals::default()));
+    for name in NAMES {
+        merger.join(name);
+    }
     merger
 }
 
@@ -73,7 +75,8 @@ fn watch(histories: &[History], positions: PositionMap, is_watch_list: bool, see
         follow(member, history, positions.get(&origin(member).member), random.usize(..=history.len()))
     };
     let mut followers: Vec<_> = histories.iter().enumerate().map(follow).collect();
-    let (mut merger, mut out) = (merger(positions, is_watch_list, OnMemberFailure::Warn), Vec::new());
+    let mut merger = merger(positions, is_watch_list, OnMemberFailure::Warn);
+    let mut out = Vec::new();
     while followers.iter().any(|updates| !updates.is_empty()) {
         let member = random.usize(..NAMES.len());
         let is_held =
@@ -91,7 +94,8 @@ fn version(event: &Value) -> &str {
 
 fn changes(events: &[Value]) -> Vec<Seen> {
     let seen = |event: &Value| {
-        let (metadata, own) = (&event["object"]["metadata"], MergedVersion::decode(version(event)).unwrap().own?);
+        let metadata = &event["object"]["metadata"];
+        let own = MergedVersion::decode(version(event)).unwrap().own?;
         let text = |value: &Value| value.as_str().unwrap().to_owned();
         Some((text(&metadata["annotations"][CLUSTER_KEY]), text(&metadata["name"]), own.version.parse().unwrap()))
     };
@@ -101,8 +105,11 @@ fn changes(events: &[Value]) -> Vec<Seen> {
 /// Each member's part must be its state at some moment, and then every later write, once and in order.
 fn check(histories: &[History], seen: &[Seen]) -> Result<(), TestCaseError> {
     for (name, history) in NAMES.iter().zip(histories) {
-        let got: Vec<_> =
-            seen.iter().filter(|it| it.0 == *name).map(|it| (it.1.parse::<u8>().unwrap(), it.2 as usize)).collect();
+        let got: Vec<_> = seen
+            .iter()
+            .filter(|(member, ..)| member == name)
+            .map(|(_, object, version)| (object.parse::<u8>().unwrap(), *version as usize))
+            .collect();
         let from =
             |writes: usize| state_at(history, writes).into_iter().chain(history.iter().copied().zip(2..).skip(writes));
         prop_assert!(
@@ -134,7 +141,7 @@ proptest! {
 
         let members: Vec<_> = fleet_of(&NAMES).into_values().collect();
         for (index, event) in events.iter().enumerate() {
-            match Handles::default().resolve(version(event), &members, false) {
+            match Journals::default().resolve(version(event), &members, false) {
                 Ok(positions) => {
                     let resumed = watch(&histories, positions, false, seed ^ index as u64);
                     check(&histories, &[changes(&events[..=index]), changes(&resumed)].concat())?;
@@ -142,8 +149,9 @@ proptest! {
                 Err(error) => {
                     prop_assert_eq!(error.code, 410);
                     // Refused only while a replay is under way, and a bookmark always follows that.
-                    prop_assert!(events[..=index].iter().any(|it| it["type"] == "ADDED") && event["type"] != "BOOKMARK");
-                    prop_assert!(events[index..].iter().any(|it| it["type"] == "BOOKMARK"));
+                    let has_replayed = events[..=index].iter().any(|earlier| earlier["type"] == "ADDED");
+                    prop_assert!(has_replayed && event["type"] != "BOOKMARK");
+                    prop_assert!(events[index..].iter().any(|later| later["type"] == "BOOKMARK"));
                 }
             }
         }
@@ -152,8 +160,9 @@ proptest! {
 
 #[test]
 fn a_broken_object_is_announced_and_the_watch_goes_on() {
-    let (mut merger, mut out) = (merger(PositionMap::new(), false, OnMemberFailure::Warn), Vec::new());
-    let broken = Item::new(br#"{"metadata" 1}"#.to_vec(), false);
+    let mut merger = merger(PositionMap::new(), false, OnMemberFailure::Warn);
+    let mut out = Vec::new();
+    let broken = WatchItem::new(br#"{"metadata" 1}"#.to_vec(), false);
     merger.apply(0, Update::Changed("ADDED", broken, origin(0).at("2")), &mut out).unwrap();
     merger.apply(1, Update::Changed("ADDED", item(7, 2), origin(1).at("2")), &mut out).unwrap();
     let events = lines(&out);

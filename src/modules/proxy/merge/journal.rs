@@ -1,7 +1,7 @@
 //! Issuing and resolving merged resourceVersions, for fleets of any size.
 //!
-//! Up to [`MAX_INLINE`] members, a version holds every position. Beyond that it would swamp URLs and events, so it
-//! points into a journal that only the replica which issued it has, and only for a while.
+//! Up to [`MAX_INLINE_MEMBERS`] members, a version holds every position. Beyond that it would swamp URLs and events,
+//! so it is a handle into a journal that only the replica which issued it has, and only for a while.
 
 use std::{
     collections::{BTreeMap, HashSet, VecDeque},
@@ -14,10 +14,11 @@ use quick_cache::sync::Cache;
 use super::version::{MemberKey, MergedVersion, Position, Positions, expired, short_hash};
 use crate::{members::Member, net::kube_http::ApiError};
 
-const MAX_INLINE: usize = 128;
+const MAX_INLINE_MEMBERS: usize = 128;
 const MAX_JOURNALS: usize = 256;
 const MAX_JOURNAL_ENTRIES: usize = 4096;
 
+/// One position for each member.
 pub type PositionMap = BTreeMap<MemberKey, Position>;
 
 /// Recent positions of one list or watch.
@@ -44,6 +45,7 @@ impl Journal {
         self.oldest_step + self.steps.len() as u64
     }
 
+    /// The positions as they were after `step`, if the journal still reaches back that far.
     fn at(&self, step: u64) -> Option<PositionMap> {
         let count = step.checked_sub(self.oldest_step).filter(|_| step <= self.last_step())?;
         let mut positions = self.oldest.clone();
@@ -56,22 +58,22 @@ fn keyed(position: Position) -> (MemberKey, Position) {
     (position.origin.member, position)
 }
 
-/// This replica's journals.
+/// This replica's journals, by the ID that handles carry.
 #[derive(Clone)]
-pub struct Handles(Arc<Cache<u64, Arc<Mutex<Journal>>>>);
+pub struct Journals(Arc<Cache<u64, Arc<Mutex<Journal>>>>);
 
-impl Default for Handles {
+impl Default for Journals {
     fn default() -> Self {
         Self(Arc::new(Cache::new(MAX_JOURNALS)))
     }
 }
 
-impl Handles {
+impl Journals {
     /// The version of a list. It depends on the positions alone, so every replica gives every page the same one.
     pub fn list_version(&self, positions: impl IntoIterator<Item = Position>, is_qualified: bool) -> String {
         let positions: PositionMap = positions.into_iter().map(keyed).collect();
         let inline = MergedVersion::encode(None, is_qualified, Positions::Inline(positions.values()));
-        if positions.len() <= MAX_INLINE {
+        if positions.len() <= MAX_INLINE_MEMBERS {
             return inline;
         }
         let journal = u64::from_le_bytes(short_hash(inline.as_bytes()));
@@ -83,15 +85,20 @@ impl Handles {
     pub fn resolve(&self, text: &str, members: &[Arc<Member>], is_qualified: bool) -> Result<PositionMap, ApiError> {
         let version =
             MergedVersion::decode(text).map_err(|_| expired("this resourceVersion was not issued by a view"))?;
-        let positions = match version.positions {
-            _ if version.is_qualified != is_qualified => Err("this resourceVersion is of a view with other names"),
-            Positions::Inline(positions) => Ok(positions.into_iter().map(keyed).collect()),
-            Positions::Unordered => Err("this resourceVersion was issued before a member's initial events had ended"),
-            Positions::Handle { journal, step } => (self.0.get(&journal).and_then(|it| it.lock().at(step)))
-                .ok_or("this replica does not know this resourceVersion"),
+        if version.is_qualified != is_qualified {
+            return Err(expired("this resourceVersion is of a view with other names"));
+        }
+        let positions: PositionMap = match version.positions {
+            Positions::Inline(positions) => positions.into_iter().map(keyed).collect(),
+            Positions::Unordered => {
+                return Err(expired("this resourceVersion was issued before a member's initial events had ended"));
+            }
+            Positions::Handle { journal, step } => {
+                let known = self.0.get(&journal).and_then(|journal| journal.lock().at(step));
+                known.ok_or_else(|| expired("this replica does not know this resourceVersion"))?
+            }
         };
-        let (positions, keys): (PositionMap, HashSet<_>) =
-            (positions.map_err(expired)?, members.iter().map(|member| MemberKey::of(&member.name)).collect());
+        let keys: HashSet<_> = members.iter().map(|member| MemberKey::of(&member.name)).collect();
         if positions.keys().all(|key| keys.contains(key)) {
             Ok(positions)
         } else {
@@ -101,16 +108,23 @@ impl Handles {
 }
 
 /// The positions of one watch as they advance.
-pub struct Ledger {
+pub struct PositionTracker {
     positions: PositionMap,
     is_qualified: bool,
-    handles: Handles,
-    journal: Option<(u64, Arc<Mutex<Journal>>)>,
+    journals: Journals,
+    /// The watch's own journal, once it has too many members for inline versions.
+    journal: Option<OwnJournal>,
 }
 
-impl Ledger {
-    pub fn new(positions: PositionMap, is_qualified: bool, handles: Handles) -> Self {
-        Self { positions, is_qualified, handles, journal: None }
+/// A journal that one watch writes, and its ID in [`Journals`].
+struct OwnJournal {
+    id: u64,
+    journal: Arc<Mutex<Journal>>,
+}
+
+impl PositionTracker {
+    pub fn new(positions: PositionMap, is_qualified: bool, journals: Journals) -> Self {
+        Self { positions, is_qualified, journals, journal: None }
     }
 
     pub fn position(&self, member: MemberKey) -> Option<&Position> {
@@ -118,23 +132,24 @@ impl Ledger {
     }
 
     pub fn advance(&mut self, position: Position) {
-        if let Some((_, journal)) = &self.journal {
+        if let Some(OwnJournal { journal, .. }) = &self.journal {
             journal.lock().push(position.clone());
         }
         self.positions.insert(position.origin.member, position);
     }
 
+    /// Issues a version for the present positions. `own` is that of the object which will carry it.
     pub fn version(&mut self, own: Option<&Position>, is_resumable: bool) -> String {
         let positions = if !is_resumable {
             Positions::Unordered
-        } else if self.positions.len() <= MAX_INLINE {
+        } else if self.positions.len() <= MAX_INLINE_MEMBERS {
             Positions::Inline(self.positions.values())
         } else {
-            let (id, journal) =
-                self.journal.get_or_insert_with(|| (fastrand::u64(..), Journal::starting_at(&self.positions)));
+            let start = || OwnJournal { id: fastrand::u64(..), journal: Journal::starting_at(&self.positions) };
+            let OwnJournal { id, journal } = self.journal.get_or_insert_with(start);
             // Looking it up keeps it from eviction, or puts it back.
-            if self.handles.0.get(id).is_none() {
-                self.handles.0.insert(*id, journal.clone());
+            if self.journals.0.get(id).is_none() {
+                self.journals.0.insert(*id, journal.clone());
             }
             Positions::Handle { journal: *id, step: journal.lock().last_step() }
         };
@@ -144,45 +159,47 @@ impl Ledger {
 
 #[cfg(test)]
 mod tests {
-    use super::{super::version::Origin, *};
+    use super::{super::version::MemberOrigin, *};
     use crate::members::fleet_of;
 
     fn fleet(size: usize) -> (Vec<Arc<Member>>, PositionMap) {
         let names: Vec<String> = (0..size).map(|index| format!("member-{index}")).collect();
-        let positions = names.iter().map(|name| keyed(Origin::new(name, "uid").at("123456789"))).collect();
+        let positions = names.iter().map(|name| keyed(MemberOrigin::new(name, "uid").at("123456789"))).collect();
         (fleet_of(&names.iter().map(String::as_str).collect::<Vec<_>>()).into_values().collect(), positions)
     }
 
     #[test]
     fn small_fleets_resume_anywhere_but_only_within_the_view() {
-        let (members, positions) = fleet(MAX_INLINE);
-        let version = Handles::default().list_version(positions.values().cloned(), false);
+        let (members, positions) = fleet(MAX_INLINE_MEMBERS);
+        let version = Journals::default().list_version(positions.values().cloned(), false);
         assert!(version.len() < 2300, "{}", version.len());
-        assert_eq!(Handles::default().resolve(&version, &members, false).unwrap(), positions);
-        assert_eq!(Handles::default().resolve(&version, &members[1..], false).unwrap_err().code, 410);
-        assert_eq!(Handles::default().resolve(&version, &members, true).unwrap_err().code, 410);
+        assert_eq!(Journals::default().resolve(&version, &members, false).unwrap(), positions);
+        assert_eq!(Journals::default().resolve(&version, &members[1..], false).unwrap_err().code, 410);
+        assert_eq!(Journals::default().resolve(&version, &members, true).unwrap_err().code, 410);
     }
 
     #[test]
     fn large_fleets_resume_on_the_same_replica_while_the_journal_lasts() {
-        let ((members, mut positions), handles) = (fleet(1000), Handles::default());
-        let listed = handles.list_version(positions.values().cloned(), false);
-        assert_eq!(listed, Handles::default().list_version(positions.values().cloned(), false));
-        assert_eq!(Handles::default().resolve(&listed, &members, false).unwrap_err().code, 410);
+        let (members, mut positions) = fleet(1000);
+        let journals = Journals::default();
+        let listed = journals.list_version(positions.values().cloned(), false);
+        assert_eq!(listed, Journals::default().list_version(positions.values().cloned(), false));
+        assert_eq!(Journals::default().resolve(&listed, &members, false).unwrap_err().code, 410);
 
-        let mut ledger = Ledger::new(handles.resolve(&listed, &members, false).unwrap(), false, handles.clone());
+        let mut tracker =
+            PositionTracker::new(journals.resolve(&listed, &members, false).unwrap(), false, journals.clone());
         let mut issued = Vec::new();
         for step in 0..MAX_JOURNAL_ENTRIES + 10 {
-            let position = Origin::new(&members[step % 7].name, "uid").at(step.to_string());
-            ledger.advance(position.clone());
+            let position = MemberOrigin::new(&members[step % 7].name, "uid").at(step.to_string());
+            tracker.advance(position.clone());
             positions.extend([keyed(position.clone())]);
-            let version = ledger.version(Some(&position), true);
+            let version = tracker.version(Some(&position), true);
             assert!(version.len() < 64 && MergedVersion::decode(&version).unwrap().own == Some(position));
             issued.extend((step % 1000 == 0).then(|| (version, positions.clone())));
         }
-        assert_eq!(handles.resolve(&issued[0].0, &members, false).unwrap_err().code, 410);
+        assert_eq!(journals.resolve(&issued[0].0, &members, false).unwrap_err().code, 410);
         for (version, positions) in &issued[1..] {
-            assert_eq!(&handles.resolve(version, &members, false).unwrap(), positions);
+            assert_eq!(&journals.resolve(version, &members, false).unwrap(), positions);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Asking the hub about callers.
+//! Delegated authentication and authorization: the hub decides, through TokenReviews and SubjectAccessReviews.
 
 use std::{
     fmt::Debug,
@@ -20,7 +20,7 @@ use tokio::{sync::Semaphore, time::timeout};
 
 use super::{
     Caller, Grant, certificates,
-    certificates::{Authorities, Peer},
+    certificates::{Authorities, TlsPeer},
     decisions::{Decision, Decisions},
     refusals::Refusals,
 };
@@ -35,12 +35,15 @@ use crate::{
     runtime::supervisor::Supervisor,
 };
 
-/// In each of two lanes: for what the hub has granted before, and for all else. So a flood of made-up tokens is neither
-/// the hub's problem, nor that of callers who are already at work.
+/// How many reviews may be open at once, counted apart for renewals of a grant and for first reviews. So a flood of
+/// made-up tokens burdens neither the hub nor callers who are already at work.
 const MAX_OPEN_REVIEWS: usize = 32;
-/// Longer than a call to the hub can take, so that a stalled hub reads as 503 rather than as overload.
+/// How long a review waits to start. It is longer than a call to the hub can take, so that a stalled hub reads as 503
+/// rather than as overload.
 const REVIEW_QUEUE_TIMEOUT: Duration = Duration::from_secs(6);
 const MAX_IMPERSONATED_VALUES: usize = 100;
+/// How long the hub's answer on `/readyz` is reused.
+const READINESS_TTL: Duration = Duration::from_millis(250);
 
 static IMPERSONATION: LazyLock<IdentityHeaders> = LazyLock::new(|| IdentityHeaders {
     user: vec![headers::IMPERSONATE_USER],
@@ -49,8 +52,9 @@ static IMPERSONATION: LazyLock<IdentityHeaders> = LazyLock::new(|| IdentityHeade
     extra_prefixes: vec![headers::IMPERSONATE_EXTRA.to_owned()],
 });
 
+/// The resource attributes of one SubjectAccessReview.
 #[derive(Clone, Default, Eq, Hash, PartialEq)]
-struct Action {
+struct ResourceAction {
     verb: &'static str,
     group: &'static str,
     resource: &'static str,
@@ -59,38 +63,41 @@ struct Action {
     name: String,
 }
 
-/// Who causes a review.
+/// Whom a refused review counts against: an address until the user is known.
 #[derive(Clone, Eq, Hash, PartialEq)]
-enum Asker {
+enum Requester {
     Address(IpAddr),
     User(String),
 }
 
-pub struct HubGate {
+/// Authenticates and authorizes callers by asking the hub, and caches its answers.
+pub struct DelegatedAuth {
     hub: Hub,
     authorities: Arc<ArcSwapOption<Authorities>>,
-    /// By the token's hash.
+    /// The users of tokens, by the token's hash.
     tokens: Decisions<Vec<u8>, Arc<Identity>>,
-    actions: Decisions<(Arc<Identity>, Action), ()>,
+    actions: Decisions<(Arc<Identity>, ResourceAction), ()>,
     hub_readiness: Decisions<(), ()>,
     renewals: Semaphore,
     first_reviews: Semaphore,
-    refusals: Refusals<Asker>,
+    refusals: Refusals<Requester>,
 }
 
-impl HubGate {
+impl DelegatedAuth {
     pub fn spawn(hub: &Hub, config: &AuthConfig, supervisor: &mut Supervisor) -> Self {
         let authorities = Arc::<ArcSwapOption<_>>::default();
         let gate = supervisor.health().gate("proxy-client-cas", "the hub's client CAs");
-        let (watched, current) = (hub.clone(), authorities.clone());
-        supervisor
-            .spawn("proxy-client-cas", move || certificates::follow(watched.clone(), current.clone(), gate.clone()));
+        let watched_hub = hub.clone();
+        let current = authorities.clone();
+        supervisor.spawn("proxy-client-cas", move || {
+            certificates::follow(watched_hub.clone(), current.clone(), gate.clone())
+        });
         Self {
             hub: hub.clone(),
             authorities,
             tokens: Decisions::new(config.cache_ttl, config.grace_period),
             actions: Decisions::new(config.cache_ttl, config.grace_period),
-            hub_readiness: Decisions::new(Duration::from_millis(250), Duration::ZERO),
+            hub_readiness: Decisions::new(READINESS_TTL, Duration::ZERO),
             renewals: Semaphore::new(MAX_OPEN_REVIEWS),
             first_reviews: Semaphore::new(MAX_OPEN_REVIEWS),
             refusals: Refusals::default(),
@@ -101,19 +108,19 @@ impl HubGate {
         self.authorities.load().as_ref().is_some_and(|authorities| authorities.headers.contains(name))
     }
 
-    pub async fn authenticate(&self, peer: &Peer, headers: &HeaderMap) -> Result<Caller, ApiError> {
+    pub async fn authenticate(&self, peer: &TlsPeer, headers: &HeaderMap) -> Result<Caller, ApiError> {
         let identity = self.identify(peer, headers).await?;
         if !headers.keys().any(|name| IMPERSONATION.contains(name.as_str())) {
             return Ok(Caller::Known { identity, impersonator: None });
         }
-        let assumed = Box::pin(self.assume(&identity, IMPERSONATION.read(headers))).await?;
+        let assumed = Box::pin(self.authorize_impersonation(&identity, IMPERSONATION.read(headers))).await?;
         Ok(Caller::Known { identity: Arc::new(assumed), impersonator: Some(identity) })
     }
 
-    async fn identify(&self, peer: &Peer, headers: &HeaderMap) -> Result<Arc<Identity>, ApiError> {
-        // Until then, a certificate cannot be judged and identity headers cannot be recognised.
+    async fn identify(&self, peer: &TlsPeer, headers: &HeaderMap) -> Result<Arc<Identity>, ApiError> {
+        // Until then, a certificate cannot be verified and identity headers cannot be recognised.
         let authorities = self.authorities.load_full();
-        let authorities = authorities.ok_or_else(|| hub_is_away("its client CAs have not been read yet"))?;
+        let authorities = authorities.ok_or_else(|| hub_unavailable("its client CAs have not been read yet"))?;
         if peer.has_certificate()
             && let Some(identity) = peer.identify(&authorities, headers)
         {
@@ -125,9 +132,9 @@ impl HubGate {
         let identity = self
             .tokens
             .get(&key, || {
-                self.in_turn(
+                self.throttled(
                     self.tokens.was_granted(&key),
-                    Asker::Address(peer.address.ip()),
+                    Requester::Address(peer.address.ip()),
                     self.review_token(&token),
                 )
             })
@@ -135,29 +142,36 @@ impl HubGate {
         identity.ok_or_else(|| ApiError::unauthorized("the hub does not accept this token; log in to the hub again"))
     }
 
-    /// `kubectl --as`: each value needs the right that the hub itself would ask for.
-    async fn assume(&self, caller: &Arc<Identity>, mut wanted: Identity) -> Result<Identity, ApiError> {
+    /// The identity that `caller` asks for with `kubectl --as`. Each value needs the right that the hub itself would
+    /// ask for.
+    async fn authorize_impersonation(
+        &self,
+        caller: &Arc<Identity>,
+        mut wanted: Identity,
+    ) -> Result<Identity, ApiError> {
         if wanted.user.is_empty() {
             return Err(ApiError::bad_request("impersonating groups, a UID or extras also needs a user (--as)"));
         }
-        let action = |group, resource, name: &str| Action {
+        let action = |group, resource, name: &str| ResourceAction {
             verb: "impersonate",
             group,
             resource,
             name: name.into(),
-            ..Action::default()
+            ..ResourceAction::default()
         };
         let account = wanted.user.strip_prefix("system:serviceaccount:").and_then(|rest| rest.split_once(':'));
         let account =
             account.filter(|(namespace, name)| !namespace.is_empty() && !name.is_empty() && !name.contains(':'));
         let mut actions = vec![match account {
-            Some((namespace, name)) => Action { namespace: namespace.into(), ..action("", "serviceaccounts", name) },
+            Some((namespace, name)) => {
+                ResourceAction { namespace: namespace.into(), ..action("", "serviceaccounts", name) }
+            }
             None => action("", "users", &wanted.user),
         }];
         actions.extend(wanted.groups.iter().map(|group| action("", "groups", group)));
         actions.extend(wanted.uid.iter().map(|uid| action("authentication.k8s.io", "uids", uid)));
         for (key, values) in &wanted.extras {
-            let extra = |value: &String| Action {
+            let extra = |value: &String| ResourceAction {
                 subresource: key.clone(),
                 ..action("authentication.k8s.io", "userextras", value)
             };
@@ -182,25 +196,27 @@ impl HubGate {
 
     pub async fn authorize(&self, identity: &Arc<Identity>, grant: &Grant) -> Result<(), ApiError> {
         let (resource, name) = grant.scope.resource_and_name();
-        let (verb, subresource) = (grant.verb.as_str(), "proxy".to_owned());
+        let verb = grant.verb.as_str();
+        let subresource = "proxy".to_owned();
         self.require(
             identity,
-            Action { verb, group: GROUP, resource, subresource, namespace: String::new(), name: name.into() },
+            ResourceAction { verb, group: GROUP, resource, subresource, namespace: String::new(), name: name.into() },
         )
         .await
     }
 
-    async fn require(&self, identity: &Arc<Identity>, action: Action) -> Result<(), ApiError> {
+    /// Fails with 403 unless the hub allows `identity` the action.
+    async fn require(&self, identity: &Arc<Identity>, action: ResourceAction) -> Result<(), ApiError> {
         let key = (identity.clone(), action);
         let ask = || {
-            self.in_turn(
+            self.throttled(
                 self.actions.was_granted(&key),
-                Asker::User(identity.user.clone()),
+                Requester::User(identity.user.clone()),
                 self.review_action(identity, &key.1),
             )
         };
         self.actions.get(&key, ask).await?.ok_or_else(|| {
-            let Action { verb, group, resource, subresource, name, .. } = &key.1;
+            let ResourceAction { verb, group, resource, subresource, name, .. } = &key.1;
             let resource =
                 if subresource.is_empty() { (*resource).to_owned() } else { format!("{resource}/{subresource}") };
             ApiError::forbidden(format!(
@@ -211,22 +227,23 @@ impl HubGate {
         })
     }
 
-    async fn in_turn<V>(
+    /// Runs `review` within the limits on open reviews and on one requester's refusals.
+    async fn throttled<V>(
         &self,
         is_renewal: bool,
-        asker: Asker,
+        requester: Requester,
         review: impl Future<Output = Result<Decision<V>, ApiError>>,
     ) -> Result<Decision<V>, ApiError> {
-        let check = || if is_renewal { Ok(()) } else { self.refusals.check(&asker) };
+        let check = || if is_renewal { Ok(()) } else { self.refusals.check(&requester) };
         check()?;
-        let lane = if is_renewal { &self.renewals } else { &self.first_reviews };
-        let Ok(Ok(_turn)) = timeout(REVIEW_QUEUE_TIMEOUT, lane.acquire()).await else {
+        let open_reviews = if is_renewal { &self.renewals } else { &self.first_reviews };
+        let Ok(Ok(_permit)) = timeout(REVIEW_QUEUE_TIMEOUT, open_reviews.acquire()).await else {
             return Err(ApiError::busy("too many credentials are waiting for the hub's review"));
         };
         check()?;
         let decision = review.await?;
         if decision.granted.is_none() {
-            self.refusals.count(&asker);
+            self.refusals.count(&requester);
         }
         Ok(decision)
     }
@@ -239,7 +256,7 @@ impl HubGate {
         self.decide(identity.map(Arc::new), crate::util::jwt::expiry(token)).await
     }
 
-    async fn review_action(&self, identity: &Identity, action: &Action) -> Result<Decision<()>, ApiError> {
+    async fn review_action(&self, identity: &Identity, action: &ResourceAction) -> Result<Decision<()>, ApiError> {
         let spec = SubjectAccessReviewSpec {
             user: Some(identity.user.clone()),
             uid: identity.uid.clone(),
@@ -265,15 +282,16 @@ impl HubGate {
         R: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Serialize,
     {
         metrics::counter!("flagship_proxy_hub_reviews_total", "kind" => R::kind(&())).increment(1);
-        call(Api::all(self.hub.client.clone()).create(&PostParams::default(), review)).await.map_err(hub_is_away)
+        call(Api::all(self.hub.client.clone()).create(&PostParams::default(), review)).await.map_err(hub_unavailable)
     }
 
-    /// An API server that is starting, or has lost its storage, refuses everybody. Such a refusal is no answer.
+    /// Makes a decision of a review's result. A refusal counts only if the hub is ready: an API server that is
+    /// starting, or has lost its storage, refuses everybody.
     async fn decide<V>(&self, granted: Option<V>, expires: Option<jiff::Timestamp>) -> Result<Decision<V>, ApiError> {
         let ask = || async {
-            let request = http::Request::get("/readyz?exclude=shutdown").body(Vec::new()).map_err(hub_is_away)?;
+            let request = http::Request::get("/readyz?exclude=shutdown").body(Vec::new()).map_err(hub_unavailable)?;
             match call(self.hub.client.request_text(request)).await {
-                Err(error) if !matches!(error.code(), Some(403 | 404)) => Err(hub_is_away("it is not ready")),
+                Err(error) if !matches!(error.code(), Some(403 | 404)) => Err(hub_unavailable("it is not ready")),
                 _ => Ok(Decision { granted: Some(()), expires: None }),
             }
         };
@@ -284,8 +302,8 @@ impl HubGate {
     }
 }
 
-/// The cause goes to the log only: the caller has not been identified yet.
-fn hub_is_away(cause: impl std::fmt::Display) -> ApiError {
+/// The 503 for a hub that cannot be asked. The cause goes to the log only: the caller has not been identified yet.
+fn hub_unavailable(cause: impl std::fmt::Display) -> ApiError {
     tracing::warn!(%cause, "cannot ask the hub about a caller");
     ApiError::unavailable("the hub's API server cannot check access right now; try again shortly")
 }
