@@ -11,7 +11,10 @@ use std::{path::PathBuf, process::ExitCode};
 
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
-use self::output::{Format, print};
+use self::{
+    commands::HubClient,
+    output::{Format, print},
+};
 use crate::{
     daemon,
     daemon::{
@@ -21,8 +24,8 @@ use crate::{
     util::error::describe,
 };
 
-/// The status for wrong arguments or config, as opposed to a failure while running.
-const USAGE: u8 = 2;
+/// The exit status for wrong arguments or config, as opposed to a failure while running.
+const USAGE_EXIT_CODE: u8 = 2;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -35,25 +38,25 @@ struct Cli {
 enum Command {
     /// Run the daemon
     #[command(after_help = "Example:\n  flagship serve --config hub.yaml --set log.format=json")]
-    Serve(Sources),
+    Serve(ConfigSources),
     /// Run the agent, in a member cluster
     #[cfg(feature = "agent")]
     #[command(after_help = "Example:\n  flagship agent --config agent.yaml")]
-    Agent(Sources),
+    Agent(ConfigSources),
     /// Serve the contexts of your own kubeconfig as one cluster, with no hub
     #[cfg(feature = "proxy")]
-    Local(local::Arguments),
+    Local(local::LocalArguments),
     /// Add a cluster to the fleet, or repair its credential
-    Join(Box<membership::Join>),
+    Join(Box<membership::JoinArguments>),
     /// Remove a cluster from the fleet, and flagship's account from it
-    Leave(membership::Leave),
+    Leave(membership::LeaveArguments),
     /// Print contexts for the members and views, with your own hub credential
-    Kubeconfig(inspect::Kubeconfig),
+    Kubeconfig(inspect::KubeconfigArguments),
     /// Show modules, members, agents and credentials near their end
     #[command(after_help = "Example:\n  flagship status --context hub -o json")]
     Status(HubArguments),
     /// Check the installation and every member, and say how to mend what fails
-    Doctor(inspect::Doctor),
+    Doctor(inspect::DoctorArguments),
     /// Print the CustomResourceDefinitions that flagship owns
     #[command(after_help = "Example:\n  flagship crds | kubectl apply -f -")]
     Crds,
@@ -82,22 +85,22 @@ struct HubArguments {
 }
 
 impl HubArguments {
-    async fn open(&self) -> anyhow::Result<crate::cli::commands::Hub> {
-        crate::cli::commands::Hub::open(self.kubeconfig.as_deref(), self.context.as_deref(), &self.namespace).await
+    async fn open(&self) -> anyhow::Result<HubClient> {
+        HubClient::open(self.kubeconfig.as_deref(), self.context.as_deref(), &self.namespace).await
     }
 }
 
 #[derive(Subcommand)]
 enum ConfigCommand {
     /// Report the first unknown key or bad value
-    Check(Sources),
+    Check(ConfigSources),
     /// Print every effective value and where it came from, with secrets hidden
-    Show(Sources),
+    Show(ConfigSources),
 }
 
 /// Defaults, then each file, then FLAGSHIP_SECTION__KEY variables, then each --set.
 #[derive(Args)]
-struct Sources {
+struct ConfigSources {
     /// A YAML or TOML file; repeat it to layer several
     #[arg(long, short, value_name = "FILE")]
     config: Vec<PathBuf>,
@@ -106,13 +109,14 @@ struct Sources {
     set: Vec<String>,
 }
 
-impl Sources {
+impl ConfigSources {
     fn layers(&self) -> Result<Layers, ConfigError> {
         let environment =
             std::env::vars_os().map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()));
         Layers::read(&self.config, environment, &self.set)
     }
 
+    /// Every effective value: an agent's if the config sets `principal.url`, and otherwise the daemon's.
     fn settings(&self) -> Result<Vec<Setting>, ConfigError> {
         let layers = self.layers()?;
         #[cfg(feature = "agent")]
@@ -123,10 +127,11 @@ impl Sources {
     }
 }
 
+/// Runs the command that the arguments name, and returns the exit status.
 pub fn main() -> ExitCode {
     run(Cli::parse().command).unwrap_or_else(|error| {
         eprintln!("error: {}", describe(&*error));
-        if error.is::<ConfigError>() { ExitCode::from(USAGE) } else { ExitCode::FAILURE }
+        if error.is::<ConfigError>() { ExitCode::from(USAGE_EXIT_CODE) } else { ExitCode::FAILURE }
     })
 }
 
@@ -161,11 +166,16 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             print("the config is valid\n")?;
         }
         Command::Config(ConfigCommand::Show(sources)) => {
-            let line = |it: Setting| format!("{:<48} # {}\n", format!("{}: {}", it.key, it.value), it.source);
+            let line = |Setting { key, value, source, .. }| format!("{:<48} # {source}\n", format!("{key}: {value}"));
             print(&sources.settings()?.into_iter().map(line).collect::<String>())?;
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Success, or the exit status 1.
+fn exit_code(has_failed: bool) -> ExitCode {
+    if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }
 
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {

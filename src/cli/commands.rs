@@ -6,18 +6,21 @@ pub mod doctor;
 pub mod join;
 pub mod leave;
 mod manifests;
+mod member_clusters;
 pub mod status;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, anyhow};
+use http::{Method, header};
 use kube::{
     Client,
     config::{AuthInfo, Cluster, Kubeconfig},
 };
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use self::member_clusters::ListedMember;
 use crate::{
     api::{
         API_VERSION,
@@ -32,32 +35,28 @@ use crate::{
     },
 };
 
-/// Tells the user about a step that is under way.
-pub type Progress<'a> = &'a (dyn Fn(&str) + Sync);
+/// A function that shows the user one line, such as a step that is under way.
+pub type Reporter<'a> = &'a (dyn Fn(&str) + Sync);
 
-/// One context of a kubeconfig.
-pub struct Connection {
+/// A client for one context of a kubeconfig.
+pub struct ContextClient {
     pub context: String,
-    pub cluster: Cluster,
+    /// The `cluster` entry of the context: its server and CA.
+    pub endpoint: Cluster,
     pub user: AuthInfo,
     pub client: Client,
 }
 
-impl Connection {
+impl ContextClient {
+    /// Opens `context`, or else the current one.
     pub async fn open(kubeconfig: &Kubeconfig, context: Option<&str>) -> anyhow::Result<Self> {
         let context = context
             .or(kubeconfig.current_context.as_deref())
             .context("the kubeconfig has no current context; name one")?;
         let (cluster, user) = embedded::context(kubeconfig, context)?;
         let client =
-            Self::client(&cluster, &user).await.with_context(|| format!("cannot use the context {context:?}"))?;
-        Ok(Self { context: context.to_owned(), cluster, user, client })
-    }
-
-    async fn client(cluster: &Cluster, user: &AuthInfo) -> anyhow::Result<Client> {
-        let kubeconfig =
-            serde_json::from_value(contexts::kubeconfig([("only".to_owned(), cluster.clone())], "only", user));
-        Ok(Client::try_from(config_from_kubeconfig(Ok(kubeconfig?)).await?)?)
+            build_client(&cluster, &user).await.with_context(|| format!("cannot use the context {context:?}"))?;
+        Ok(Self { context: context.to_owned(), endpoint: cluster, user, client })
     }
 
     pub fn api(&self, api_version: &str, kind: &str) -> ObjectApi {
@@ -72,50 +71,78 @@ impl Connection {
     }
 }
 
-/// A GET, or with a body a POST.
-async fn ask(client: &Client, path: &str, body: Option<Value>, as_user: Option<&str>) -> Result<Value, CallError> {
-    let mut request = http::Request::builder().uri(path).method(if body.is_some() { "POST" } else { "GET" });
+/// A client of `cluster` that authenticates as `user`.
+async fn build_client(cluster: &Cluster, user: &AuthInfo) -> anyhow::Result<Client> {
+    let kubeconfig = contexts::kubeconfig([("only".to_owned(), cluster.clone())], "only", user);
+    let config = config_from_kubeconfig(Ok(serde_json::from_value(kubeconfig)?)).await?;
+    Ok(Client::try_from(config)?)
+}
+
+/// Sends a GET, or with a body a POST, and returns the reply.
+async fn request_json(
+    client: &Client,
+    path: &str,
+    body: Option<Value>,
+    as_user: Option<&str>,
+) -> Result<Value, CallError> {
+    let method = if body.is_some() { Method::POST } else { Method::GET };
+    let mut request = http::Request::builder().uri(path).method(method);
     if let Some(user) = as_user {
         request = request.header("impersonate-user", user);
     }
-    let request = request
-        .header("content-type", "application/json")
-        .body(body.map(|it| it.to_string().into_bytes()).unwrap_or_default());
+    let body = body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
+    let request = request.header(header::CONTENT_TYPE, "application/json").body(body);
     call(client.request(request.map_err(|error| CallError::refused(error.to_string()))?)).await
 }
 
-/// The hub, as the caller.
-pub struct Hub {
-    pub connection: Connection,
+/// The `userInfo` of a SelfSubjectReview, from the API server at the path `prefix`.
+async fn who_am_i(client: &Client, prefix: &str, as_user: Option<&str>) -> Result<Value, CallError> {
+    let path = format!("{prefix}/apis/authentication.k8s.io/v1/selfsubjectreviews");
+    let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
+    let review = request_json(client, &path, Some(review), as_user).await?;
+    Ok(review["status"]["userInfo"].clone())
+}
+
+/// A client of the hub with the caller's credentials.
+pub struct HubClient {
+    pub cluster: ContextClient,
+    /// The namespace in which the daemon runs.
     pub namespace: String,
     kubeconfig: Kubeconfig,
 }
 
-impl Hub {
+impl HubClient {
     pub async fn open(kubeconfig: Option<&Path>, context: Option<&str>, namespace: &str) -> anyhow::Result<Self> {
         let kubeconfig = read_kubeconfig(kubeconfig)?;
         Ok(Self {
-            connection: Connection::open(&kubeconfig, context).await?,
+            cluster: ContextClient::open(&kubeconfig, context).await?,
             namespace: namespace.to_owned(),
             kubeconfig,
         })
     }
 
-    fn member_kubeconfig(&self, file: Option<&PathBuf>) -> anyhow::Result<Kubeconfig> {
+    /// The kubeconfig with members' contexts: `file`, or else the hub's.
+    fn member_kubeconfig(&self, file: Option<&Path>) -> anyhow::Result<Kubeconfig> {
         file.map_or_else(|| Ok(self.kubeconfig.clone()), |file| read_kubeconfig(Some(file)))
     }
 
     fn member_clusters(&self) -> ObjectApi {
-        self.connection.api(API_VERSION, "MemberCluster")
+        self.cluster.api(API_VERSION, "MemberCluster")
     }
 
     fn secrets(&self) -> ObjectApi {
-        self.connection.api("v1", "Secret")
+        self.cluster.api("v1", "Secret")
     }
 
+    /// The MemberClusters that match the label `selector`.
+    async fn members(&self, selector: &str) -> anyhow::Result<Vec<ListedMember>> {
+        Ok(self.list("MemberCluster", selector).await?.into_iter().map(ListedMember::new).collect())
+    }
+
+    /// The objects of one of flagship's own kinds that match the label `selector`.
     async fn list(&self, kind: &str, selector: &str) -> anyhow::Result<Vec<Object>> {
-        let context = &self.connection.context;
-        self.connection.api(API_VERSION, kind).search("", selector).await.map_err(|error| match error.code() {
+        let context = &self.cluster.context;
+        self.cluster.api(API_VERSION, kind).search("", selector).await.map_err(|error| match error.code() {
             Some(404) => {
                 anyhow!("{context:?} has no {kind} CRD; choose the hub with --context, or install flagship there")
             }
@@ -123,36 +150,16 @@ impl Hub {
         })
     }
 
+    /// The document that the leader keeps in the ConfigMap `name`, if there is one that decodes.
     async fn published<T: DeserializeOwned>(&self, name: &str) -> anyhow::Result<Option<T>> {
         let key = Key::new(&self.namespace, name);
-        let map = self.connection.api("v1", "ConfigMap").fetch(&key).await;
-        let map = map.with_context(|| format!("cannot read the ConfigMap {key} on {:?}", self.connection.context))?;
+        let map = self.cluster.api("v1", "ConfigMap").fetch(&key).await;
+        let map = map.with_context(|| format!("cannot read the ConfigMap {key} on {:?}", self.cluster.context))?;
         Ok(map.and_then(|map| serde_json::from_str(map.text(&format!("/data/{DOCUMENT}"))).ok()))
     }
 
-    /// `None` if no daemon has ever led in this namespace.
+    /// What the daemon says about itself. `None` if no daemon has ever led in this namespace.
     async fn installation(&self) -> anyhow::Result<Option<Installation>> {
         self.published(INFO).await
-    }
-}
-
-/// A member's `Ready` condition.
-struct Readiness<'a> {
-    is_ready: bool,
-    reason: &'a str,
-    message: &'a str,
-}
-
-impl<'a> Readiness<'a> {
-    fn of(member: &'a Object) -> Self {
-        let is_current =
-            |it: &&Value| it["type"] == "Ready" && it["observedGeneration"].as_i64() == member.metadata.generation;
-        match member.list("/status/conditions").iter().find(is_current) {
-            Some(ready) => {
-                let [reason, message] = ["reason", "message"].map(|key| ready[key].as_str().unwrap_or_default());
-                Self { is_ready: ready["status"] == "True", reason, message }
-            }
-            None => Self { is_ready: false, reason: "Unknown", message: "no daemon has looked at it" },
-        }
     }
 }

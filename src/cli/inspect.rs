@@ -8,10 +8,11 @@ use super::{
     HubArguments, block_on,
     commands::{
         contexts, doctor,
-        doctor::{Finding, Verdict},
+        doctor::{CheckResult, Finding},
         status,
     },
-    output::{Format, plain, print, say, table, warn},
+    exit_code,
+    output::{Format, print, printable, say, table, warn},
 };
 use crate::runtime::admin::Overview;
 
@@ -21,7 +22,7 @@ use crate::runtime::admin::Overview;
 Examples:
   (umask 077; flagship kubeconfig --context hub >fleet.yaml)
   flagship kubeconfig east views/prod --prefix fleet-")]
-pub struct Kubeconfig {
+pub struct KubeconfigArguments {
     /// Members, or views/NAME [default: `all`, and every member and view that you may list]
     names: Vec<String>,
     /// Where you reach the proxy [default: its public URL, else through the hub]
@@ -34,8 +35,9 @@ pub struct Kubeconfig {
     hub: HubArguments,
 }
 
-pub fn kubeconfig(Kubeconfig { names, server, prefix, hub }: Kubeconfig) -> anyhow::Result<ExitCode> {
-    let options = contexts::Options { names, server, prefix };
+pub fn kubeconfig(arguments: KubeconfigArguments) -> anyhow::Result<ExitCode> {
+    let KubeconfigArguments { names, server, prefix, hub } = arguments;
+    let options = contexts::KubeconfigOptions { names, server, prefix };
     let kubeconfig = block_on(async { contexts::run(&hub.open().await?, &options, &warn).await })?;
     hub.output.unwrap_or(Format::Yaml).print(&kubeconfig).map(|()| ExitCode::SUCCESS)
 }
@@ -52,24 +54,35 @@ pub fn status(hub: &HubArguments) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+/// The overview as tables, without those that would be empty.
 fn tables(Overview { modules, members, agents, expiries, .. }: Overview) -> String {
-    let modules = modules.into_iter().map(|it| {
-        let state = if it.is_healthy() {
+    let modules = modules.into_iter().map(|module| {
+        let state = if module.is_healthy() {
             "Running"
-        } else if it.running {
+        } else if module.running {
             "Waiting"
         } else {
             "Failed"
         };
-        [it.name, state.to_owned(), it.restarts.to_string(), it.waiting_for.join("; ") + &it.last_failure]
+        [
+            module.name,
+            state.to_owned(),
+            module.restarts.to_string(),
+            module.waiting_for.join("; ") + &module.last_failure,
+        ]
     });
-    let members = members
+    let members = members.into_iter().flatten().map(|member| {
+        [member.name, member.reason, member.transport, member.version.unwrap_or_default(), member.message]
+    });
+    let agents = agents
         .into_iter()
-        .flatten()
-        .map(|it| [it.name, it.reason, it.transport, it.version.unwrap_or_default(), it.message]);
-    let agents = agents.into_iter().map(|it| [it.name, it.connected.to_string(), it.mode, it.version, it.replica]);
-    let expiries = expiries.into_iter().map(|it| {
-        [it.kind.replace('_', " "), it.subject.into_values().collect::<Vec<_>>().join("/"), it.at.to_string()]
+        .map(|agent| [agent.name, agent.connected.to_string(), agent.mode, agent.version, agent.replica]);
+    let expiries = expiries.into_iter().map(|expiry| {
+        [
+            expiry.kind.replace('_', " "),
+            expiry.subject.into_values().collect::<Vec<_>>().join("/"),
+            expiry.at.to_string(),
+        ]
     });
     let all = [
         table(["MODULE", "STATE", "RESTARTS", "PROBLEM"], modules),
@@ -81,10 +94,12 @@ fn tables(Overview { modules, members, agents, expiries, .. }: Overview) -> Stri
 }
 
 #[derive(Args)]
-#[command(
-    after_help = "Exits with 1 if a check fails.\n\nExamples:\n  flagship doctor --context hub\n  flagship doctor --as alice@example.com"
-)]
-pub struct Doctor {
+#[command(after_help = "Exits with 1 if a check fails.
+
+Examples:
+  flagship doctor --context hub
+  flagship doctor --as alice@example.com")]
+pub struct DoctorArguments {
     /// Show who each member sees when this hub user calls
     #[arg(long = "as", value_name = "USER")]
     as_user: Option<String>,
@@ -95,20 +110,22 @@ pub struct Doctor {
     hub: HubArguments,
 }
 
-pub fn doctor(Doctor { as_user, server, hub }: Doctor) -> anyhow::Result<ExitCode> {
-    let (options, crds) = (doctor::Options { as_user, server }, crate::daemon::crds()?);
+pub fn doctor(arguments: DoctorArguments) -> anyhow::Result<ExitCode> {
+    let DoctorArguments { as_user, server, hub } = arguments;
+    let options = doctor::DoctorOptions { as_user, server };
+    let crds = crate::daemon::crds()?;
     let findings = block_on(async { doctor::run(&hub.open().await?, &crds, &options, &say).await })?;
     let lines = |Finding { check, verdict, detail, remedy }: &Finding| {
-        let [detail, remedy] = [detail, remedy].map(|text| plain(text));
+        let [detail, remedy] = [detail, remedy].map(|text| printable(text));
         match verdict {
-            Verdict::Ok => format!("ok    {check}: {detail}\n"),
-            Verdict::Warning => format!("warn  {check}: {detail}\n      fix: {remedy}\n"),
-            Verdict::Failed => format!("FAIL  {check}: {detail}\n      fix: {remedy}\n"),
+            CheckResult::Ok => format!("ok    {check}: {detail}\n"),
+            CheckResult::Warning => format!("warn  {check}: {detail}\n      fix: {remedy}\n"),
+            CheckResult::Failed => format!("FAIL  {check}: {detail}\n      fix: {remedy}\n"),
         }
     };
     match hub.output {
         Some(format) => format.print(&findings)?,
         None => print(&findings.iter().map(lines).collect::<String>())?,
     }
-    Ok(ExitCode::from(u8::from(findings.iter().any(|finding| finding.verdict == Verdict::Failed))))
+    Ok(exit_code(findings.iter().any(|finding| finding.verdict == CheckResult::Failed)))
 }

@@ -1,3 +1,5 @@
+//! `local`.
+
 use std::{
     ffi::OsString,
     path::{Path, PathBuf},
@@ -6,7 +8,7 @@ use std::{
 
 use clap::Args;
 
-use super::Sources;
+use super::ConfigSources;
 use crate::{
     daemon::{Config, local, local::Options},
     members::sources::kubeconfig::LocalMember,
@@ -17,7 +19,7 @@ use crate::{
   flagship local -- kubectl get pods -A
   flagship local --context 'prod-*' -- k9s --context all-qualified
   flagship local --write-kubeconfig fleet.yaml")]
-pub struct Arguments {
+pub struct LocalArguments {
     /// The kubeconfig to read [default: as kubectl]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
@@ -28,14 +30,14 @@ pub struct Arguments {
     #[arg(long, value_name = "OUT")]
     write_kubeconfig: Option<PathBuf>,
     #[command(flatten)]
-    sources: Sources,
+    sources: ConfigSources,
     /// Run this with KUBECONFIG set, and exit with its status
     #[arg(last = true)]
     command: Vec<OsString>,
 }
 
 pub fn run(
-    Arguments { kubeconfig, context, write_kubeconfig, sources, command }: Arguments,
+    LocalArguments { kubeconfig, context, write_kubeconfig, sources, command }: LocalArguments,
 ) -> anyhow::Result<ExitCode> {
     let layers = sources.layers()?;
     let config = Config::load(&layers)?;
@@ -47,10 +49,13 @@ pub fn run(
     config.runtime.block_on(local::run(&config, options, announce)).map(ExitCode::from)
 }
 
+/// Lists the members, and prints the shell command that selects `kubeconfig`.
 fn announce(kubeconfig: &Path, members: &[LocalMember]) {
     let width = members.iter().map(|member| member.name.len()).fold("MEMBER".len(), usize::max);
     eprintln!("{:width$}   CONTEXT", "MEMBER");
-    members.iter().for_each(|member| eprintln!("{:width$}   {}", member.name, member.context));
+    for member in members {
+        eprintln!("{:width$}   {}", member.name, member.context);
+    }
     eprintln!("\nServing until Ctrl-C. The contexts `all` and `all-qualified` merge these. In another terminal:\n");
     let quoted = kubeconfig.display().to_string().replace('\'', r"'\''");
     // Nobody is reading, if this fails.

@@ -9,12 +9,14 @@ use super::{
     HubArguments, block_on,
     commands::{
         join,
-        join::{AgentOptions, Module},
+        join::{AgentOptions, JoinOptions, JoinOutcome, Module},
         leave,
+        leave::LeaveOptions,
     },
-    output::{Format, plain, print, say, warn},
+    exit_code,
+    output::{Format, print, printable, say, warn},
 };
-use crate::api::AgentMode;
+use crate::{api::AgentMode, k8s::kubeconfig::document::yaml};
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -22,7 +24,7 @@ use crate::api::AgentMode;
   flagship join --member-context 'prod-*' --label env=prod
   flagship join edge --agent | kubectl --context edge apply -f -
   flagship join east --member-context east --rotate")]
-pub struct Join {
+pub struct JoinArguments {
     /// The member's name [default: made from its context]
     #[arg(required_unless_present = "member_context")]
     name: Option<String>,
@@ -78,18 +80,23 @@ pub struct Join {
     hub: HubArguments,
 }
 
-fn label(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("write it as KEY=VALUE")
+/// A `--label` has no `=`.
+#[derive(Debug, thiserror::Error)]
+#[error("write it as KEY=VALUE")]
+struct MalformedLabel;
+
+fn label(text: &str) -> Result<(String, String), MalformedLabel> {
+    text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or(MalformedLabel)
 }
 
-fn duration(text: &str) -> Result<Duration, String> {
-    crate::util::config::duration::deserialize(json!(text)).map_err(|error| error.to_string())
+fn duration(text: &str) -> serde_json::Result<Duration> {
+    crate::util::config::duration::deserialize(json!(text))
 }
 
-pub fn join(arguments: Join) -> anyhow::Result<ExitCode> {
-    let Join { hub, mode, image, token_ttl: token_lifetime, .. } = arguments;
+pub fn join(arguments: JoinArguments) -> anyhow::Result<ExitCode> {
+    let JoinArguments { hub, mode, image, token_ttl: token_lifetime, .. } = arguments;
     let names_admins = arguments.no_admin_binding || !arguments.admin_group.is_empty();
-    let options = join::Options {
+    let options = JoinOptions {
         name: arguments.name,
         member_context: arguments.member_context,
         member_kubeconfig: arguments.member_kubeconfig,
@@ -106,33 +113,47 @@ pub fn join(arguments: Join) -> anyhow::Result<ExitCode> {
     };
     let outcomes = block_on(async { join::run(&hub.open().await?, &options, &say).await })?;
     for outcome in &outcomes {
-        outcome.warnings.iter().for_each(|warning| warn(&format!("{}: {warning}", outcome.name)));
-        outcome.error.iter().for_each(|error| say(&format!("error: {}: {error}", outcome.name)));
+        warn_about(&outcome.name, &outcome.warnings);
+        if let Some(error) = &outcome.error {
+            say(&format!("error: {}: {error}", outcome.name));
+        }
     }
+    print_joined(&outcomes, hub.output)?;
+    Ok(exit_code(outcomes.iter().any(|outcome| outcome.error.is_some())))
+}
+
+/// Prints the objects that are left for the user to apply, or if there are none, how each join ended.
+fn print_joined(outcomes: &[JoinOutcome], output: Option<Format>) -> anyhow::Result<()> {
     let joined = outcomes.iter().filter(|outcome| outcome.error.is_none());
     let objects: Vec<_> = joined.clone().flat_map(|outcome| &outcome.objects).collect();
-    match hub.output {
+    match output {
         Some(Format::Json) if !objects.is_empty() => {
-            Format::Json.print(&json!({"apiVersion": "v1", "kind": "List", "items": objects}))?
+            Format::Json.print(&json!({"apiVersion": "v1", "kind": "List", "items": objects}))?;
         }
-        _ if !objects.is_empty() => {
-            print(&objects.into_iter().map(crate::k8s::kubeconfig::document::yaml).collect::<Vec<_>>().join("---\n"))?
-        }
+        _ if !objects.is_empty() => print(&objects.into_iter().map(yaml).collect::<Vec<_>>().join("---\n"))?,
         Some(format) => format.print(&outcomes)?,
-        None => print(
-            &joined
-                .map(|it| format!("membercluster/{} {}\n", it.name, if it.ready { "is ready" } else { "joined" }))
-                .collect::<String>(),
-        )?,
+        None => {
+            for outcome in joined {
+                let state = if outcome.ready { "is ready" } else { "joined" };
+                print(&format!("membercluster/{} {state}\n", outcome.name))?;
+            }
+        }
     }
-    Ok(ExitCode::from(u8::from(outcomes.iter().any(|outcome| outcome.error.is_some()))))
+    Ok(())
+}
+
+fn warn_about(member: &str, warnings: &[String]) {
+    for warning in warnings {
+        warn(&format!("{member}: {warning}"));
+    }
 }
 
 #[derive(Args)]
-#[command(
-    after_help = "Examples:\n  flagship leave east\n  flagship leave edge --member-context edge\n  flagship leave lost --force"
-)]
-pub struct Leave {
+#[command(after_help = "Examples:
+  flagship leave east
+  flagship leave edge --member-context edge
+  flagship leave lost --force")]
+pub struct LeaveArguments {
     name: String,
     /// A context with admin rights on the member [default: the one that it was joined through]
     #[arg(long, value_name = "CONTEXT")]
@@ -150,16 +171,15 @@ pub struct Leave {
     hub: HubArguments,
 }
 
-pub fn leave(
-    Leave { name, member_context, member_kubeconfig, force, dry_run, hub }: Leave,
-) -> anyhow::Result<ExitCode> {
-    let options = leave::Options { name, member_context, member_kubeconfig, force, dry_run };
+pub fn leave(arguments: LeaveArguments) -> anyhow::Result<ExitCode> {
+    let LeaveArguments { name, member_context, member_kubeconfig, force, dry_run, hub } = arguments;
+    let options = LeaveOptions { name, member_context, member_kubeconfig, force, dry_run };
     let outcome = block_on(async { leave::run(&hub.open().await?, &options, &say).await })?;
-    outcome.warnings.iter().for_each(|warning| warn(&format!("{}: {warning}", outcome.name)));
+    warn_about(&outcome.name, &outcome.warnings);
     match hub.output {
         Some(format) => format.print(&outcome)?,
         None if dry_run => print(
-            &outcome.deleted.iter().map(|title| format!("would delete the {}\n", plain(title))).collect::<String>(),
+            &outcome.deleted.iter().map(|title| format!("would delete the {}\n", printable(title))).collect::<String>(),
         )?,
         None => print(&format!("membercluster/{} left\n", outcome.name))?,
     }

@@ -15,7 +15,7 @@ pub struct TransportError {
 }
 
 /// The kind of a [`TransportError`]. Its name is the reason of a member's `Ready` condition.
-#[derive(Clone, Copy, Debug, Eq, PartialEq, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, Eq, PartialEq, strum::EnumString, strum::IntoStaticStr)]
 pub enum Reason {
     /// No connection, or no answer in time.
     Unreachable,

@@ -8,45 +8,50 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{Hub, Progress, manifests};
+use super::{HubClient, Reporter, manifests, status::has_leader};
 use crate::{
     api::installation::{Installation, PublicEndpoint, STATUS},
     k8s::object::Key,
-    net::{dial::Protocol, error::Reason, tls, tls::Trust},
+    net::{connect::connect, dial::Protocol, error::Reason, tls, tls::Trust},
     runtime::admin::Overview,
     util::error::describe,
 };
 
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How a check ended.
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Verdict {
+pub enum CheckResult {
     Ok,
     Warning,
     Failed,
 }
 
+/// The result of one check, with what to do about it.
 #[derive(Serialize)]
 pub struct Finding {
     pub check: String,
-    pub verdict: Verdict,
+    pub verdict: CheckResult,
     pub detail: String,
-    /// Empty if all is well.
+    /// What to do. It is empty if all is well.
     pub remedy: String,
 }
 
 impl Finding {
     fn ok(check: impl Into<String>, detail: impl Into<String>) -> Self {
-        Self { check: check.into(), verdict: Verdict::Ok, detail: detail.into(), remedy: String::new() }
+        Self { check: check.into(), verdict: CheckResult::Ok, detail: detail.into(), remedy: String::new() }
     }
 
     fn failed(check: impl Into<String>, detail: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self { verdict: Verdict::Failed, remedy: remedy.into(), ..Self::ok(check, detail) }
+        Self { verdict: CheckResult::Failed, remedy: remedy.into(), ..Self::ok(check, detail) }
     }
 
     fn warning(check: impl Into<String>, detail: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self { verdict: Verdict::Warning, ..Self::failed(check, detail, remedy) }
+        Self { verdict: CheckResult::Warning, ..Self::failed(check, detail, remedy) }
     }
 
+    /// A warning about a check that could not be made.
     fn unchecked(check: impl Into<String>, error: impl Into<anyhow::Error>) -> Self {
         Self::warning(
             check,
@@ -56,18 +61,24 @@ impl Finding {
     }
 }
 
-pub struct Options {
+/// What the user asks of `doctor`.
+pub struct DoctorOptions {
     pub as_user: Option<String>,
     pub server: Option<String>,
 }
 
-/// `crds` are this build's, as YAML.
-pub async fn run(hub: &Hub, crds: &str, options: &Options, progress: Progress<'_>) -> anyhow::Result<Vec<Finding>> {
+/// Runs every check. `crds` are this build's, as YAML.
+pub async fn run(
+    hub: &HubClient,
+    crds: &str,
+    options: &DoctorOptions,
+    report: Reporter<'_>,
+) -> anyhow::Result<Vec<Finding>> {
     let published = hub.installation().await?;
     let installation = published.clone().unwrap_or_default();
-    progress("checking the hub");
+    report("checking the hub");
     let mut findings = check_crds(hub, crds, &installation).await?;
-    findings.push(match hub.has_leader().await {
+    findings.push(match has_leader(hub).await {
         Ok(true) if published.is_some() => {
             Finding::ok("daemon", format!("version {} runs {}", installation.version, installation.modules.join(", ")))
         }
@@ -85,22 +96,25 @@ pub async fn run(hub: &Hub, crds: &str, options: &Options, progress: Progress<'_
         Ok(overview) => findings.extend(overview.map(check_overview).unwrap_or_default()),
         Err(error) => findings.push(Finding::unchecked("modules", error)),
     }
-    for (module, entrance) in [("proxy", &installation.proxy), ("principal", &installation.principal)] {
+    for (module, endpoint) in [("proxy", &installation.proxy), ("principal", &installation.principal)] {
         if installation.has(module) {
-            findings.push(check_entrance(module, entrance).await);
+            findings.push(check_public_url(module, endpoint).await);
         }
     }
-    progress("checking the members");
+    report("checking the members");
     findings.extend(members::check(hub, &installation, options).await);
     Ok(findings)
 }
 
-async fn check_crds(hub: &Hub, crds: &str, installation: &Installation) -> anyhow::Result<Vec<Finding>> {
-    let (store, mut findings) = (hub.connection.api("apiextensions.k8s.io/v1", "CustomResourceDefinition"), Vec::new());
+/// Checks flagship's own CRDs, and those of other programs that its modules need.
+async fn check_crds(hub: &HubClient, crds: &str, installation: &Installation) -> anyhow::Result<Vec<Finding>> {
+    let api = hub.cluster.api("apiextensions.k8s.io/v1", "CustomResourceDefinition");
+    let mut findings = Vec::new();
     for ours in manifests::parse(crds)?.iter().filter(|crd| crd["spec"]["group"] == "flagship.dev") {
         let name = ours["metadata"]["name"].as_str().unwrap_or_default();
-        let (check, remedy) = (format!("CRD {name}"), "run `flagship crds | kubectl apply -f -`");
-        findings.push(match store.fetch(&Key::new("", name)).await {
+        let check = format!("CRD {name}");
+        let remedy = "run `flagship crds | kubectl apply -f -`";
+        findings.push(match api.fetch(&Key::new("", name)).await {
             Ok(None) => Finding::failed(check, "it is not installed", remedy),
             Ok(Some(crd)) if crd.data["spec"]["versions"][0]["schema"] != ours["spec"]["versions"][0]["schema"] => {
                 Finding::warning(check, "its schema is not this version's, so the hub may drop fields", remedy)
@@ -109,32 +123,24 @@ async fn check_crds(hub: &Hub, crds: &str, installation: &Installation) -> anyho
             Err(error) => Finding::unchecked(check, error),
         });
     }
+    let uses_argocd = installation.argocd_namespace.is_some();
+    let install_argocd = "install Argo CD, or set principal.argocd_enabled to false";
+    let install_gardener = "run flagship on a seed, or turn gardener off";
     for (name, is_needed, remedy) in [
-        (
-            "applications.argoproj.io",
-            installation.argocd_namespace.is_some(),
-            "install Argo CD, or set principal.argocd_enabled to false",
-        ),
-        (
-            "appprojects.argoproj.io",
-            installation.argocd_namespace.is_some(),
-            "install Argo CD, or set principal.argocd_enabled to false",
-        ),
-        (
-            "extensions.extensions.gardener.cloud",
-            installation.has("gardener"),
-            "run flagship on a seed, or turn gardener off",
-        ),
+        ("applications.argoproj.io", uses_argocd, install_argocd),
+        ("appprojects.argoproj.io", uses_argocd, install_argocd),
+        ("extensions.extensions.gardener.cloud", installation.has("gardener"), install_gardener),
     ] {
-        if is_needed && matches!(store.fetch(&Key::new("", name)).await, Ok(None)) {
+        if is_needed && matches!(api.fetch(&Key::new("", name)).await, Ok(None)) {
             findings.push(Finding::failed(format!("CRD {name}"), "it is not installed", remedy));
         }
     }
     Ok(findings)
 }
 
+/// Checks the modules and the expiries that the leader reports.
 fn check_overview(overview: Overview) -> Vec<Finding> {
-    let unwell = overview.modules.iter().filter(|module| !module.is_healthy()).map(|module| {
+    let unhealthy = overview.modules.iter().filter(|module| !module.is_healthy()).map(|module| {
         let detail = if module.running {
             format!("it waits for {}", module.waiting_for.join("; "))
         } else {
@@ -150,39 +156,36 @@ fn check_overview(overview: Overview) -> Vec<Finding> {
             _ => "see the Events of its Secret or binding",
         };
         let check = format!("{} {}", expiry.kind.replace('_', " "), subject.join("/"));
-        match expiry.at <= Timestamp::now() {
-            true => Finding::failed(check, format!("it expired at {}", expiry.at), remedy),
-            false => Finding::warning(check, format!("it expires at {}", expiry.at), remedy),
+        if expiry.at <= Timestamp::now() {
+            Finding::failed(check, format!("it expired at {}", expiry.at), remedy)
+        } else {
+            Finding::warning(check, format!("it expires at {}", expiry.at), remedy)
         }
     });
     let none =
         overview.expiries.is_empty().then(|| Finding::ok("certificates and credentials", "none is near its end"));
-    unwell.chain(expiring).chain(none).collect()
+    unhealthy.chain(expiring).chain(none).collect()
 }
 
-async fn check_entrance(module: &str, entrance: &PublicEndpoint) -> Finding {
+/// Checks that a module's public URL answers with a certificate that its clients will trust.
+async fn check_public_url(module: &str, endpoint: &PublicEndpoint) -> Finding {
     let check = format!("{module}.public_url");
-    let Some(url) = entrance.url.as_ref().and_then(|url| url.parse().ok()) else {
+    let Some(url) = endpoint.url.as_ref().and_then(|url| url.parse().ok()) else {
         return Finding::warning(
             check,
             "it is not set",
             "set it, unless you use the APIService or give --server each time",
         );
     };
-    let Some(voucher) = &entrance.trust else {
+    let Some(bundle) = &endpoint.trust else {
         return Finding::warning(
             check,
             "it has no CA yet",
             "join the first agent; if there are some, restore the Secret flagship-principal-ca",
         );
     };
-    let trust = tls::certificates(voucher.ca.as_bytes()).map_or(Trust::System, Trust::Roots);
-    match tokio::time::timeout(
-        Duration::from_secs(10),
-        crate::net::connect::connect(&url, &trust, None, Protocol::Http2),
-    )
-    .await
-    {
+    let trust = tls::certificates(bundle.ca.as_bytes()).map_or(Trust::System, Trust::Roots);
+    match tokio::time::timeout(CONNECT_TIMEOUT, connect(&url, &trust, None, Protocol::Http2)).await {
         Ok(Ok(_)) => Finding::ok(check, format!("{url} answers with a trusted certificate")),
         Ok(Err(failure)) if failure.reason == Reason::UntrustedCertificate => Finding::failed(
             check,

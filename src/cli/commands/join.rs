@@ -1,10 +1,10 @@
-//! `flagship join`. Every step makes something so, whatever was there, so a join that broke off is simply run again.
+//! `flagship join`. Every step is idempotent, so a join that broke off is simply run again.
 
 mod agent;
 mod credential;
 mod rights;
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 pub use credential::secret_name;
@@ -17,12 +17,13 @@ use tokio::time::{Instant, sleep};
 
 pub use super::manifests::Module;
 use super::{
-    Connection, Hub, Progress, Readiness, manifests,
-    manifests::{AGENT_ACCOUNT, DIRECT_ACCOUNT, Rights},
+    ContextClient, HubClient, Reporter,
+    manifests::{MemberAccount, Rights},
+    member_clusters::{ListedMember, Readiness, ReadyReason},
 };
 use crate::{
     api::{
-        API_VERSION, AgentMode,
+        API_VERSION, AgentMode, Enrolment,
         installation::Installation,
         is_dns_label,
         keys::{JOINED, JOINED_AS, JOINED_THROUGH, SHOOT},
@@ -32,17 +33,19 @@ use crate::{
     util::error::describe,
 };
 
-const AT_ONCE: usize = 8;
-const POLL: Duration = Duration::from_millis(250);
+const MAX_CONCURRENT_JOINS: usize = 8;
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
-pub struct Options {
+/// What the user asks of `join`.
+pub struct JoinOptions {
     pub name: Option<String>,
-    /// May be a glob. Without one, an agent's manifests are only returned.
+    /// The member's context, or a glob of several. Without one, an agent's manifests are only returned.
     pub member_context: Option<String>,
     pub member_kubeconfig: Option<PathBuf>,
     pub labels: BTreeMap<String, String>,
     pub modules: Vec<Module>,
-    /// `None` keeps those of an earlier join, or else takes the hub's. All names here are as on the hub.
+    /// The groups to bind to cluster-admin. `None` keeps those of an earlier join, or else takes the hub's. All names
+    /// here are as on the hub.
     pub admin_groups: Option<Vec<String>>,
     pub users: Vec<String>,
     pub groups: Vec<String>,
@@ -53,14 +56,16 @@ pub struct Options {
     pub timeout: Duration,
 }
 
+/// The options that go with `--agent`.
 pub struct AgentOptions {
     pub mode: Option<AgentMode>,
     pub image: Option<String>,
     pub token_lifetime: Duration,
 }
 
+/// How one member's join ended.
 #[derive(Default, Serialize)]
-pub struct Outcome {
+pub struct JoinOutcome {
     pub name: String,
     pub ready: bool,
     pub error: Option<String>,
@@ -72,26 +77,35 @@ pub struct Outcome {
 
 /// One member's join.
 struct Join<'a> {
-    hub: &'a Hub,
-    options: &'a Options,
+    hub: &'a HubClient,
+    options: &'a JoinOptions,
     installation: Option<&'a Installation>,
     /// The hub's MemberClusters, as they were at the start.
-    known: &'a [Object],
+    known: &'a [ListedMember],
     /// The names that this run has given, by the cluster's UID.
     claimed: &'a Mutex<BTreeMap<String, String>>,
     name: String,
-    member: Option<Connection>,
-    progress: Progress<'a>,
-    outcome: Outcome,
+    member: Option<ContextClient>,
+    report: Reporter<'a>,
+    outcome: JoinOutcome,
 }
 
-pub async fn run(hub: &Hub, options: &Options, progress: Progress<'_>) -> anyhow::Result<Vec<Outcome>> {
-    let kubeconfig = hub.member_kubeconfig(options.member_kubeconfig.as_ref())?;
+/// One member to join.
+struct JoinTarget {
+    name: String,
+    /// The context that reaches it. `None` for an agent whose manifests are only returned.
+    context: Option<String>,
+}
+
+/// Joins every member that `options` name. One that fails does not stop the others.
+pub async fn run(hub: &HubClient, options: &JoinOptions, report: Reporter<'_>) -> anyhow::Result<Vec<JoinOutcome>> {
+    let kubeconfig = hub.member_kubeconfig(options.member_kubeconfig.as_deref())?;
     let targets = targets(&kubeconfig, options)?;
-    let (known, installation) = (hub.list("MemberCluster", "").await?, hub.installation().await?);
+    let known = hub.members("").await?;
+    let installation = hub.installation().await?;
     let claimed = Mutex::default();
-    let one = async |(name, context): (String, Option<String>)| {
-        let outcome = Outcome { name: name.clone(), ..Outcome::default() };
+    let join_one = async |JoinTarget { name, context }: JoinTarget| {
+        let outcome = JoinOutcome { name: name.clone(), ..JoinOutcome::default() };
         let mut join = Join {
             hub,
             options,
@@ -100,37 +114,43 @@ pub async fn run(hub: &Hub, options: &Options, progress: Progress<'_>) -> anyhow
             claimed: &claimed,
             name,
             member: None,
-            progress,
+            report,
             outcome,
         };
         let joined = async {
             if let Some(context) = context {
-                join.member = Some(Connection::open(&kubeconfig, Some(&context)).await?);
+                join.member = Some(ContextClient::open(&kubeconfig, Some(&context)).await?);
             }
             join.run().await
         };
         let error = joined.await.err().map(|error| describe(&*error));
-        Outcome { error, ..join.outcome }
+        JoinOutcome { error, ..join.outcome }
     };
-    Ok(stream::iter(targets).map(|target| one(target)).buffered(AT_ONCE).collect().await)
+    Ok(stream::iter(targets).map(|target| join_one(target)).buffered(MAX_CONCURRENT_JOINS).collect().await)
 }
 
-/// Each member's name and context.
-fn targets(kubeconfig: &Kubeconfig, options: &Options) -> anyhow::Result<Vec<(String, Option<String>)>> {
+fn targets(kubeconfig: &Kubeconfig, options: &JoinOptions) -> anyhow::Result<Vec<JoinTarget>> {
     let name = options.name.clone();
     ensure!(
         name.as_deref().is_none_or(is_dns_label),
         "the name must be up to 63 lower-case letters, digits and dashes"
     );
-    let Some(glob) = &options.member_context else { return Ok(vec![(name.context("name the member")?, None)]) };
+    let Some(glob) = &options.member_context else {
+        return Ok(vec![JoinTarget { name: name.context("name the member")?, context: None }]);
+    };
     let mut all: Vec<&str> = kubeconfig.contexts.iter().map(|context| &*context.name).collect();
     all.sort_unstable();
     all.dedup();
-    let (pattern, is_exact) = (wildmatch::WildMatch::new(glob), all.contains(&&**glob));
+    let pattern = wildmatch::WildMatch::new(glob);
+    let is_exact = all.contains(&glob.as_str());
     let is_wanted = |context: &str| if is_exact { context == glob } else { pattern.matches(context) };
     let named = member_names(&all, &[]).into_iter().zip(&all).filter(|(_, context)| is_wanted(context));
-    let found: Vec<_> =
-        named.map(|(derived, context)| (name.clone().unwrap_or(derived), Some((*context).to_owned()))).collect();
+    let found: Vec<_> = named
+        .map(|(derived, context)| JoinTarget {
+            name: name.clone().unwrap_or(derived),
+            context: Some((*context).to_owned()),
+        })
+        .collect();
     ensure!(!found.is_empty(), "no context matches {glob:?}; `kubectl config get-contexts` lists them");
     let is_one_address = options.server.is_some() && options.agent.is_none();
     ensure!(
@@ -143,19 +163,27 @@ fn targets(kubeconfig: &Kubeconfig, options: &Options) -> anyhow::Result<Vec<(St
 
 impl Join<'_> {
     fn say(&self, step: &str) {
-        (self.progress)(&format!("{}: {step}", self.name));
+        (self.report)(&format!("{}: {step}", self.name));
     }
 
-    fn existing(&self) -> Option<&Object> {
-        self.known.iter().find(|member| member.name_any() == self.name)
+    /// The MemberCluster that had this name at the start.
+    fn existing(&self) -> Option<&ListedMember> {
+        self.known.iter().find(|member| member.name() == self.name)
+    }
+
+    fn existing_enrolment(&self) -> Option<&Enrolment> {
+        self.existing()?.cluster.spec.agent.as_ref()?.enrolment.as_ref()
+    }
+
+    fn account(&self) -> MemberAccount {
+        if self.options.agent.is_some() { MemberAccount::Agent } else { MemberAccount::Direct }
     }
 
     async fn run(&mut self) -> anyhow::Result<()> {
-        let account = if self.options.agent.is_some() { AGENT_ACCOUNT } else { DIRECT_ACCOUNT };
         self.check_identity().await?;
-        let rights = self.rights(account).await?;
+        let rights = self.rights().await?;
         self.warn_about(&rights);
-        let objects = rights.objects(account)?;
+        let objects = rights.objects(self.account())?;
         match &self.options.agent {
             Some(options) => self.enrol(options, &rights, objects).await?,
             None => {
@@ -172,38 +200,39 @@ impl Join<'_> {
         Ok(())
     }
 
-    /// A name must not come to mean another cluster by accident, nor a cluster get two names.
+    /// Refuses to let a name come to mean another cluster by accident, or a cluster get two names.
     async fn check_identity(&self) -> anyhow::Result<()> {
-        let is_gardeners = self.existing().is_some_and(|member| member.label(SHOOT).is_some());
-        ensure!(!is_gardeners, "the gardener module keeps that member");
-        let is_tunnelled = |member: &Object| {
-            member.data["spec"]["agent"].get("enrolment").is_some() && member.data["spec"].get("secretRef").is_none()
-        };
-        ensure!(
-            self.options.agent.is_some() || !self.existing().is_some_and(is_tunnelled),
-            "it is joined through an agent; add --agent, or run `flagship leave {}` first",
-            self.name
-        );
+        let name = &self.name;
+        if let Some(existing) = self.existing() {
+            ensure!(existing.object.label(SHOOT).is_none(), "the gardener module keeps that member");
+            // Taken for none, its enrolment would be replaced, which revokes the agent's certificate.
+            ensure!(
+                !existing.has_undecodable_agent(),
+                "this version cannot read its spec.agent; see `kubectl edit membercluster {name}`"
+            );
+            let is_tunnelled = self.existing_enrolment().is_some() && existing.cluster.spec.secret_ref.is_none();
+            ensure!(
+                self.options.agent.is_some() || !is_tunnelled,
+                "it is joined through an agent; add --agent, or run `flagship leave {name}` first"
+            );
+        }
         let Some(member) = &self.member else { return Ok(()) };
         let uid = member.cluster_uid().await?;
-        let is_it = |known: &Object| known.text("/status/cluster/uid") == uid;
-        if self.existing().is_some_and(|known| !known.text("/status/cluster/uid").is_empty() && !is_it(known)) {
-            bail!(
-                "that name belongs to another cluster; choose another, or run `flagship leave {} --force` first",
-                self.name
+        if let Some(recorded) = self.existing().and_then(ListedMember::cluster_uid) {
+            ensure!(
+                recorded == uid,
+                "that name belongs to another cluster; choose another, or run `flagship leave {name} --force` first"
             );
-        } else if let Some(twin) =
-            self.known.iter().find(|known| is_it(known)).filter(|_| !self.existing().is_some_and(is_it))
-        {
-            bail!("that cluster is already the member {}", twin.name_any());
+        } else if let Some(duplicate) = self.known.iter().find(|known| known.cluster_uid() == Some(&uid)) {
+            bail!("that cluster is already the member {}", duplicate.name());
         }
-        let first = self.claimed.lock().entry(uid).or_insert_with(|| self.name.clone()).clone();
-        ensure!(first == self.name, "that cluster is already the member {first}");
+        let first = self.claimed.lock().entry(uid).or_insert_with(|| name.clone()).clone();
+        ensure!(first == *name, "that cluster is already the member {first}");
         Ok(())
     }
 
     /// Applies objects to the member, or keeps them for the user if there is no way to it or this is a dry run.
-    async fn give(&mut self, mut objects: Vec<Value>, rights: &Rights) -> anyhow::Result<()> {
+    async fn apply_to_member(&mut self, mut objects: Vec<Value>, rights: &Rights) -> anyhow::Result<()> {
         for object in objects.iter_mut().filter(|object| object["kind"] != "Namespace") {
             set(object, &["metadata", "labels", JOINED_AS], &*self.name);
         }
@@ -220,69 +249,66 @@ impl Join<'_> {
                 .with_context(|| format!("cannot apply the {} {} to {:?}", types.kind, object.key(), member.context))?;
         }
         let bindings = member.api("rbac.authorization.k8s.io/v1", "ClusterRoleBinding");
-        let account = if self.options.agent.is_some() { AGENT_ACCOUNT } else { DIRECT_ACCOUNT };
-        if let Some(unwanted) = bindings
-            .fetch(&Key::new("", &manifests::admin_binding_name(account)))
-            .await?
-            .filter(|_| rights.admin_groups.is_empty())
-        {
+        let admin_binding = bindings.fetch(&Key::new("", &self.account().admin_binding_name())).await?;
+        if let Some(unwanted) = admin_binding.filter(|_| rights.admin_groups.is_empty()) {
             bindings.delete(&unwanted).await?;
         }
         Ok(())
     }
 
-    /// Writes the MemberCluster. Its other labels, annotations and fields stay.
+    /// Writes the MemberCluster. Its other labels, annotations and fields stay, even unknown ones.
     async fn register(&mut self, fill: impl Fn(&mut Object) + Sync) -> anyhow::Result<()> {
-        let (key, labels, context) =
-            (Key::new("", &self.name), &self.options.labels, self.member.as_ref().map(|it| &*it.context));
+        let key = Key::new("", &self.name);
+        let labels = &self.options.labels;
+        let context = self.member.as_ref().map(|member| member.context.as_str());
         let edit = |member: &mut Object| {
             member.labels_mut().extend(labels.clone());
             member.set_annotation(JOINED, Some("true"));
-            context.into_iter().for_each(|context| member.set_annotation(JOINED_THROUGH, Some(context)));
+            if context.is_some() {
+                member.set_annotation(JOINED_THROUGH, context);
+            }
             fill(member);
         };
-        if !self.options.dry_run {
-            return self
-                .hub
-                .member_clusters()
-                .ensure(&key, edit)
-                .await
-                .map(drop)
-                .context("cannot write the MemberCluster");
+        if self.options.dry_run {
+            let mut member = key.blank();
+            edit(&mut member);
+            let metadata = json!({"name": self.name, "labels": member.labels(), "annotations": member.annotations()});
+            self.outcome.objects.push(json!({
+                "apiVersion": API_VERSION, "kind": "MemberCluster", "metadata": metadata, "spec": member.data["spec"],
+            }));
+        } else {
+            self.hub.member_clusters().ensure(&key, edit).await.context("cannot write the MemberCluster")?;
         }
-        let mut member = key.blank();
-        edit(&mut member);
-        let metadata = json!({"name": self.name, "labels": member.labels(), "annotations": member.annotations()});
-        self.outcome.objects.push(json!({"apiVersion": API_VERSION, "kind": "MemberCluster", "metadata": metadata, "spec": member.data["spec"]}));
         Ok(())
     }
 
+    /// Waits until the member's API server answers the daemon, unless the timeout is zero.
     async fn wait_until_ready(&mut self) -> anyhow::Result<()> {
-        let (deadline, mut last) = (Instant::now() + self.options.timeout, String::new());
-        while !self.options.timeout.is_zero() {
-            sleep(POLL).await;
-            let member = self
-                .hub
-                .member_clusters()
-                .fetch(&Key::new("", &self.name))
-                .await?
-                .context("it was deleted meanwhile")?;
-            let Readiness { is_ready, reason, message } = Readiness::of(&member);
+        let timeout = self.options.timeout;
+        if timeout.is_zero() {
+            return Ok(());
+        }
+        let deadline = Instant::now() + timeout;
+        let mut reported_reason = String::new();
+        loop {
+            sleep(POLL_INTERVAL).await;
+            let object = self.hub.member_clusters().fetch(&Key::new("", &self.name)).await?;
+            let member = ListedMember::new(Arc::unwrap_or_clone(object.context("it was deleted meanwhile")?));
+            let Readiness { is_ready, kind, reason, message } = member.readiness();
             // An agent counts as ready a moment before its tunnel does.
-            if is_ready && reason == "Connected" {
+            if is_ready && kind == ReadyReason::Connected {
                 self.outcome.ready = true;
-                break;
+                return Ok(());
             }
-            ensure!(reason != "Duplicate", "{message}");
+            ensure!(kind != ReadyReason::Duplicate, "{message}");
             ensure!(
                 Instant::now() < deadline,
-                "it is not ready after {:?} ({reason}: {message}); `flagship doctor` may say why",
-                self.options.timeout
+                "it is not ready after {timeout:?} ({reason}: {message}); `flagship doctor` may say why"
             );
-            if std::mem::replace(&mut last, reason.to_owned()) != reason {
+            if reason != reported_reason {
                 self.say(&format!("waiting for it to be ready ({message})"));
+                reported_reason = reason.to_owned();
             }
         }
-        Ok(())
     }
 }

@@ -6,7 +6,9 @@ use anyhow::{Context, ensure};
 use kube::ResourceExt;
 use serde::Serialize;
 
-use super::{Connection, Hub, Progress, join::secret_name, manifests::NAMESPACE};
+use super::{
+    ContextClient, HubClient, Reporter, join::secret_name, manifests::NAMESPACE, member_clusters::ListedMember,
+};
 use crate::{
     api::{
         API_VERSION,
@@ -17,7 +19,8 @@ use crate::{
 };
 
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
-/// Whatever runs goes first, and the rights before their account.
+/// The kinds that `join` makes on a member, in the order of deletion: whatever runs goes first, and the rights before
+/// their account.
 const KINDS: [(&str, &str); 8] = [
     ("apps/v1", "Deployment"),
     (RBAC, "ClusterRoleBinding"),
@@ -29,7 +32,8 @@ const KINDS: [(&str, &str); 8] = [
     ("v1", "ServiceAccount"),
 ];
 
-pub struct Options {
+/// What the user asks of `leave`.
+pub struct LeaveOptions {
     pub name: String,
     pub member_context: Option<String>,
     pub member_kubeconfig: Option<PathBuf>,
@@ -37,23 +41,39 @@ pub struct Options {
     pub dry_run: bool,
 }
 
+/// What `leave` did, or in a dry run would do.
 #[derive(Default, Serialize)]
-pub struct Outcome {
+pub struct LeaveOutcome {
     pub name: String,
     pub deleted: Vec<String>,
     pub warnings: Vec<String>,
 }
 
-/// An object to delete, with its API version and kind.
-type Doomed = (&'static str, &'static str, Object);
+/// An object to delete. Items of a list do not say what type they are.
+struct Deletion {
+    api_version: &'static str,
+    kind: &'static str,
+    object: Object,
+}
 
-pub async fn run(hub: &Hub, options: &Options, progress: Progress<'_>) -> anyhow::Result<Outcome> {
-    let (name, mut outcome) = (&options.name, Outcome { name: options.name.clone(), ..Outcome::default() });
-    let known = hub.list("MemberCluster", "").await?.into_iter().find(|member| member.name_any() == *name);
-    let secret = hub.secrets().fetch(&Key::new(&hub.namespace, &secret_name(name))).await?;
-    let secret = secret.filter(|secret| secret.label(MANAGED_BY) == Some("flagship"));
-    let mut on_hub: Vec<Doomed> = known.iter().map(|it| (API_VERSION, "MemberCluster", it.clone())).collect();
-    on_hub.extend(secret.map(|secret| ("v1", "Secret", (*secret).clone())));
+impl Deletion {
+    fn of_secret(secret: &Object) -> Self {
+        Self { api_version: "v1", kind: "Secret", object: secret.clone() }
+    }
+}
+
+/// What `join` made on a member, and the client that can delete it.
+struct MemberCleanup {
+    cluster: ContextClient,
+    deletions: Vec<Deletion>,
+}
+
+/// Removes a member from the hub, and flagship's account from the member.
+pub async fn run(hub: &HubClient, options: &LeaveOptions, report: Reporter<'_>) -> anyhow::Result<LeaveOutcome> {
+    let name = &options.name;
+    let mut outcome = LeaveOutcome { name: name.clone(), ..LeaveOutcome::default() };
+    let known = hub.members("").await?.into_iter().find(|member| member.name() == *name);
+    let on_hub = find_on_hub(hub, name, known.as_ref()).await?;
 
     // Before anything is deleted, so that a member that cannot be cleaned up is not half gone.
     let on_member = match find_on_member(hub, options, known.as_ref()).await {
@@ -68,69 +88,97 @@ pub async fn run(hub: &Hub, options: &Options, progress: Progress<'_>) -> anyhow
         Err(error) if on_hub.is_empty() => return Err(error.context(format!("there is no member {name}"))),
         Err(error) => return Err(error.context("nothing was changed; --force removes it from the hub alone")),
     };
-    ensure!(!on_hub.is_empty() || on_member.as_ref().is_some_and(|it| !it.1.is_empty()), "there is no member {name}");
-    if known.is_some_and(|member| member.label(IMPORTER).or(member.label(SHOOT)).is_some()) {
+    let has_any_on_member = on_member.as_ref().is_some_and(|cleanup| !cleanup.deletions.is_empty());
+    ensure!(!on_hub.is_empty() || has_any_on_member, "there is no member {name}");
+    if known.is_some_and(|member| member.object.label(IMPORTER).or(member.object.label(SHOOT)).is_some()) {
         outcome.warnings.push("a module made this member, and will make it again while its source exists".to_owned());
     }
 
-    let keeps_pull_secrets =
-        on_member.iter().flat_map(|it| &it.1).any(|(.., object)| object.name_any().ends_with("-acr-pull"));
-    let places =
-        [(&hub.connection, &on_hub)].into_iter().chain(on_member.as_ref().map(|(member, found)| (member, found)));
-    for (cluster, (api_version, kind, object)) in
-        places.flat_map(|(cluster, all)| all.iter().map(move |it| (cluster, it)))
-    {
-        let title = format!("{kind} {} on {}", object.key(), cluster.context);
-        if !options.dry_run {
-            progress(&format!("{name}: deleting the {title}"));
-            cluster
-                .api(api_version, kind)
-                .delete(object)
-                .await
-                .with_context(|| format!("cannot delete the {title}"))?;
+    outcome.deleted = delete_all(&hub.cluster, &on_hub, options, report).await?;
+    if let Some(MemberCleanup { cluster, deletions }) = on_member {
+        outcome.deleted.extend(delete_all(&cluster, &deletions, options, report).await?);
+        let had_pull_secrets = deletions.iter().any(|deletion| deletion.object.name_any().ends_with("-acr-pull"));
+        if had_pull_secrets && !options.dry_run {
+            release_bindings(&cluster).await?;
+            let warning = "its ACR pull secrets stay, but are no longer renewed and end within hours";
+            outcome.warnings.push(warning.to_owned());
         }
-        outcome.deleted.push(title);
-    }
-    if let Some((member, _)) = on_member.filter(|_| keeps_pull_secrets && !options.dry_run) {
-        release_bindings(&member).await?;
-        outcome.warnings.push("its ACR pull secrets stay, but are no longer renewed and end within hours".to_owned());
     }
     Ok(outcome)
 }
 
-async fn find_on_member(
-    hub: &Hub,
-    options: &Options,
-    known: Option<&Object>,
-) -> anyhow::Result<(Connection, Vec<Doomed>)> {
-    let context = options.member_context.as_deref().or(known.and_then(|member| member.annotation(JOINED_THROUGH)));
-    let context = context.context("name its context with --member-context")?;
-    let member = Connection::open(&hub.member_kubeconfig(options.member_kubeconfig.as_ref())?, Some(context)).await?;
-    let (uid, recorded) = (member.cluster_uid().await?, known.map_or("", |member| member.text("/status/cluster/uid")));
-    ensure!(recorded.is_empty() || recorded == uid, "the context {context:?} is another cluster");
-
-    let mut found = Vec::new();
-    for (api_version, kind) in KINDS {
-        let objects = member.api(api_version, kind).search("", &format!("{JOINED_AS}={}", options.name)).await?;
-        found.extend(objects.into_iter().map(|object| (api_version, kind, object)));
+/// The MemberCluster, and its Secret if `join` made that.
+async fn find_on_hub(hub: &HubClient, name: &str, known: Option<&ListedMember>) -> anyhow::Result<Vec<Deletion>> {
+    let mut deletions = Vec::new();
+    if let Some(member) = known {
+        deletions.push(Deletion { api_version: API_VERSION, kind: "MemberCluster", object: member.object.clone() });
     }
-    if found.iter().any(|(_, kind, _)| *kind == "Deployment") {
-        let identity = member.api("v1", "Secret").fetch(&Key::new(NAMESPACE, "flagship-agent-identity")).await?;
-        found.extend(identity.map(|secret| ("v1", "Secret", (*secret).clone())));
+    if let Some(secret) = hub.secrets().fetch(&Key::new(&hub.namespace, &secret_name(name))).await?
+        && secret.label(MANAGED_BY) == Some("flagship")
+    {
+        deletions.push(Deletion::of_secret(&secret));
     }
-    Ok((member, found))
+    Ok(deletions)
 }
 
-/// With nobody to remove it, the finalizer would keep a namespace from ever being deleted.
-async fn release_bindings(member: &Connection) -> anyhow::Result<()> {
+async fn find_on_member(
+    hub: &HubClient,
+    options: &LeaveOptions,
+    known: Option<&ListedMember>,
+) -> anyhow::Result<MemberCleanup> {
+    let joined_through = known.and_then(|member| member.object.annotation(JOINED_THROUGH));
+    let context = options.member_context.as_deref().or(joined_through);
+    let context = context.context("name its context with --member-context")?;
+    let kubeconfig = hub.member_kubeconfig(options.member_kubeconfig.as_deref())?;
+    let cluster = ContextClient::open(&kubeconfig, Some(context)).await?;
+    let uid = cluster.cluster_uid().await?;
+    let recorded = known.and_then(ListedMember::cluster_uid);
+    ensure!(recorded.is_none_or(|recorded| recorded == uid), "the context {context:?} is another cluster");
+
+    let mut deletions = Vec::new();
+    for (api_version, kind) in KINDS {
+        let objects = cluster.api(api_version, kind).search("", &format!("{JOINED_AS}={}", options.name)).await?;
+        deletions.extend(objects.into_iter().map(|object| Deletion { api_version, kind, object }));
+    }
+    // An agent makes this Secret itself, so it lacks the label.
+    if deletions.iter().any(|deletion| deletion.kind == "Deployment") {
+        let identity = cluster.api("v1", "Secret").fetch(&Key::new(NAMESPACE, "flagship-agent-identity")).await?;
+        deletions.extend(identity.as_deref().map(Deletion::of_secret));
+    }
+    Ok(MemberCleanup { cluster, deletions })
+}
+
+/// Deletes objects in order, unless this is a dry run. Returns a title for each.
+async fn delete_all(
+    cluster: &ContextClient,
+    deletions: &[Deletion],
+    options: &LeaveOptions,
+    report: Reporter<'_>,
+) -> anyhow::Result<Vec<String>> {
+    let mut titles = Vec::new();
+    for Deletion { api_version, kind, object } in deletions {
+        let title = format!("{kind} {} on {}", object.key(), cluster.context);
+        if !options.dry_run {
+            report(&format!("{}: deleting the {title}", options.name));
+            let deleted = cluster.api(api_version, kind).delete(object).await;
+            deleted.with_context(|| format!("cannot delete the {title}"))?;
+        }
+        titles.push(title);
+    }
+    Ok(titles)
+}
+
+/// Takes the finalizer off every AcrPullBinding. With nobody left to remove it, it would keep a namespace from ever
+/// being deleted.
+async fn release_bindings(member: &ContextClient) -> anyhow::Result<()> {
     for api_version in ["msi-acrpull.microsoft.com/v1beta1", "acrpull.microsoft.com/v1beta2"] {
-        let bindings = member.api(api_version, "AcrPullBinding");
-        let all = bindings
-            .search("", "")
-            .await
-            .or_else(|error| if error.is_not_found() { Ok(Vec::new()) } else { Err(error) })?;
-        for binding in all.iter().filter(|binding| binding.has_finalizer(ACR_FINALIZER)) {
-            bindings.edit(&binding.key(), |binding| binding.set_finalizer(ACR_FINALIZER, false)).await?;
+        let api = member.api(api_version, "AcrPullBinding");
+        let bindings = match api.search("", "").await {
+            Err(error) if error.is_not_found() => continue,
+            listed => listed?,
+        };
+        for binding in bindings.iter().filter(|binding| binding.has_finalizer(ACR_FINALIZER)) {
+            api.edit(&binding.key(), |binding| binding.set_finalizer(ACR_FINALIZER, false)).await?;
         }
     }
     Ok(())

@@ -13,21 +13,49 @@ macro_rules! shipped {
     };
 }
 
+/// The namespace that the shipped manifests use, on the hub and on members.
 pub const NAMESPACE: &str = "flagship-system";
-pub const DIRECT_ACCOUNT: &str = "flagship-hub";
-pub const AGENT_ACCOUNT: &str = "flagship-agent";
 pub const AGENT_DEPLOYMENT: &str = shipped!("agent/base/deployment.yaml");
 
-/// What the daemon needs on the hub, by the module that needs it.
-pub const HUB_RIGHTS: [(&str, &str); 8] = [
-    ("", shipped!("base/rbac.yaml")),
-    ("principal", shipped!("components/principal/rbac.yaml")),
-    ("argocd", shipped!("components/argocd/rbac.yaml")),
-    ("token_requestor", shipped!("components/token-requestor/rbac.yaml")),
-    ("gardener", shipped!("components/gardener/rbac.yaml")),
-    ("acr_pull", shipped!("components/acr-pull/rbac.yaml")),
-    ("csr_approver", shipped!("components/csr-approver/rbac.yaml")),
-    ("importers", shipped!("components/importers/rbac.yaml")),
+/// The ServiceAccount that flagship acts as on a member.
+#[derive(Clone, Copy)]
+pub enum MemberAccount {
+    /// The one whose token the hub holds.
+    Direct,
+    /// The one that the agent runs as.
+    Agent,
+}
+
+impl MemberAccount {
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Direct => "flagship-hub",
+            Self::Agent => "flagship-agent",
+        }
+    }
+
+    /// The name of the ClusterRoleBinding that gives the admin groups cluster-admin.
+    pub fn admin_binding_name(self) -> String {
+        format!("{}-admins", self.name())
+    }
+}
+
+/// One shipped file of rights that the daemon needs on the hub.
+pub struct HubRights {
+    /// The component that needs them, or `None` for those that every installation needs.
+    pub component: Option<&'static str>,
+    pub yaml: &'static str,
+}
+
+pub const HUB_RIGHTS: [HubRights; 8] = [
+    HubRights { component: None, yaml: shipped!("base/rbac.yaml") },
+    HubRights { component: Some("principal"), yaml: shipped!("components/principal/rbac.yaml") },
+    HubRights { component: Some("argocd"), yaml: shipped!("components/argocd/rbac.yaml") },
+    HubRights { component: Some("token_requestor"), yaml: shipped!("components/token-requestor/rbac.yaml") },
+    HubRights { component: Some("gardener"), yaml: shipped!("components/gardener/rbac.yaml") },
+    HubRights { component: Some("acr_pull"), yaml: shipped!("components/acr-pull/rbac.yaml") },
+    HubRights { component: Some("csr_approver"), yaml: shipped!("components/csr-approver/rbac.yaml") },
+    HubRights { component: Some("importers"), yaml: shipped!("components/importers/rbac.yaml") },
 ];
 
 /// What a member can be given rights for, besides the proxy.
@@ -49,18 +77,20 @@ pub enum Module {
     LiveView,
 }
 
-/// Names are as the member sees them.
+/// What the hub may do on one member. Names are as the member sees them.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
 pub struct Rights {
     pub modules: BTreeSet<Module>,
-    /// Bound to cluster-admin.
+    /// The groups that are bound to cluster-admin.
     pub admin_groups: Vec<String>,
-    /// Empty for anybody, in any group.
+    /// The users that the hub may impersonate. Empty allows anybody, in any group.
     pub users: Vec<String>,
+    /// The groups that those users may be in, besides the admin groups.
     pub groups: Vec<String>,
 }
 
+/// The documents of a YAML file.
 pub fn parse(yaml: &str) -> anyhow::Result<Vec<Value>> {
     Ok(serde_saphyr::from_multiple(yaml)?)
 }
@@ -76,63 +106,73 @@ fn binding(name: &str, role: &str, subjects: Value) -> Value {
     binding
 }
 
-pub fn admin_binding_name(account: &str) -> String {
-    format!("{account}-admins")
+/// The rules of the first role in `yaml`, as a role that is bound to `account`. Both get names of their own, since the
+/// member may be the hub, which has the originals.
+fn renamed_role(account: MemberAccount, suffix: &str, yaml: &str) -> anyhow::Result<Vec<Value>> {
+    let name = format!("{}-{suffix}", account.name());
+    let mut role = rbac("ClusterRole", &name);
+    role["rules"] = parse(yaml)?.first().map_or(Value::Null, |original| original["rules"].clone());
+    let subjects = json!([{"kind": "ServiceAccount", "name": account.name(), "namespace": NAMESPACE}]);
+    Ok(vec![role, binding(&name, &name, subjects)])
+}
+
+impl Module {
+    /// The objects that give `account` this module's rights.
+    fn objects(self, account: MemberAccount) -> anyhow::Result<Vec<Value>> {
+        match self {
+            Self::TokenRequestor => renamed_role(account, "token-requestor", shipped!("member/token-minting.yaml")),
+            Self::AcrPull => renamed_role(account, "acr-pull", shipped!("components/acr-pull/rbac.yaml")),
+            Self::CsrApprover => renamed_role(account, "csr-approver", shipped!("components/csr-approver/rbac.yaml")),
+            Self::Argocd => parse(shipped!("agent/components/argocd/rbac.yaml")),
+            Self::LiveView => parse(shipped!("agent/components/live-view/rbac.yaml")),
+        }
+    }
 }
 
 impl Rights {
     /// Everything that gives `account` these rights, in an order that can be applied.
-    pub fn objects(&self, account: &str) -> anyhow::Result<Vec<Value>> {
+    pub fn objects(&self, account: MemberAccount) -> anyhow::Result<Vec<Value>> {
         let mut objects = match account {
-            AGENT_ACCOUNT => {
+            MemberAccount::Direct => parse(shipped!("member/rbac.yaml"))?,
+            MemberAccount::Agent => {
                 [parse(shipped!("agent/base/rbac.yaml"))?, parse(shipped!("agent/components/tunnel/rbac.yaml"))?]
                     .concat()
             }
-            _ => parse(shipped!("member/rbac.yaml"))?,
         };
         for object in &mut objects {
             if object["kind"] == "ServiceAccount" {
                 object["metadata"]["annotations"] = json!({RIGHTS: json!(self).to_string()});
             }
-            object.get_mut("rules").and_then(Value::as_array_mut).into_iter().for_each(|rules| self.narrow(rules));
+            if let Some(rules) = object.get_mut("rules").and_then(Value::as_array_mut) {
+                self.narrow_impersonation(rules);
+            }
         }
         for module in &self.modules {
-            let (suffix, yaml) = match module {
-                Module::TokenRequestor => ("token-requestor", shipped!("member/token-minting.yaml")),
-                Module::AcrPull => ("acr-pull", shipped!("components/acr-pull/rbac.yaml")),
-                Module::CsrApprover => ("csr-approver", shipped!("components/csr-approver/rbac.yaml")),
-                Module::Argocd => ("", shipped!("agent/components/argocd/rbac.yaml")),
-                Module::LiveView => ("", shipped!("agent/components/live-view/rbac.yaml")),
-            };
-            let shipped = parse(yaml)?;
-            if suffix.is_empty() {
-                objects.extend(shipped);
-                continue;
-            }
-            // Under names of their own, since the member may be the hub, which has the originals.
-            let name = format!("{account}-{suffix}");
-            let mut role = rbac("ClusterRole", &name);
-            role["rules"] = shipped.first().map_or(Value::Null, |original| original["rules"].clone());
-            objects.extend([
-                role,
-                binding(&name, &name, json!([{"kind": "ServiceAccount", "name": account, "namespace": NAMESPACE}])),
-            ]);
+            objects.extend(module.objects(account)?);
         }
         if !self.admin_groups.is_empty() {
             let subjects = self.admin_groups.iter().map(|name| json!({"kind": "Group", "name": name})).collect();
-            objects.push(binding(&admin_binding_name(account), "cluster-admin", subjects));
+            objects.push(binding(&account.admin_binding_name(), "cluster-admin", subjects));
         }
         Ok(objects)
     }
 
-    fn narrow(&self, rules: &mut Vec<Value>) {
-        if !self.users.is_empty() && rules.extract_if(.., |rule| rule["verbs"] == json!(["impersonate"])).count() > 0 {
-            let groups = [&self.groups[..], &self.admin_groups].concat();
+    /// Replaces any rule that allows impersonation with rules for just these users and groups, if users are named.
+    fn narrow_impersonation(&self, rules: &mut Vec<Value>) {
+        if self.users.is_empty() {
+            return;
+        }
+        let removed = rules.extract_if(.., |rule| rule["verbs"] == json!(["impersonate"])).count();
+        if removed == 0 {
+            return;
+        }
+        let groups = [&self.groups[..], &self.admin_groups].concat();
+        for (resource, names) in [("users", &self.users), ("groups", &groups)] {
             // A rule with no names would allow them all.
-            for (resource, names) in
-                [("users", &self.users), ("groups", &groups)].into_iter().filter(|it| !it.1.is_empty())
-            {
-                rules.push(json!({"apiGroups": [""], "resources": [resource], "resourceNames": names, "verbs": ["impersonate"]}));
+            if !names.is_empty() {
+                rules.push(json!({
+                    "apiGroups": [""], "resources": [resource], "resourceNames": names, "verbs": ["impersonate"],
+                }));
             }
         }
     }
@@ -141,14 +181,13 @@ impl Rights {
 #[test]
 fn narrowed_rights_have_no_rule_without_names() {
     let rights = Rights { users: vec!["ann".into()], modules: [Module::AcrPull].into(), ..Rights::default() };
-    for account in [DIRECT_ACCOUNT, AGENT_ACCOUNT] {
+    for account in [MemberAccount::Direct, MemberAccount::Agent] {
         let objects = rights.objects(account).unwrap();
         let rules = objects.iter().filter_map(|object| object["rules"].as_array()).flatten();
         let impersonation: Vec<_> =
             rules.filter(|rule| rule["verbs"][0] == "impersonate").map(|rule| &rule["resourceNames"]).collect();
         assert_eq!(impersonation, [&json!(["ann"])]);
-        assert!(
-            objects.iter().filter_map(|object| object["subjects"].as_array()).flatten().all(|it| it["name"] == account)
-        );
+        let mut subjects = objects.iter().filter_map(|object| object["subjects"].as_array()).flatten();
+        assert!(subjects.all(|subject| subject["name"] == account.name()));
     }
 }

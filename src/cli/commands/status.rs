@@ -3,40 +3,37 @@
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 
-use super::{Hub, Readiness};
+use super::{
+    HubClient,
+    member_clusters::{ListedMember, Readiness, ReadyReason},
+};
 use crate::{
     api::installation::STATUS,
-    k8s::object::{Key, Object, ObjectExt},
+    k8s::object::{Key, ObjectExt},
     runtime::admin::{AgentRow, MemberRow, Overview},
 };
 
-/// The caller's clock is not the leader's.
-const CLOCK_SKEW: SignedDuration = SignedDuration::from_secs(30);
+/// How far the caller's clock may be ahead of the leader's.
+const MAX_CLOCK_SKEW: SignedDuration = SignedDuration::from_secs(30);
 
-impl Hub {
-    pub(super) async fn has_leader(&self) -> anyhow::Result<bool> {
-        let lease = self
-            .connection
-            .api("coordination.k8s.io/v1", "Lease")
-            .fetch(&Key::new(&self.namespace, "flagship"))
-            .await?;
-        Ok(lease.is_some_and(|lease| {
-            let duration =
-                SignedDuration::from_secs(lease.data["spec"]["leaseDurationSeconds"].as_i64().unwrap_or_default());
-            let is_fresh =
-                |renewed: Timestamp| Timestamp::now().duration_since(renewed) < duration.saturating_add(CLOCK_SKEW);
-            !lease.text("/spec/holderIdentity").is_empty() && lease.text("/spec/renewTime").parse().is_ok_and(is_fresh)
-        }))
-    }
+/// Whether a replica holds the Lease, and has renewed it in time.
+pub(super) async fn has_leader(hub: &HubClient) -> anyhow::Result<bool> {
+    let leases = hub.cluster.api("coordination.k8s.io/v1", "Lease");
+    let Some(lease) = leases.fetch(&Key::new(&hub.namespace, "flagship")).await? else { return Ok(false) };
+    let duration = SignedDuration::from_secs(lease.data["spec"]["leaseDurationSeconds"].as_i64().unwrap_or_default());
+    let is_fresh =
+        |renewed: Timestamp| Timestamp::now().duration_since(renewed) < duration.saturating_add(MAX_CLOCK_SKEW);
+    Ok(!lease.text("/spec/holderIdentity").is_empty() && lease.text("/spec/renewTime").parse().is_ok_and(is_fresh))
 }
 
-/// In the form of the status page's JSON. `leader` says whether any replica leads, and so whether the rest is current.
-pub async fn run(hub: &Hub) -> anyhow::Result<Overview> {
+/// The state of the installation, in the form of the status page's JSON. `leader` says whether any replica leads, and
+/// so whether the rest is current.
+pub async fn run(hub: &HubClient) -> anyhow::Result<Overview> {
     let selector = hub.installation().await?.unwrap_or_default().selector;
-    let members = hub.list("MemberCluster", &selector).await?;
+    let members = hub.members(&selector).await?;
     let mut overview = Overview {
         time: Timestamp::now(),
-        leader: Some(hub.has_leader().await?),
+        leader: Some(has_leader(hub).await?),
         members: Some(members.iter().map(member_row).collect()),
         agents: members.iter().filter_map(agent_row).collect(),
         ..hub.published(STATUS).await?.unwrap_or_default()
@@ -45,32 +42,38 @@ pub async fn run(hub: &Hub) -> anyhow::Result<Overview> {
     Ok(overview)
 }
 
-fn member_row(member: &Object) -> MemberRow {
-    let Readiness { is_ready, reason, message } = Readiness::of(member);
-    let transport = match member.data["spec"].get("secretRef") {
-        Some(_) => "direct",
-        None if member.data["status"]["agent"]["tunnel"] == true => "tunnel",
-        None => "none",
+fn member_row(member: &ListedMember) -> MemberRow {
+    let Readiness { is_ready, kind, reason, message } = member.readiness();
+    let cluster = &member.cluster;
+    let transport = if cluster.spec.secret_ref.is_some() {
+        "direct"
+    } else if cluster.has_tunnel() {
+        "tunnel"
+    } else {
+        "none"
     };
+    let version = cluster.status.as_ref().and_then(|status| status.kubernetes_version.clone());
     MemberRow {
-        name: member.name_any(),
-        ready: Some(is_ready).filter(|_| reason != "Unknown"),
+        name: member.name(),
+        ready: (kind != ReadyReason::Unknown).then_some(is_ready),
         reason: reason.to_owned(),
         message: if is_ready { String::new() } else { message.to_owned() },
         transport: transport.to_owned(),
-        version: Some(member.text("/status/kubernetesVersion").to_owned()).filter(|version| !version.is_empty()),
+        version: version.filter(|version| !version.is_empty()),
         latency_ms: None,
-        labels: member.labels().clone(),
+        labels: cluster.labels().clone(),
     }
 }
 
-fn agent_row(member: &Object) -> Option<AgentRow> {
+fn agent_row(member: &ListedMember) -> Option<AgentRow> {
+    let mode = member.cluster.spec.agent.as_ref()?.mode;
+    let status = member.agent_status().cloned().unwrap_or_default();
     Some(AgentRow {
-        name: member.name_any(),
-        mode: member.data["spec"].get("agent")?["mode"].as_str().unwrap_or("managed").to_owned(),
-        connected: member.data["status"]["agent"]["connected"] == true,
-        version: member.text("/status/agent/version").to_owned(),
-        replica: member.text("/status/agent/replica").to_owned(),
-        connected_at: member.text("/status/agent/connectedAt").parse().ok(),
+        name: member.name(),
+        mode: mode.as_str().to_owned(),
+        connected: status.connected,
+        version: status.version,
+        replica: status.replica,
+        connected_at: status.connected_at.parse().ok(),
     })
 }

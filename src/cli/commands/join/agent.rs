@@ -1,11 +1,13 @@
 //! Joining a member that dials out: an enrolment on the hub, and an agent that has its token.
 
+use std::time::Duration;
+
 use anyhow::{Context, ensure};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use super::{AgentOptions, Join, Module, POLL};
+use super::{AgentOptions, Join, Module, POLL_INTERVAL};
 use crate::{
     api::{
         AgentMode, Enrolment, EnrolmentToken,
@@ -14,36 +16,44 @@ use crate::{
     },
     cli::commands::{
         manifests,
-        manifests::{AGENT_ACCOUNT, AGENT_DEPLOYMENT, NAMESPACE, Rights},
+        manifests::{AGENT_DEPLOYMENT, MemberAccount, NAMESPACE, Rights},
     },
-    k8s::object::{Key, Object, ObjectExt, set},
+    k8s::{
+        kubeconfig::document::yaml,
+        object::{Key, Object, ObjectExt, set},
+    },
     net::rest_client::check_url,
     util::digest,
 };
 
-const FILES: &str = "/etc/flagship";
-const CA_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(45);
+/// Where the agent's Deployment mounts its ConfigMap and its token.
+const CONFIG_DIRECTORY: &str = "/etc/flagship";
+/// How long the principal may take to publish its CA.
+const CA_TIMEOUT: Duration = Duration::from_secs(45);
 
-fn config(url: &str, voucher: &TrustBundle, mode: AgentMode, rights: &Rights) -> Value {
+fn agent_config(url: &str, trust: &TrustBundle, mode: AgentMode, rights: &Rights) -> Value {
+    let has = |module| rights.modules.contains(&module);
     let mut config = json!({
         "principal": {"url": url},
-        "auth": {"enrolment": {"token_file": format!("{FILES}/token")}},
+        "auth": {"enrolment": {"token_file": format!("{CONFIG_DIRECTORY}/token")}},
         "tunnel": {"enabled": true},
-        "argocd": {"enabled": rights.modules.contains(&Module::Argocd), "mode": mode, "live_view": rights.modules.contains(&Module::LiveView)},
+        "argocd": {"enabled": has(Module::Argocd), "mode": mode, "live_view": has(Module::LiveView)},
     });
-    match &voucher.fingerprint {
+    match &trust.fingerprint {
         Some(fingerprint) => config["principal"]["ca_fingerprint"] = format!("sha256:{fingerprint}").into(),
-        None if !voucher.ca.is_empty() => config["principal"]["ca_file"] = format!("{FILES}/ca.crt").into(),
+        None if !trust.ca.is_empty() => config["principal"]["ca_file"] = format!("{CONFIG_DIRECTORY}/ca.crt").into(),
         None => {}
     }
     config
 }
 
-fn core(kind: &str, name: &str, field: &str, data: Value) -> Value {
+/// A ConfigMap or Secret in flagship's namespace, with `data` in `field`.
+fn data_object(kind: &str, name: &str, field: &str, data: Value) -> Value {
     json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name, "namespace": NAMESPACE}, field: data})
 }
 
 impl Join<'_> {
+    /// Declares the agent on the hub, and applies it to the member along with `objects`.
     pub(super) async fn enrol(
         &mut self,
         options: &AgentOptions,
@@ -53,9 +63,9 @@ impl Join<'_> {
         let installation = self.installation.filter(|installation| installation.has("principal"));
         let installation =
             installation.context("the hub runs no principal; add the component principal, or set principal.enabled")?;
-        let earlier = |key| self.existing()?.annotation(key).map(str::to_owned);
-        let (server, chosen_image) =
-            (self.options.server.clone().or(earlier(AGENT_SERVER)), options.image.clone().or(earlier(AGENT_IMAGE)));
+        let earlier = |key| self.existing()?.object.annotation(key).map(str::to_owned);
+        let server = self.options.server.clone().or(earlier(AGENT_SERVER));
+        let chosen_image = options.image.clone().or(earlier(AGENT_IMAGE));
         let url = server.clone().or(installation.principal.url.clone());
         let url =
             url.context("the hub has no principal.public_url; set that, or say where agents reach it with --server")?;
@@ -65,15 +75,15 @@ impl Join<'_> {
             None => self.hub_image().await,
         };
 
-        let declared = self.existing().map(|member| member.data["spec"]["agent"].clone()).unwrap_or_default();
-        let mode = options.mode.or(serde_json::from_value(declared["mode"].clone()).ok()).unwrap_or_default();
+        let earlier_mode = self.existing().and_then(|member| Some(member.cluster.spec.agent.as_ref()?.mode));
+        let mode = options.mode.or(earlier_mode).unwrap_or_default();
         let declare = |member: &mut Object| {
             set(&mut member.data, &["spec", "agent", "mode"], mode.as_str());
             member.set_annotation(RIGHTS, Some(&json!(rights).to_string()));
             member.set_annotation(AGENT_SERVER, server.as_deref());
             member.set_annotation(AGENT_IMAGE, chosen_image.as_deref());
         };
-        if self.existing().is_some_and(|member| member.data["spec"].get("secretRef").is_some()) {
+        if self.existing().is_some_and(|member| member.cluster.spec.secret_ref.is_some()) {
             self.outcome.warnings.push(
                 "it has spec.secretRef, so the hub goes on dialling it; remove that and spec.server to use the tunnel"
                     .to_owned(),
@@ -81,33 +91,36 @@ impl Join<'_> {
         }
         // The hub makes its CA when the first agent is declared, and never while any has an enrolment.
         self.register(declare).await?;
-        let voucher = self.voucher().await?;
+        let trust = self.trust_bundle().await?;
 
-        let config = crate::k8s::kubeconfig::document::yaml(&config(&url, &voucher, mode, rights));
+        let config = yaml(&agent_config(&url, &trust, mode, rights));
         let mut files = json!({"agent.yaml": config});
-        set(&mut files, &["ca.crt"], Some(&*voucher.ca).filter(|ca| voucher.fingerprint.is_none() && !ca.is_empty()));
+        set(&mut files, &["ca.crt"], Some(&*trust.ca).filter(|ca| trust.fingerprint.is_none() && !ca.is_empty()));
         let mut deployment = manifests::parse(AGENT_DEPLOYMENT)?.remove(0);
         deployment["spec"]["template"]["spec"]["containers"][0]["image"] = image.into();
-        objects.push(core("ConfigMap", AGENT_ACCOUNT, "data", files));
+        objects.push(data_object("ConfigMap", MemberAccount::Agent.name(), "data", files));
 
-        let mut id = declared["enrolment"]["id"].as_str().unwrap_or_default().to_owned();
-        if declared["enrolment"]["keyHash"].is_string() && !self.options.rotate {
+        let kept = self.existing_enrolment().filter(|enrolment| enrolment.key_hash.is_some() && !self.options.rotate);
+        let id = if let Some(id) = kept.map(|enrolment| enrolment.id.clone()) {
             self.outcome.warnings.push(
                 "it is enrolled already, so there is no new token; --rotate revokes its certificate and makes one"
                     .to_owned(),
             );
+            id
         } else {
-            id = digest::random_id()?;
+            let id = digest::random_id()?;
             let token = self.new_enrolment(&id, options).await?;
-            objects.push(core("Secret", "flagship-agent-enrolment", "stringData", json!({"token": token})));
-        }
+            objects.push(data_object("Secret", "flagship-agent-enrolment", "stringData", json!({"token": token})));
+            id
+        };
         // A new pod sees a new config or token at once. A running one would wait for the kubelet.
         let revision = digest::sha256((config + &id).as_bytes());
         set(&mut deployment["spec"]["template"], &["metadata", "annotations", AGENT_CONFIG_DIGEST], &revision[..16]);
         objects.push(deployment);
-        self.give(objects, rights).await
+        self.apply_to_member(objects, rights).await
     }
 
+    /// Writes a new enrolment to the MemberCluster, and returns its token.
     async fn new_enrolment(&mut self, id: &str, options: &AgentOptions) -> anyhow::Result<String> {
         if self.options.dry_run {
             return Ok("a token that works once".to_owned());
@@ -129,27 +142,31 @@ impl Join<'_> {
         Ok(token.to_string())
     }
 
+    /// The image that the hub's daemon runs, or else the one that the shipped manifests name.
     async fn hub_image(&self) -> String {
         let daemon =
-            self.hub.connection.api("apps/v1", "Deployment").fetch(&Key::new(&self.hub.namespace, "flagship")).await;
-        let running = daemon
-            .ok()
-            .flatten()
-            .and_then(|it| Some(it.list("/spec/template/spec/containers").first()?["image"].as_str()?.to_owned()));
+            self.hub.cluster.api("apps/v1", "Deployment").fetch(&Key::new(&self.hub.namespace, "flagship")).await;
+        let running = daemon.ok().flatten().and_then(|daemon| {
+            Some(daemon.list("/spec/template/spec/containers").first()?["image"].as_str()?.to_owned())
+        });
         running.unwrap_or_else(|| "flagship".to_owned())
     }
 
-    async fn voucher(&self) -> anyhow::Result<TrustBundle> {
+    /// Waits for the principal to publish its CA. A dry run does not wait.
+    async fn trust_bundle(&self) -> anyhow::Result<TrustBundle> {
         let deadline = Instant::now() + CA_TIMEOUT;
         loop {
             match self.hub.installation().await?.and_then(|installation| installation.principal.trust) {
-                Some(voucher) => return Ok(voucher),
+                Some(trust) => return Ok(trust),
                 None if self.options.dry_run => return Ok(TrustBundle::default()),
                 None => {
-                    ensure!(Instant::now() < deadline, "the principal has no CA; `flagship doctor` or its log says why")
+                    ensure!(
+                        Instant::now() < deadline,
+                        "the principal has no CA; `flagship doctor` or its log says why"
+                    );
                 }
             }
-            sleep(POLL).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
 }

@@ -2,7 +2,10 @@
 
 use anyhow::{Context, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use kube::{ResourceExt, config::Cluster};
+use kube::{
+    Client, ResourceExt,
+    config::{AuthInfo, Cluster},
+};
 use serde_json::{Value, json};
 
 use super::Join;
@@ -12,19 +15,25 @@ use crate::{
         MANAGED_BY, MINT_ON,
     },
     cli::commands::{
-        ask, contexts,
-        manifests::{DIRECT_ACCOUNT, NAMESPACE, Rights},
+        contexts,
+        manifests::{MemberAccount, NAMESPACE, Rights},
+        request_json,
     },
-    k8s::object::{Key, Object, ObjectExt, set},
+    k8s::{
+        kubeconfig::document::yaml,
+        object::{Key, Object, ObjectExt, set},
+    },
 };
 
-const LIFETIME_SECONDS: u64 = 30 * 24 * 3600;
+const ACCOUNT: &str = MemberAccount::Direct.name();
+const TOKEN_LIFETIME_SECONDS: u64 = 30 * 24 * 3600;
 
+/// The name of the Secret on the hub that holds a member's credential.
 pub fn secret_name(member: &str) -> String {
     format!("member-{member}")
 }
 
-/// The way to the member, with nothing in it that only this machine has.
+/// `cluster` with nothing in it that only this machine has, and at `server` if there is one.
 fn portable(cluster: &Cluster, server: Option<&String>) -> anyhow::Result<Cluster> {
     let mut cluster =
         Cluster { server: server.or(cluster.server.as_ref()).cloned(), extensions: None, ..cluster.clone() };
@@ -37,52 +46,56 @@ fn portable(cluster: &Cluster, server: Option<&String>) -> anyhow::Result<Cluste
     Ok(cluster)
 }
 
-fn fill(secret: &mut Object, member: &str, cluster: &Cluster, token: &str) {
+/// Puts the credential in `secret`, with the labels and annotations that have the token requestor renew it.
+fn fill_secret(secret: &mut Object, member: &str, cluster: &Cluster, token: &str) {
     let labels = [(MANAGED_BY, "flagship"), (GARDENER_PURPOSE, "token-requestor"), (GARDENER_CLASS, "flagship")];
     secret.labels_mut().extend(labels.map(|(key, value)| (key.to_owned(), value.to_owned())));
     secret.set_annotation(MINT_ON, Some(member));
-    secret.set_annotation(GARDENER_ACCOUNT_NAME, Some(DIRECT_ACCOUNT));
+    secret.set_annotation(GARDENER_ACCOUNT_NAME, Some(ACCOUNT));
     secret.set_annotation(GARDENER_ACCOUNT_NAMESPACE, Some(NAMESPACE));
     // The first renewal then comes at once, while somebody is watching.
     secret.set_annotation(GARDENER_RENEW_AT, None);
     set(&mut secret.data, &["data"], Value::Null);
-    if cluster.tls_server_name.is_some()
+    // A token and a CA cannot say these.
+    let needs_kubeconfig = cluster.tls_server_name.is_some()
         || cluster.proxy_url.is_some()
-        || cluster.insecure_skip_tls_verify == Some(true)
-    {
-        let user = kube::config::AuthInfo { token: Some(token.into()), ..Default::default() };
-        secret.set_secret(
-            "kubeconfig",
-            crate::k8s::kubeconfig::document::yaml(&contexts::kubeconfig(
-                [(member.to_owned(), cluster.clone())],
-                DIRECT_ACCOUNT,
-                &user,
-            )),
-        );
+        || cluster.insecure_skip_tls_verify == Some(true);
+    if needs_kubeconfig {
+        let user = AuthInfo { token: Some(token.into()), ..AuthInfo::default() };
+        let kubeconfig = contexts::kubeconfig([(member.to_owned(), cluster.clone())], ACCOUNT, &user);
+        secret.set_secret("kubeconfig", yaml(&kubeconfig));
     } else {
         secret.set_secret("token", token);
-        set(
-            &mut secret.data,
-            &["data", "ca.crt"],
-            cluster.certificate_authority_data.as_ref().map(|it| it.split_whitespace().collect::<String>()),
-        );
+        let ca = cluster.certificate_authority_data.as_ref().map(|ca| ca.split_whitespace().collect::<String>());
+        set(&mut secret.data, &["data", "ca.crt"], ca);
     }
 }
 
+/// Asks the member for a token of flagship's account.
+async fn request_token(member: &Client) -> anyhow::Result<String> {
+    let path = format!("/api/v1/namespaces/{NAMESPACE}/serviceaccounts/{ACCOUNT}/token");
+    let request = json!({"spec": {"expirationSeconds": TOKEN_LIFETIME_SECONDS}});
+    let issued =
+        request_json(member, &path, Some(request), None).await.context("cannot get a token for its account")?;
+    Ok(issued["status"]["token"].as_str().context("the member issued no token")?.to_owned())
+}
+
 impl Join<'_> {
+    /// Applies `objects` to the member, stores a token of its account on the hub, and registers it.
     pub(super) async fn connect_directly(&mut self, objects: Vec<Value>, rights: &Rights) -> anyhow::Result<()> {
         let member = self.member.as_ref().context("name the member's context with --member-context")?;
         // Somebody who gave --server the first time need not repeat it.
-        let earlier =
-            self.existing().filter(|it| it.annotation(JOINED).is_some()).map(|it| it.text("/spec/server").to_owned());
-        let earlier = earlier.filter(|server| !server.is_empty() && Some(server) != member.cluster.server.as_ref());
-        let cluster = portable(&member.cluster, self.options.server.as_ref().or(earlier.as_ref()))?;
-        let (client, accounts) = (member.client.clone(), member.api("v1", "ServiceAccount"));
+        let joined = self.existing().filter(|existing| existing.object.annotation(JOINED).is_some());
+        let earlier = joined.and_then(|joined| joined.cluster.spec.server.as_ref());
+        let earlier = earlier.filter(|&server| !server.is_empty() && Some(server) != member.endpoint.server.as_ref());
+        let cluster = portable(&member.endpoint, self.options.server.as_ref().or(earlier))?;
+        let client = member.client.clone();
+        let accounts = member.api("v1", "ServiceAccount");
         let key = Key::new(&self.hub.namespace, &secret_name(&self.name));
-        let held =
+        let existing =
             self.hub.secrets().fetch(&key).await.with_context(|| format!("cannot read the Secret {key} on the hub"))?;
         ensure!(
-            held.is_none_or(|it| it.label(MANAGED_BY) == Some("flagship")),
+            existing.is_none_or(|secret| secret.label(MANAGED_BY) == Some("flagship")),
             "the Secret {key} is somebody else's; delete it, or choose another name"
         );
         if cluster.insecure_skip_tls_verify == Some(true) {
@@ -90,26 +103,22 @@ impl Join<'_> {
         }
 
         if self.options.dry_run {
-            self.give(objects, rights).await?;
+            self.apply_to_member(objects, rights).await?;
             let mut secret = key.blank();
-            fill(&mut secret, &self.name, &cluster, "a token that lasts 30 days");
+            fill_secret(&mut secret, &self.name, &cluster, "a token that lasts 30 days");
             self.outcome.objects.push(
                 json!({"apiVersion": "v1", "kind": "Secret", "metadata": secret.metadata, "data": secret.data["data"]}),
             );
         } else {
-            if let Some(account) =
-                accounts.fetch(&Key::new(NAMESPACE, DIRECT_ACCOUNT)).await?.filter(|_| self.options.rotate)
-            {
+            let account = accounts.fetch(&Key::new(NAMESPACE, ACCOUNT)).await?;
+            if let Some(account) = account.filter(|_| self.options.rotate) {
                 self.say("replacing its account, which revokes every earlier token");
                 accounts.delete(&account).await?;
             }
-            self.give(objects, rights).await?;
-            let path = format!("/api/v1/namespaces/{NAMESPACE}/serviceaccounts/{DIRECT_ACCOUNT}/token");
-            let issued =
-                ask(&client, &path, Some(json!({"spec": {"expirationSeconds": LIFETIME_SECONDS}})), None).await;
-            let issued = issued.context("cannot get a token for its account")?;
-            let token = issued["status"]["token"].as_str().context("the member issued no token")?;
-            let written = self.hub.secrets().ensure(&key, |secret| fill(secret, &self.name, &cluster, token)).await;
+            self.apply_to_member(objects, rights).await?;
+            let token = request_token(&client).await?;
+            let fill = |secret: &mut Object| fill_secret(secret, &self.name, &cluster, &token);
+            let written = self.hub.secrets().ensure(&key, fill).await;
             written.with_context(|| format!("cannot write the Secret {key} on the hub"))?;
         }
         self.register(|member| {
