@@ -15,9 +15,11 @@ use flagship::fuzzing::Body;
 use tokio::runtime::{Builder, Runtime};
 pub use tree::Tree;
 
-/// `size` is the largest piece. Each is followed by a pause, since readers join the pieces that are ready.
+/// A body that yields `input` in pieces of up to `size` bytes. Each is followed by a pause, since readers join the
+/// pieces that are ready.
 pub fn trickle(input: &[u8], size: usize) -> Body {
-    let (mut rest, mut polls) = (Bytes::copy_from_slice(input), 0usize);
+    let mut rest = Bytes::copy_from_slice(input);
+    let mut polls = 0usize;
     Body::from_stream(futures::stream::poll_fn(move |_| {
         polls += 1;
         if polls.is_multiple_of(2) {

@@ -25,7 +25,8 @@ pub fn stamp_object(stamp: &Stamp<'_>, object: &mut Tree) {
 }
 
 fn stamp_name(stamp: &Stamp<'_>, name: &mut Tree) {
-    if !stamp.keeps_name && name.as_str().is_some_and(|it| !it.is_empty() && (stamp.qualifies_name || it.contains('@')))
+    if !stamp.keeps_name
+        && name.as_str().is_some_and(|text| !text.is_empty() && (stamp.qualifies_name || text.contains('@')))
     {
         qualify(stamp, name);
     }
@@ -45,7 +46,9 @@ pub fn stamp_row(stamp: &Stamp<'_>, theirs: &[Value], own: &[Value], row: &mut T
     for cells in row.all_mut("cells") {
         let Tree::Array(cells) = cells else { continue };
         cells.resize(own.len(), Tree::NULL);
-        name.into_iter().for_each(|index| stamp_name(stamp, &mut cells[index]));
+        if let Some(index) = name {
+            stamp_name(stamp, &mut cells[index]);
+        }
         let mut unplaced: Vec<_> = own.iter().zip(std::mem::take(cells)).collect();
         for column in theirs {
             let at = unplaced.iter().position(|(own, _)| own["name"] == column["name"]);
@@ -65,12 +68,14 @@ pub fn belongs_to(member: &str, item: &Tree, is_row: bool) -> bool {
         return leads_to(member, item, &["metadata", "annotations", CLUSTER_KEY]);
     }
     let has_our_cell = |cells: &Tree| !matches!(cells, Tree::Array(cells) if cells.last() != Some(&Tree::text(member)));
-    item.all("cells").all(has_our_cell) && item.all("object").all(|it| !it.is_object() || belongs_to(member, it, false))
+    item.all("cells").all(has_our_cell)
+        && item.all("object").all(|object| !object.is_object() || belongs_to(member, object, false))
 }
 
 /// The items, and whether they are rows. `None` if this is no list.
 pub fn items(list: &Tree) -> Option<(&[Tree], bool)> {
-    let sets: Vec<_> = list.all("items").map(|it| (it, false)).chain(list.all("rows").map(|it| (it, true))).collect();
+    let sets: Vec<_> =
+        list.all("items").map(|items| (items, false)).chain(list.all("rows").map(|rows| (rows, true))).collect();
     match sets[..] {
         [(Tree::Array(items), is_table)] if items.iter().all(Tree::is_object) => Some((items, is_table)),
         [(Tree::Scalar(Value::Null), is_table)] => Some((&[], is_table)),
@@ -83,9 +88,9 @@ pub fn has_plain_envelope(list: &Tree) -> bool {
     let is_plain = |(key, value): &(String, Tree)| {
         matches!(key.as_str(), "resourceVersion" | "continue") && value.as_str().is_some()
     };
-    list.all("kind").chain(list.all("apiVersion")).all(|it| it.as_str().is_some())
-        && list.all("metadata").all(|it| matches!(it, Tree::Object(fields) if fields.iter().all(is_plain)))
-        && list.all("columnDefinitions").all(|it| columns(it).is_some())
+    list.all("kind").chain(list.all("apiVersion")).all(|field| field.as_str().is_some())
+        && list.all("metadata").all(|metadata| matches!(metadata, Tree::Object(fields) if fields.iter().all(is_plain)))
+        && list.all("columnDefinitions").all(|definitions| columns(definitions).is_some())
 }
 
 pub fn columns(definitions: &Tree) -> Option<Vec<Value>> {

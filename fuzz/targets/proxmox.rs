@@ -29,10 +29,10 @@ fn listing(listed: &Value) {
     for (pool, tag) in [("", ""), ("east", ""), ("", "east")] {
         let Ok(found) = Guest::find(listed, "web", pool, tag) else { continue };
         let mut guests = listed.as_array().unwrap().clone();
-        guests.retain(|it| it["name"] == "web" && it["status"] == "running" && it["template"] != 1);
-        guests.retain(|it| pool.is_empty() || it["pool"] == pool);
-        let tags = |it: &Value| format!(";{};", it["tags"].as_str().unwrap_or_default().replace([',', ' '], ";"));
-        guests.retain(|it| tag.is_empty() || tags(it).contains(";east;"));
+        guests.retain(|guest| guest["name"] == "web" && guest["status"] == "running" && guest["template"] != 1);
+        guests.retain(|guest| pool.is_empty() || guest["pool"] == pool);
+        let tags = |guest: &Value| format!(";{};", guest["tags"].as_str().unwrap_or_default().replace([',', ' '], ";"));
+        guests.retain(|guest| tag.is_empty() || tags(guest).contains(";east;"));
         let [only] = &guests[..] else { panic!("{} guests match", guests.len()) };
 
         let ["", "nodes", host, kind, id] = found.path.split('/').collect::<Vec<_>>()[..] else {
@@ -48,11 +48,12 @@ fn listing(listed: &Value) {
 fn interface(settings: &str) {
     let address = |value: &str| {
         let (address, length) = value.split_once('/')?;
-        let (address, bits) = (address.parse::<IpAddr>().ok()?, length.parse::<u8>().ok()?);
-        let (most_bits, most_digits) = if address.is_ipv4() { (32, 2) } else { (128, 3) };
-        (bits <= most_bits && length.len() <= most_digits && !length.starts_with('+')).then_some(address)
+        let address = address.parse::<IpAddr>().ok()?;
+        let bits = length.parse::<u8>().ok()?;
+        let (max_bits, max_digits) = if address.is_ipv4() { (32, 2) } else { (128, 3) };
+        (bits <= max_bits && length.len() <= max_digits && !length.starts_with('+')).then_some(address)
     };
-    let own = settings.split(',').filter_map(|it| it.strip_prefix("ip=").or(it.strip_prefix("ip6=")));
+    let own = settings.split(',').filter_map(|setting| setting.strip_prefix("ip=").or(setting.strip_prefix("ip6=")));
     let own: Vec<_> = own.map(address).collect();
     let expected = (own.iter().flatten().copied().collect(), !own.is_empty() && !own.contains(&None));
     assert_eq!(guest(true).static_addresses(&json!({"ipconfig0": settings})), expected);

@@ -17,7 +17,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| match input {
 
 fn target(method: &Method, raw: &[u8]) {
     let Ok(target) = PathAndQuery::try_from(raw) else { return };
-    let (mut path, raw_query) = (target.path(), target.query().unwrap_or_default());
+    let mut path = target.path();
+    let raw_query = target.query().unwrap_or_default();
     let is_watch = query(raw_query);
     if let Ok(Some((scope, rest))) = split(path) {
         assert!(rest.is_empty() || rest.starts_with('/'));
@@ -29,17 +30,19 @@ fn target(method: &Method, raw: &[u8]) {
     }
     let Ok(request) = ApiRequest::parse(method, path, raw_query) else { return };
     assert!(!segments(path).iter().any(|segment| segment == "." || segment == ".."));
-    let without_tail = request.resource.clone().map(|it| Resource { tail: String::new(), ..it });
+    let without_tail = request.resource.clone().map(|resource| Resource { tail: String::new(), ..resource });
     assert_eq!((request.verb, without_tail), as_the_api_server_reads(method, path, is_watch));
     if let Some(resource) = request.resource {
         let rebuilt = PathAndQuery::try_from(resource.path()).unwrap();
-        assert_eq!(ApiRequest::parse(method, rebuilt.path(), "").ok().and_then(|it| it.resource), Some(resource));
+        assert_eq!(ApiRequest::parse(method, rebuilt.path(), "").ok().and_then(|again| again.resource), Some(resource));
     }
 }
 
-/// Also returns whether every escape was valid.
+/// Decodes percent escapes, and also returns whether every escape was valid.
 fn unescape(text: &str) -> (String, bool) {
-    let (mut bytes, mut rest, mut is_valid) = (Vec::new(), text.as_bytes(), true);
+    let mut bytes = Vec::new();
+    let mut rest = text.as_bytes();
+    let mut is_valid = true;
     while let Some(&byte) = rest.split_off_first() {
         let digit = |at: usize| char::from(*rest.get(at)?).to_digit(16);
         if let (b'%', Some(high), Some(low)) = (byte, digit(0), digit(1)) {
@@ -59,7 +62,8 @@ fn segments(path: &str) -> Vec<String> {
 }
 
 fn as_the_api_server_reads(method: &Method, path: &str, is_watch: bool) -> (Verb, Option<Resource>) {
-    let (verb, segments) = (Verb::of(method).unwrap(), segments(path));
+    let verb = Verb::of(method).unwrap();
+    let segments = segments(path);
     let segments: Vec<_> = segments.iter().map(String::as_str).collect();
     let (group, version, rest) = match segments[..] {
         ["api", version, _, ..] => ("", version, &segments[2..]),
@@ -104,7 +108,8 @@ fn query(raw: &str) -> bool {
         assert_eq!(query.get(key), first(key).unwrap_or_default());
     }
     // Go folds case by Unicode's rules, under which the long s is an s.
-    let is_watch = first("watch").is_some_and(|it| it != "0" && !it.replace('ſ', "s").eq_ignore_ascii_case("false"));
+    let is_watch =
+        first("watch").is_some_and(|value| value != "0" && !value.replace('ſ', "s").eq_ignore_ascii_case("false"));
     assert_eq!(query.flag("watch"), is_watch);
     is_watch
 }

@@ -17,7 +17,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     if json.iter().filter(|byte| b"[{".contains(byte)).count() > 900 {
         return;
     }
-    let (has, type_meta) = (|bit: u8| options >> bit & 1 == 1, TypeMeta::new("v1", "Pod"));
+    let has = |bit: u8| options >> bit & 1 == 1;
+    let type_meta = TypeMeta::new("v1", "Pod");
     let stamp = Stamp {
         member: MEMBER,
         qualifies_name: has(1),
@@ -34,7 +35,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         assert_eq!(events, finish(read_watch(pieces)));
         check_watch(json, &stamp, events);
     } else {
-        let (list, again) = (finish(read_list(whole(), &stamp, u64::MAX)), finish(read_list(pieces, &stamp, 2)));
+        let list = finish(read_list(whole(), &stamp, u64::MAX));
+        let again = finish(read_list(pieces, &stamp, 2));
         assert_eq!(list.as_ref().map(List::summary), again.as_ref().map(List::summary));
         if let Some(list) = &list {
             let skipped = finish(async { ListReader::open(whole()).await?.skip(u64::MAX).await });
@@ -73,9 +75,10 @@ fn editor(stamp: &Stamp<'_>, own: &[Value], is_row: bool) -> impl Fn(&mut Splice
 
 fn edited(stamp: &Stamp<'_>, own: &[Value], is_row: bool, item: &Tree) -> Tree {
     let mut item = item.clone();
-    match is_row {
-        true => model::stamp_row(stamp, &earlier_columns(), own, &mut item),
-        false => model::stamp_object(stamp, &mut item),
+    if is_row {
+        model::stamp_row(stamp, &earlier_columns(), own, &mut item);
+    } else {
+        model::stamp_object(stamp, &mut item);
     }
     item
 }
@@ -98,7 +101,9 @@ impl List {
 
 async fn read_list(response: Response, stamp: &Stamp<'_>, batch: u64) -> Option<List> {
     let mut reader = ListReader::open(response).await.ok()?;
-    let (Envelope { columns, is_table, .. }, mut items, mut count) = (reader.envelope().clone(), Vec::new(), 0);
+    let Envelope { columns, is_table, .. } = reader.envelope().clone();
+    let mut items = Vec::new();
+    let mut count = 0;
     let edit = editor(stamp, &columns, is_table);
     let edit = |json: &mut Splice<'_, '_>| {
         json.replace(0..0, &[","]);
@@ -138,7 +143,8 @@ fn check_list(json: &[u8], stamp: &Stamp<'_>, list: Option<List>) {
 type Events = Vec<Option<model::Event<Vec<u8>>>>;
 
 async fn read_watch(response: Response) -> Events {
-    let (mut reader, mut events) = (EventReader::new(response), Events::new());
+    let mut reader = EventReader::new(response);
+    let mut events = Events::new();
     while let Some(event) = reader.next().await.transpose() {
         events.push(event.ok().map(|event| {
             let change = event.change.map(|(kind, item)| (kind, item.into_parts()));

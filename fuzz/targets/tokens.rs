@@ -38,7 +38,9 @@ fn forged_progress(token: &str, room: u64) {
     assert_eq!(Progress::decode(&progress.encode()).as_ref(), Ok(&progress));
     assert_eq!(progress.is_finished(), progress.remaining() == Some(0));
     for room in [room, u64::MAX] {
-        let (plan, mut next, mut asked) = (progress.plan(room, 0), progress.clone(), HashSet::new());
+        let plan = progress.plan(room, 0);
+        let mut next = progress.clone();
+        let mut asked = HashSet::new();
         assert_eq!(plan.is_empty(), progress.is_finished());
         for fetch in plan {
             assert!(asked.insert(progress.pins[fetch.pin].position.origin.member), "no member is asked twice");
