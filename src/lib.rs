@@ -23,7 +23,7 @@ mod daemon;
 
 mod modules;
 
-#[cfg(feature = "argocd")]
+#[cfg(feature = "link")]
 mod link;
 
 mod members;

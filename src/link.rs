@@ -1,6 +1,8 @@
 //! What the principal and the agent share: the event stream, the tunnel, and Argo CD's rules.
 
+#[cfg(feature = "argocd")]
 pub mod argocd;
+pub mod envelope;
 pub mod event_stream;
 pub mod proto;
 pub mod tunnel;

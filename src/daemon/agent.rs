@@ -5,28 +5,26 @@ use super::{
     config::{ConfigError, Layers},
 };
 use crate::{
-    k8s::client::client_from_path,
-    modules::{agent, agent::Config},
+    k8s::{client::client_from_path, kubeconfig::login::own_cluster},
+    modules::agent::{self, Config},
     net::listener::Listener,
     runtime::{admin::Admin, supervisor::Supervisor},
 };
 
+/// The agent's config, validated.
 pub fn load(layers: &Layers) -> Result<Config, ConfigError> {
     layers.extract(Config::validate)
 }
 
 /// Runs the agent until it is told to stop. An error means that it could not start.
 pub async fn run(config: Config) -> anyhow::Result<()> {
-    let (signals, mut supervisor) = (Signals::listen()?, Supervisor::default());
+    let signals = Signals::listen()?;
+    let mut supervisor = Supervisor::default();
     let client = client_from_path(config.kubeconfig.as_deref(), "kubeconfig").await?;
     let admin = Admin::install(&config.admin, supervisor.health().clone(), Vec::new())?;
     let listener = Listener::bind("admin.listen", config.admin.listen).await?;
-    agent::spawn(
-        &config,
-        &client,
-        crate::k8s::kubeconfig::login::own_cluster(config.kubeconfig.as_deref())?,
-        &mut supervisor,
-    );
+    let cluster = own_cluster(config.kubeconfig.as_deref())?;
+    agent::spawn(&config, &client, cluster, &mut supervisor);
     super::run_until_stopped(supervisor, admin, listener, signals, &Default::default()).await;
     Ok(())
 }

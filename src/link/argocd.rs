@@ -27,6 +27,7 @@ use crate::{
 /// How many objects one side works on at once.
 pub const MAX_IN_FLIGHT: usize = 32;
 
+/// A kind of object that is synced.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
 pub enum Kind {
     Application,
@@ -37,9 +38,9 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// In the order in which Argo CD needs them.
+    /// Every kind, in the order in which Argo CD needs them.
     pub const ALL: [Self; 4] = [Self::AppProject, Self::Repository, Self::GpgKey, Self::Application];
-    /// What an autonomous agent sends.
+    /// The kinds that an autonomous agent sends.
     pub const MIRRORED: [Self; 2] = [Self::AppProject, Self::Application];
 
     /// The field that holds what is synced.
@@ -48,7 +49,7 @@ impl Kind {
     }
 }
 
-/// One synced object.
+/// The kind and name of one synced object.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub struct ObjectId(pub Kind, pub Key);
 
@@ -69,11 +70,13 @@ pub enum Mapping {
     Destination,
 }
 
+/// Whether an object matches `selector`, and has not opted out of sync.
 pub fn is_selected(object: &Object, selector: &Labels) -> bool {
     object.label(ARGOCD_IGNORE_SYNC) != Some("true") && selector.matches(object.labels())
 }
 
-/// Only these finalizers travel. Any other belongs to a controller that the other cluster does not have.
+/// Whether a finalizer is Argo CD's. Only those are synced, since any other belongs to a controller that the other
+/// cluster does not have.
 pub fn is_argo_finalizer(name: &str) -> bool {
     name.split('/').next().is_some_and(|domain| domain.ends_with(".argocd.argoproj.io"))
 }
@@ -82,7 +85,8 @@ pub fn is_argo_finalizer(name: &str) -> bool {
 /// happens to equal that of their own last write.
 pub fn portable(object: &Object) -> Object {
     let mut copy = object.key().blank();
-    (copy.types, copy.data) = (object.types.clone(), object.data.clone());
+    copy.types = object.types.clone();
+    copy.data = object.data.clone();
     copy.metadata.uid = object.uid();
     copy.metadata.labels = object.metadata.labels.clone();
     copy.metadata.annotations = object.metadata.annotations.clone();
@@ -97,7 +101,7 @@ pub fn source_uid(object: &Object) -> &str {
     object.annotation(ARGOCD_SOURCE_UID).or(object.metadata.uid.as_deref()).unwrap_or_default()
 }
 
-/// Tells whether an object has changed since it was sent, without keeping it.
+/// A hash of what is synced. It tells whether an object has changed since it was sent, without keeping the object.
 pub fn digest(object: &Object) -> u64 {
     let mut hasher = DefaultHasher::new();
     (&object.metadata.uid, object.labels(), object.annotations(), object.finalizers(), &object.data).hash(&mut hasher);

@@ -11,20 +11,28 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
+#[cfg(feature = "argocd")]
+use super::argocd::{Event, live};
 use super::{
-    argocd::{Event, MAX_IN_FLIGHT, event::attribute, live},
+    envelope::{ControlEvent, StreamEvent, attribute},
     proto::{cloudevents::CloudEvent, eventstreamapi},
     unique_id,
 };
 use crate::{k8s::error::CallError, util::text::truncate};
 
-/// A peer withholds an acknowledgement to have the event sent again. One that is busy with earlier events is not
-/// doing that, so this counts from its last acknowledgement of any.
-const QUIET_BEFORE_RESENDING: Duration = Duration::from_secs(5);
+/// How long the peer may acknowledge nothing before a delivery fails. A peer withholds an acknowledgement to have the
+/// event sent again. One that is busy with earlier events is not doing that, so any acknowledgement restarts this.
+const ACK_IDLE_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long one event waits for its acknowledgement, however busy the peer is.
 const ACK_TIMEOUT: Duration = Duration::from_mins(1);
-/// Beyond these, acknowledgements are dropped, and the peer sends their events again.
+/// How many events queue for the stream before their senders wait.
+const MAX_UNSENT_EVENTS: usize = 32;
+/// How many acknowledgements queue for the stream. Further ones are dropped, and the peer sends their events again.
 const MAX_UNSENT_ACKS: usize = 4096;
 const MAX_ACKS_PER_OBJECT: usize = 8;
+/// The attributes that an acknowledgement repeats from its event.
+const ECHOED_ATTRIBUTES: [&str; 6] = ["resourceid", "eventid", "sentat", "principaluid", "traceparent", "tracestate"];
+const MAX_ECHOED_BYTES: usize = 1024;
 
 /// Why an event was not taken.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,7 +40,7 @@ pub enum Refusal {
     Malformed,
     Oversized,
     Unknown,
-    /// About an object that is not the sender's, or not allowed in this mode.
+    /// It is about an object that is not the sender's, or not allowed in this mode.
     Forbidden,
     TooMany,
 }
@@ -60,26 +68,30 @@ pub enum StreamEnded {
     Silent(Duration),
 }
 
+/// The sending side of a stream, and the acknowledgements that it waits for.
 pub struct EventStream {
     events: mpsc::Sender<CloudEvent>,
-    receipts: mpsc::Sender<CloudEvent>,
-    /// Goes on every event, if this is the principal's end.
+    acks: mpsc::Sender<CloudEvent>,
+    /// The principal's UID, if this is its end. It goes on every event.
     principal_uid: Option<String>,
-    /// By event id.
+    /// The signal of each delivery that is under way, by event id.
     awaited: Mutex<HashMap<String, CancellationToken>>,
     last_acknowledged: Mutex<Instant>,
 }
 
 /// The acknowledgement of one event, not yet sent. Dropping it makes the peer send the event again.
-pub struct Ack(mpsc::Sender<CloudEvent>, CloudEvent);
+pub struct Ack {
+    queue: mpsc::Sender<CloudEvent>,
+    envelope: CloudEvent,
+}
 
 impl Ack {
     fn send(self) {
-        drop(self.0.try_send(self.1));
+        drop(self.queue.try_send(self.envelope));
     }
 }
 
-/// Acks that wait for one object to be written.
+/// The acknowledgements that wait for one object to be written.
 #[derive(Default)]
 pub struct Acks(Vec<Ack>);
 
@@ -88,55 +100,64 @@ impl Acks {
         self.0.is_empty()
     }
 
-    pub fn defer(&mut self, receipt: &mut Option<Ack>) {
-        self.0.extend(receipt.take().filter(|_| self.0.len() < MAX_ACKS_PER_OBJECT));
+    /// Takes `ack`, so that it is not sent before the write. Beyond the limit it is dropped.
+    pub fn defer(&mut self, ack: &mut Option<Ack>) {
+        if let Some(ack) = ack.take()
+            && self.0.len() < MAX_ACKS_PER_OBJECT
+        {
+            self.0.push(ack);
+        }
     }
 
-    /// A lasting failure is acknowledged too: stock peers hold back everything newer about an object until then.
+    /// Sends them all, unless the write may yet succeed. A lasting failure is acknowledged too, since stock peers hold
+    /// back everything newer about an object until then.
     pub fn ack_unless_transient<T>(self, outcome: &Result<T, CallError>) {
-        if !outcome.as_ref().is_err_and(CallError::is_transient) {
-            self.0.into_iter().for_each(Ack::send);
+        if outcome.as_ref().is_err_and(CallError::is_transient) {
+            return;
+        }
+        for ack in self.0 {
+            ack.send();
         }
     }
 }
 
 impl EventStream {
-    /// Also returns what is to be sent.
+    /// Creates one end of a stream, and its outgoing gRPC messages. Acknowledgements go out ahead of events.
     pub fn new(principal_uid: Option<String>) -> (Self, impl Stream<Item = eventstreamapi::Event> + Send + use<>) {
-        let ((events, mut unsent), (receipts, mut unsent_receipts)) =
-            (mpsc::channel(MAX_IN_FLIGHT), mpsc::channel(MAX_UNSENT_ACKS));
-        let outgoing = stream::poll_fn(move |cx| match unsent_receipts.poll_recv(cx) {
-            Poll::Ready(Some(receipt)) => Poll::Ready(Some(receipt)),
-            _ => unsent.poll_recv(cx),
+        let (events, mut unsent_events) = mpsc::channel(MAX_UNSENT_EVENTS);
+        let (acks, mut unsent_acks) = mpsc::channel(MAX_UNSENT_ACKS);
+        let outgoing = stream::poll_fn(move |cx| match unsent_acks.poll_recv(cx) {
+            Poll::Ready(Some(ack)) => Poll::Ready(Some(ack)),
+            _ => unsent_events.poll_recv(cx),
         });
-        let link = Self {
-            events,
-            receipts,
-            principal_uid,
-            awaited: Mutex::default(),
-            last_acknowledged: Mutex::new(Instant::now()),
-        };
-        (link, outgoing.map(|event| eventstreamapi::Event { event: Some(event) }))
+        let last_acknowledged = Mutex::new(Instant::now());
+        let stream = Self { events, acks, principal_uid, awaited: Mutex::default(), last_acknowledged };
+        (stream, outgoing.map(|event| eventstreamapi::Event { event: Some(event) }))
     }
 
     /// Sends an event and waits until the peer has handled it.
-    pub async fn deliver(&self, event: Event) -> Result<(), CallError> {
+    pub async fn deliver(&self, event: impl StreamEvent) -> Result<(), CallError> {
         self.deliver_and_signal(event, CancellationToken::new()).await
     }
 
     /// Repeats an event that is about no one object until it is acknowledged, and then waits for ever.
-    pub async fn send_until_acked(&self, event: Event) -> Infallible {
+    pub async fn send_until_acked(&self, event: impl StreamEvent + Clone) -> Infallible {
         while self.deliver(event.clone()).await.is_err() {}
         std::future::pending().await
     }
 
-    /// `acknowledged` fires before any later event from the peer is handled.
-    pub async fn deliver_and_signal(&self, event: Event, acknowledged: CancellationToken) -> Result<(), CallError> {
-        let (id, started) = (unique_id(), Instant::now());
+    /// Like [`deliver`](Self::deliver), and fires `acknowledged` before any later event from the peer is handled.
+    pub async fn deliver_and_signal(
+        &self,
+        event: impl StreamEvent,
+        acknowledged: CancellationToken,
+    ) -> Result<(), CallError> {
+        let id = unique_id();
+        let started = Instant::now();
         self.awaited.lock().insert(id.clone(), acknowledged.clone());
-        self.post(event, &id, &id).await;
-        while timeout(QUIET_BEFORE_RESENDING, acknowledged.cancelled()).await.is_err() {
-            if self.last_acknowledged.lock().elapsed() >= QUIET_BEFORE_RESENDING || started.elapsed() >= ACK_TIMEOUT {
+        self.send(event, &id, &id).await;
+        while timeout(ACK_IDLE_TIMEOUT, acknowledged.cancelled()).await.is_err() {
+            if self.last_acknowledged.lock().elapsed() >= ACK_IDLE_TIMEOUT || started.elapsed() >= ACK_TIMEOUT {
                 self.awaited.lock().remove(&id);
                 return Err(CallError::pending("the peer has not acknowledged it"));
             }
@@ -145,73 +166,93 @@ impl EventStream {
     }
 
     /// Sends part of the live view once. Whoever asked has a deadline, and nothing is worth repeating after it.
+    #[cfg(feature = "argocd")]
     pub async fn send_unacked(&self, message: live::Message) {
         let event_id = message.uuid().map_or_else(unique_id, str::to_owned);
-        let id = if message.is_request() { event_id.clone() } else { unique_id() };
-        self.post(Event::Live(message.into()), &id, &event_id).await;
+        let resource_id = if message.is_request() { event_id.clone() } else { unique_id() };
+        self.send(Event::Live(message.into()), &resource_id, &event_id).await;
     }
 
-    /// Ids are never reused. Order for each object is kept by waiting for one event before sending the next.
-    async fn post(&self, event: Event, id: &str, event_id: &str) {
-        let now = jiff::Timestamp::now().to_string();
-        let extensions = [("resourceid", id), ("eventid", event_id), ("sentat", &now)].into_iter();
-        let extensions = extensions.chain(self.principal_uid.as_deref().map(|uid| ("principaluid", uid)));
-        let envelope = event.encode(extensions.map(|(name, value)| (name.to_owned(), value.to_owned())));
+    /// Queues an event. Ids are never reused, so an object's events keep their order only because each sender waits for
+    /// one before it sends the next.
+    async fn send(&self, event: impl StreamEvent, resource_id: &str, event_id: &str) {
+        let mut extensions = vec![
+            ("resourceid".to_owned(), resource_id.to_owned()),
+            ("eventid".to_owned(), event_id.to_owned()),
+            ("sentat".to_owned(), jiff::Timestamp::now().to_string()),
+        ];
+        if let Some(uid) = &self.principal_uid {
+            extensions.push(("principaluid".to_owned(), uid.clone()));
+        }
+        let envelope = event.to_envelope(extensions);
         metrics::counter!("flagship_argocd_events_sent_total").increment(1);
         // If the stream is gone, whatever is waiting here is about to be dropped.
         drop(self.events.send(envelope).await);
     }
 
-    /// Load balancers that speak HTTP/2 answer pings themselves, and cut streams that carry no data.
-    pub async fn keep_alive(&self, interval: Duration, filler: Event) -> Infallible {
+    /// Sends `filler` at every interval. Load balancers that speak HTTP/2 answer pings themselves, and cut streams that
+    /// carry no data.
+    pub async fn keep_alive(&self, interval: Duration, filler: impl StreamEvent + Clone) -> Infallible {
         loop {
             sleep(interval).await;
             let id = unique_id();
-            self.post(filler.clone(), &id, &id).await;
+            self.send(filler.clone(), &id, &id).await;
         }
     }
 
     /// Hands each event to `handle` until the stream ends, and returns why it did. An event is acknowledged at once,
-    /// refused or not, unless `handle` takes its receipt.
-    pub async fn receive(
+    /// refused or not, unless `handle` takes its [`Ack`].
+    pub async fn receive<E: StreamEvent>(
         &self,
         mut incoming: impl Stream<Item = Result<eventstreamapi::Event, Status>> + Unpin,
-        longest_silence: Duration,
-        handle: impl Fn(Event, &mut Option<Ack>) -> Result<(), Refusal>,
+        silence_timeout: Duration,
+        handle: impl Fn(E, &mut Option<Ack>) -> Result<(), Refusal>,
     ) -> StreamEnded {
         loop {
-            let envelope = match timeout(longest_silence, incoming.next()).await {
+            let envelope = match timeout(silence_timeout, incoming.next()).await {
                 Ok(Some(Ok(message))) => message.event.unwrap_or_default(),
                 Ok(Some(Err(status))) => return StreamEnded::Failed(status),
                 Ok(None) => return StreamEnded::Closed,
-                Err(_) => return StreamEnded::Silent(longest_silence),
+                Err(_) => return StreamEnded::Silent(silence_timeout),
             };
             metrics::counter!("flagship_argocd_events_received_total").increment(1);
-            let event = Event::decode(&envelope);
-            if matches!(event, Ok(Event::Processed)) {
-                if let Some(awaited) = attribute(&envelope, "eventid").and_then(|id| self.awaited.lock().remove(id)) {
-                    *self.last_acknowledged.lock() = Instant::now();
-                    awaited.cancel();
-                }
+            let event = E::from_envelope(&envelope);
+            if event.as_ref().is_ok_and(E::is_ack) {
+                self.handle_ack(&envelope);
                 continue;
             }
-            let mut receipt = self.receipt(&envelope);
-            if let Err(refusal) = event.and_then(|event| handle(event, &mut receipt)) {
-                let [kind, subject] =
-                    [&envelope.r#type, attribute(&envelope, "subject").unwrap_or_default()].map(|it| truncate(it, 128));
-                tracing::info!(reason = refusal.as_str(), ?kind, ?subject, "refused an event");
-                metrics::counter!("flagship_argocd_events_refused_total", "reason" => refusal.as_str()).increment(1);
+            let mut ack = self.ack_for(&envelope);
+            if let Err(refusal) = event.and_then(|event| handle(event, &mut ack)) {
+                record_refusal(&envelope, refusal);
             }
-            receipt.into_iter().for_each(Ack::send);
+            if let Some(ack) = ack {
+                ack.send();
+            }
             tokio::task::coop::consume_budget().await;
         }
     }
 
-    fn receipt(&self, envelope: &CloudEvent) -> Option<Ack> {
-        attribute(envelope, "eventid")?;
-        let names = ["resourceid", "eventid", "sentat", "principaluid", "traceparent", "tracestate"];
-        let copied =
-            |name: &str| Some((name.to_owned(), attribute(envelope, name).filter(|it| it.len() <= 1024)?.to_owned()));
-        Some(Ack(self.receipts.clone(), Event::Processed.encode(names.into_iter().filter_map(copied))))
+    fn handle_ack(&self, envelope: &CloudEvent) {
+        if let Some(awaited) = attribute(envelope, "eventid").and_then(|id| self.awaited.lock().remove(id)) {
+            *self.last_acknowledged.lock() = Instant::now();
+            awaited.cancel();
+        }
     }
+
+    /// The acknowledgement of an event, if it has an id.
+    fn ack_for(&self, envelope: &CloudEvent) -> Option<Ack> {
+        attribute(envelope, "eventid")?;
+        let echoed = ECHOED_ATTRIBUTES.into_iter().filter_map(|name| {
+            let value = attribute(envelope, name).filter(|value| value.len() <= MAX_ECHOED_BYTES)?;
+            Some((name.to_owned(), value.to_owned()))
+        });
+        Some(Ack { queue: self.acks.clone(), envelope: ControlEvent::Processed.to_envelope(echoed.collect()) })
+    }
+}
+
+fn record_refusal(envelope: &CloudEvent, refusal: Refusal) {
+    let kind = truncate(&envelope.r#type, 128);
+    let subject = truncate(attribute(envelope, "subject").unwrap_or_default(), 128);
+    tracing::info!(reason = refusal.as_str(), ?kind, ?subject, "refused an event");
+    metrics::counter!("flagship_argocd_events_refused_total", "reason" => refusal.as_str()).increment(1);
 }

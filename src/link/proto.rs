@@ -3,10 +3,9 @@
 use std::marker::PhantomData;
 
 use bytes::Buf;
-pub use generated::{
-    authapi, eventstreamapi, flagship::v1 as flagship, io::cloudevents::v1 as cloudevents,
-    principal::apis::logstreamapi, terminalstreamapi, versionapi,
-};
+pub use generated::{authapi, eventstreamapi, flagship::v1 as flagship, io::cloudevents::v1 as cloudevents};
+#[cfg(feature = "argocd")]
+pub use generated::{principal::apis::logstreamapi, terminalstreamapi, versionapi};
 use prost::Message;
 use tonic::{
     Status,
@@ -19,16 +18,20 @@ mod generated {
     include!(concat!(env!("OUT_DIR"), "/wire.rs"));
 }
 
+/// The encoded descriptors of every file, for gRPC reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
-/// What stock peers may send. Larger events than we take are still read, so that they can be refused one by one.
+/// The largest message that stock peers may send. Larger events than we take are still read, so that they can be
+/// refused one by one.
 pub const MAX_MESSAGE_BYTES: usize = 200 << 20;
-/// Also the most that an event can find ahead of it from a busy tunnel.
+/// The HTTP/2 window of one call. It is also the most that an event can find ahead of it from a busy tunnel.
 pub const STREAM_WINDOW: u32 = 2 << 20;
-/// Room for the events and the tunnel, beside as many unread logs and terminals as an agent may have.
+/// The HTTP/2 window of a connection. It has room for the events and the tunnel, beside as many unread logs and
+/// terminals as an agent may have.
 pub const CONNECTION_WINDOW: u32 = STREAM_WINDOW * 128;
+/// The largest HTTP/2 frame that either end takes.
 pub const MAX_FRAME_BYTES: u32 = 256 << 10;
 
-/// Reads a message that does not decode as an empty one, which its handler refuses. An error would end the stream.
+/// A codec that reads a malformed message as an empty one, which its handler refuses. An error would end the stream.
 pub struct Lenient<Sent, Received>(PhantomData<(Sent, Received)>);
 
 impl<Sent, Received> Default for Lenient<Sent, Received> {

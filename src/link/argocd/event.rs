@@ -8,15 +8,13 @@ use crate::{
     api::{is_dns_label, is_dns_name},
     k8s::object::{Key, Object, ObjectExt},
     link::{
+        envelope::{self, ControlEvent, Extensions, StreamEvent, TYPE_PREFIX, attribute},
         event_stream::Refusal,
-        proto::cloudevents::{
-            CloudEvent, CloudEventAttributeValue, cloud_event::Data, cloud_event_attribute_value::Attr,
-        },
+        proto::cloudevents::{CloudEvent, cloud_event::Data},
     },
 };
 
-const TYPE_PREFIX: &str = "io.argoproj.argocd-agent.event.";
-/// More than any API server would store.
+/// The largest payload outside the live view, which is more than any API server would store.
 const MAX_PAYLOAD_BYTES: usize = 4 << 20;
 
 const SCHEMAS: [(Kind, &str); 4] = [
@@ -35,6 +33,7 @@ const ACTIONS: [(Action, &str); 7] = [
     (Action::Release, "release"),
 ];
 
+/// What an event asks for, or says has happened to its object.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Action {
     Create,
@@ -47,6 +46,8 @@ pub enum Action {
     Release,
 }
 
+/// An event of argocd-agent's protocol. The side that has an object's original is its source, and the other its
+/// replica.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
     Object(Kind, Action, Box<Object>),
@@ -60,12 +61,15 @@ pub enum Event {
     RequestList,
     /// From a source: tell me which copies you have.
     RequestResync,
+    /// See [`ControlEvent::Ping`].
     Ping,
     /// Part of Argo CD's live view.
     Live(Box<live::Message>),
+    /// See [`ControlEvent::Processed`].
     Processed,
 }
 
+/// Why an agent will not take an Application.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ApplicationError {
@@ -75,16 +79,17 @@ pub struct ApplicationError {
     pub message: String,
 }
 
+/// An object as one side knows it during a resync.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Reference {
     pub kind: Kind,
     #[serde(default)]
     pub namespace: String,
     pub name: String,
-    /// Of the original. Empty if the replica has no copy.
+    /// The original's UID. Empty if the replica has no copy.
     #[serde(default)]
     pub uid: String,
-    /// `None` asks for the object whatever its content.
+    /// The [`checksum`](super::checksum()) of the copy. `None` asks for the object whatever its content.
     #[serde(default)]
     pub checksum: Option<ByteString>,
 }
@@ -111,39 +116,28 @@ impl Event {
         Self::object(kind, action, stub)
     }
 
-    /// `extensions` are the attributes that identify it.
+    /// The event in its envelope. `extensions` are the attributes that identify it.
     pub fn encode(&self, extensions: impl IntoIterator<Item = (String, String)>) -> CloudEvent {
+        let mut extensions: Extensions = extensions.into_iter().collect();
         let (schema, suffix, payload) = match self {
             Self::Object(kind, action, object) => (name_of(&SCHEMAS, *kind), name_of(&ACTIONS, *action), json(object)),
-            Self::Error(problem) => ("application", "error", json(problem)),
+            Self::Error(error) => ("application", "error", json(error)),
             Self::RequestUpdate(reference) => ("resourceResync", "request-update", json(reference)),
             Self::Synced(reference) => ("resourceResync", "response-synced-resource", json(reference)),
             Self::RequestList => ("resourceResync", "request-synced-resource-list", br#"{"checksum":null}"#.into()),
             Self::RequestResync => ("resourceResync", "request-resource-resync", b"{}".into()),
-            Self::Ping => ("heartbeat", "ping", Vec::new()),
             Self::Live(message) => message.encode(),
-            Self::Processed => ("eventProcessed", "processed", Vec::new()),
+            Self::Ping => return ControlEvent::Ping.to_envelope(extensions),
+            Self::Processed => return ControlEvent::Processed.to_envelope(extensions),
         };
-        let mut attributes = vec![("dataschema".to_owned(), Attr::CeUri(schema.to_owned()))];
-        if !payload.is_empty() {
-            attributes.push(("datacontenttype".to_owned(), Attr::CeString("application/json".to_owned())));
-        }
         if let Self::Object(_, _, object) = self {
-            attributes.push(("subject".to_owned(), Attr::CeString(object.key().to_string())));
+            extensions.push(("subject".to_owned(), object.key().to_string()));
         }
-        attributes.extend(extensions.into_iter().map(|(name, value)| (name, Attr::CeString(value))));
-        CloudEvent {
-            spec_version: "1.0".to_owned(),
-            r#type: if live::METHODS.contains(&suffix) { suffix.to_owned() } else { format!("{TYPE_PREFIX}{suffix}") },
-            attributes: attributes
-                .into_iter()
-                .map(|(name, it)| (name, CloudEventAttributeValue { attr: Some(it) }))
-                .collect(),
-            data: Some(Data::BinaryData(payload)),
-            ..CloudEvent::default()
-        }
+        let prefix = if live::METHODS.contains(&suffix) { "" } else { TYPE_PREFIX };
+        envelope::new(schema, format!("{prefix}{suffix}"), payload, extensions)
     }
 
+    /// The event in an envelope, provided that the names in it are safe to put into a path.
     pub fn decode(envelope: &CloudEvent) -> Result<Self, Refusal> {
         let payload = match &envelope.data {
             Some(Data::BinaryData(bytes)) => bytes.as_slice(),
@@ -151,24 +145,24 @@ impl Event {
             _ => &[],
         };
         let schema = attribute(envelope, "dataschema").ok_or(Refusal::Malformed)?;
-        if payload.len()
-            > if matches!(schema, "redis" | "resource") { live::MAX_PAYLOAD_BYTES } else { MAX_PAYLOAD_BYTES }
-        {
+        let limit = if matches!(schema, "redis" | "resource") { live::MAX_PAYLOAD_BYTES } else { MAX_PAYLOAD_BYTES };
+        if payload.len() > limit {
             return Err(Refusal::Oversized);
         }
         let method = live::METHODS.into_iter().find(|method| *method == envelope.r#type);
-        let event = match (schema, method.or(envelope.r#type.strip_prefix(TYPE_PREFIX)).ok_or(Refusal::Unknown)?) {
+        let suffix = method.or(envelope.r#type.strip_prefix(TYPE_PREFIX)).ok_or(Refusal::Unknown)?;
+        let event = match (schema, suffix) {
             ("application", "error") => Self::Error(parse(payload)?),
             ("resourceResync", "request-update") => Self::RequestUpdate(parse(payload)?),
             ("resourceResync", "response-synced-resource") => Self::Synced(parse(payload)?),
             ("resourceResync", "request-synced-resource-list") => Self::RequestList,
             ("resourceResync", "request-resource-resync") => Self::RequestResync,
-            ("heartbeat", _) => Self::Ping,
-            (schema, suffix) if let Some(message) = live::Message::decode(schema, suffix, payload) => {
-                Self::Live(message?.into())
-            }
-            ("eventProcessed", _) => Self::Processed,
-            (schema, suffix) => Self::Object(named(&SCHEMAS, schema)?, named(&ACTIONS, suffix)?, parse(payload)?),
+            _ if let Some(control) = ControlEvent::from_schema(schema) => match control {
+                ControlEvent::Ping => Self::Ping,
+                ControlEvent::Processed => Self::Processed,
+            },
+            _ if let Some(message) = live::Message::decode(schema, suffix, payload) => Self::Live(message?.into()),
+            _ => Self::Object(named(&SCHEMAS, schema)?, named(&ACTIONS, suffix)?, parse(payload)?),
         };
         let is_valid =
             |Key { namespace, name }| is_dns_name(&name) && (namespace.is_empty() || is_dns_label(&namespace));
@@ -179,17 +173,24 @@ impl Event {
     pub fn key(&self) -> Option<Key> {
         match self {
             Self::Object(_, _, object) => Some(object.key()),
-            Self::Error(problem) => Some(Key::new(&problem.resource_namespace, &problem.resource_name)),
+            Self::Error(error) => Some(Key::new(&error.resource_namespace, &error.resource_name)),
             Self::RequestUpdate(reference) | Self::Synced(reference) => Some(reference.key()),
             _ => None,
         }
     }
 }
 
-pub fn attribute<'a>(envelope: &'a CloudEvent, name: &str) -> Option<&'a str> {
-    match envelope.attributes.get(name)?.attr.as_ref()? {
-        Attr::CeString(text) | Attr::CeUri(text) => Some(text),
-        _ => None,
+impl StreamEvent for Event {
+    fn to_envelope(&self, extensions: Extensions) -> CloudEvent {
+        self.encode(extensions)
+    }
+
+    fn from_envelope(envelope: &CloudEvent) -> Result<Self, Refusal> {
+        Self::decode(envelope)
+    }
+
+    fn is_ack(&self) -> bool {
+        matches!(self, Self::Processed)
     }
 }
 
@@ -201,11 +202,11 @@ fn named<T: Copy>(names: &[(T, &str)], wanted: &str) -> Result<T, Refusal> {
     names.iter().find(|(_, name)| *name == wanted).map(|(value, _)| *value).ok_or(Refusal::Unknown)
 }
 
-pub fn json(payload: &impl Serialize) -> Vec<u8> {
+pub(super) fn json(payload: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(payload).unwrap_or_default()
 }
 
-pub fn parse<T: DeserializeOwned>(payload: &[u8]) -> Result<T, Refusal> {
+pub(super) fn parse<T: DeserializeOwned>(payload: &[u8]) -> Result<T, Refusal> {
     serde_json::from_slice(payload).map_err(|_| Refusal::Malformed)
 }
 
@@ -220,12 +221,16 @@ mod tests {
 
         #[test]
         fn events_round_trip_exactly_if_their_names_are_valid(
-            (kind, _) in select(&SCHEMAS[..]), (action, _) in select(&ACTIONS[..]), name in "[a./?-]{0,3}", namespace in "[a.]{0,2}",
+            (kind, _) in select(&SCHEMAS[..]),
+            (action, _) in select(&ACTIONS[..]),
+            name in "[a./?-]{0,3}",
+            namespace in "[a.]{0,2}",
         ) {
             let key = Key::new(&namespace, &name);
             let is_valid = is_dns_name(&name) && !namespace.contains('.');
             for event in [Event::stub(kind, action, &key, "u"), Event::RequestUpdate(Reference::new(kind, &key, ""))] {
-                prop_assert_eq!(Event::decode(&event.encode([])), if is_valid { Ok(event) } else { Err(Refusal::Malformed) });
+                let decoded = Event::decode(&event.encode([]));
+                prop_assert_eq!(decoded, if is_valid { Ok(event) } else { Err(Refusal::Malformed) });
             }
         }
 

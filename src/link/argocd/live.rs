@@ -8,13 +8,14 @@ use serde::{Deserialize, Serialize};
 use super::event::{json, parse};
 use crate::link::event_stream::Refusal;
 
-/// Requests for resources and logs have their HTTP method as their type.
+/// The HTTP methods of requests for resources and logs. Such an event has its method as its type.
 pub const METHODS: [&str; 4] = ["GET", "POST", "PATCH", "DELETE"];
-/// An Application's managed resources can be much larger than any one object.
+/// The largest payload of the live view. An Application's managed resources can be much larger than any one object.
 pub const MAX_PAYLOAD_BYTES: usize = 64 << 20;
 /// The subresources that Argo CD's resource actions use.
 pub const PLAIN_SUBRESOURCES: [&str; 3] = ["", "status", "scale"];
 
+/// A request of the live view, or an answer.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Message {
     Resource(ResourceRequest),
@@ -26,12 +27,13 @@ pub enum Message {
     Counts(Counts),
 }
 
+/// A call to the member's API server.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
 pub struct ResourceRequest {
     pub uuid: String,
     pub group: String,
-    /// With no `resource`, this asks for discovery: of all groups if it is empty too.
+    /// The API version. With no `resource`, the request is for discovery: of all groups if this is empty too.
     pub version: String,
     pub resource: String,
     pub namespace: String,
@@ -42,15 +44,17 @@ pub struct ResourceRequest {
     pub params: Option<BTreeMap<String, String>>,
 }
 
+/// The answer to a [`ResourceRequest`].
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
 pub struct ResourceReply {
     pub uuid: String,
     pub status: u16,
-    /// JSON text.
+    /// The object or a `Status`, as JSON text.
     pub resource: String,
 }
 
+/// A request for a container's log, which the agent sends on a call of its own.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct LogRequest {
@@ -62,6 +66,7 @@ pub struct LogRequest {
     pub options: BTreeMap<String, serde_json::Value>,
 }
 
+/// A request for a terminal in a container, which the agent relays on a call of its own.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct TerminalRequest {
@@ -76,16 +81,17 @@ pub struct TerminalRequest {
     pub stderr: bool,
 }
 
+/// A request to the member's Redis, or an answer.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct RedisMessage<Body: Default> {
     pub uuid: String,
-    /// Subscriptions last for as long as their connection is pinged.
+    /// The id of Argo CD's connection. Subscriptions last for as long as their connection is pinged.
     pub connection_uuid: String,
     pub body: Body,
 }
 
-/// One field is set. Go may send the others as null.
+/// A Redis command. One field is set, and Go may send the others as null.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
 pub struct RedisRequest {
@@ -97,6 +103,7 @@ pub struct RedisRequest {
     pub ping: Option<Empty>,
 }
 
+/// The answer to a [`RedisRequest`], or news from a subscription. One field is set.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct RedisReply {
@@ -110,19 +117,23 @@ pub struct RedisReply {
     pub pong: Option<Empty>,
 }
 
+/// The body of a ping or a pong.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Empty {}
 
+/// The key of a `GET`.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct RedisKey {
     pub key: String,
 }
 
+/// The channel of a `SUBSCRIBE`.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct RedisChannel {
     pub channel: String,
 }
 
+/// The result of a `GET`. `error` is empty if it succeeded.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct RedisValue {
@@ -131,12 +142,14 @@ pub struct RedisValue {
     pub error: String,
 }
 
+/// The result of a `SUBSCRIBE`. `error` is empty if it succeeded.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
 pub struct RedisOutcome {
     pub error: String,
 }
 
+/// A notice that something was published on a channel.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RedisPush {
@@ -172,19 +185,20 @@ impl Message {
     /// The schema, the end of the type, and the payload.
     pub fn encode(&self) -> (&'static str, &'static str, Vec<u8>) {
         match self {
-            Self::Resource(it) => {
-                ("resource", METHODS.into_iter().find(|&name| name == it.method).unwrap_or("GET"), json(it))
+            Self::Resource(request) => {
+                let method = METHODS.into_iter().find(|&name| name == request.method).unwrap_or("GET");
+                ("resource", method, json(request))
             }
-            Self::ResourceReply(it) => ("resource", "response", json(it)),
-            Self::Logs(it) => ("containerlog", "GET", json(it)),
-            Self::Terminal(it) => ("terminal", "terminal-request", json(it)),
-            Self::Redis(it) => ("redis", "redis-request", json(it)),
-            Self::RedisReply(it) => ("redis", "redis-response", json(it)),
-            Self::Counts(it) => ("clusterCacheInfoUpdate", "cluster-cache-info-update", json(it)),
+            Self::ResourceReply(reply) => ("resource", "response", json(reply)),
+            Self::Logs(request) => ("containerlog", "GET", json(request)),
+            Self::Terminal(request) => ("terminal", "terminal-request", json(request)),
+            Self::Redis(request) => ("redis", "redis-request", json(request)),
+            Self::RedisReply(reply) => ("redis", "redis-response", json(reply)),
+            Self::Counts(counts) => ("clusterCacheInfoUpdate", "cluster-cache-info-update", json(counts)),
         }
     }
 
-    /// `None` if the event is not part of the live view.
+    /// The message in a payload, or `None` if the event is not part of the live view.
     pub fn decode(schema: &str, suffix: &str, payload: &[u8]) -> Option<Result<Self, Refusal>> {
         Some(match (schema, suffix) {
             ("resource", "response") => parse(payload).map(Self::ResourceReply),
@@ -212,9 +226,10 @@ impl<'a> ApplicationKey<'a> {
         let prefix =
             ["app|resources-tree|", "app|managed-resources|"].into_iter().find(|prefix| key.starts_with(prefix))?;
         let (full_name, rest) = key[prefix.len()..].split_once('|')?;
-        let (namespace, name) =
-            full_name.split_once('_').map_or((None, full_name), |(namespace, name)| (Some(namespace), name));
-        Some(Self { prefix, namespace, name, rest })
+        Some(match full_name.split_once('_') {
+            Some((namespace, name)) => Self { prefix, namespace: Some(namespace), name, rest },
+            None => Self { prefix, namespace: None, name: full_name, rest },
+        })
     }
 }
 

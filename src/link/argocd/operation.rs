@@ -1,8 +1,8 @@
 //! Running each requested sync once.
 //!
 //! An Application's `operation` is a request that Argo CD removes when it has finished. On the hub it gets an id in its
-//! `info`, which Argo CD carries into `status.operationState`. So a report says by itself whether it is about the request
-//! that is pending, however late it comes, and no replica has to remember anything.
+//! `info`, which Argo CD carries into `status.operationState`. So a report says by itself whether it is about the
+//! request that is pending, however late it comes, and no replica has to remember anything.
 
 use serde_json::{Value, json};
 
@@ -12,7 +12,8 @@ use crate::{
     link::unique_id,
 };
 
-const MAX_REMEMBERED: usize = 64;
+/// How many ids of started operations an Application's annotation keeps.
+const MAX_REMEMBERED_IDS: usize = 64;
 
 fn info<'a>(operation: &'a Value, name: &str) -> Option<&'a str> {
     operation["info"].as_array()?.iter().find(|entry| entry["name"] == name)?["value"].as_str()
@@ -25,10 +26,12 @@ fn with_info(operation: &Value, name: &str, value: &str) -> Value {
     operation
 }
 
+/// The id that the hub gave an operation.
 pub fn id(operation: &Value) -> Option<&str> {
     info(operation, OPERATION_ID)
 }
 
+/// The state of the running or last operation.
 pub fn state(app: &Object) -> &Value {
     &app.data["status"]["operationState"]
 }
@@ -42,7 +45,7 @@ pub fn requested(app: &Object) -> Option<&Value> {
 /// Whether `app` shows that the operation has begun on the member.
 pub fn has_started(app: &Object, wanted: &str) -> bool {
     id(&state(app)["operation"]) == Some(wanted)
-        || app.annotation(STARTED_OPERATIONS).is_some_and(|all| all.split(',').any(|it| it == wanted))
+        || app.annotation(STARTED_OPERATIONS).is_some_and(|all| all.split(',').any(|id| id == wanted))
 }
 
 fn has_finished(app: &Object, wanted: &str) -> bool {
@@ -65,7 +68,7 @@ pub fn stamp(app: &mut Object) {
 pub fn absorb(app: &mut Object, report: &Object) {
     stamp(app);
     let running = Some(&report.data["operation"])
-        .filter(|it| it.is_object() && !id(it).is_some_and(|id| has_finished(report, id)));
+        .filter(|operation| operation.is_object() && !id(operation).is_some_and(|id| has_finished(report, id)));
     // Stock agents keep no list of ids, and may skip from one operation's start to the next one's.
     let is_later = state(report)["startedAt"].as_str() > state(app)["startedAt"].as_str();
     let is_answered = |wanted: &str| {
@@ -81,16 +84,18 @@ pub fn absorb(app: &mut Object, report: &Object) {
     }
 }
 
+/// Whether the operation that began at `started_at` is still running.
 pub fn is_running(app: &Object, started_at: &Value) -> bool {
     state(app)["phase"] == "Running" && state(app)["startedAt"] == *started_at
 }
 
+/// Asks Argo CD to stop the running operation.
 pub fn terminate(app: &mut Object) {
     set(&mut app.data, &["status", "operationState", "phase"], "Terminating");
 }
 
-/// On a member: starts an operation unless it has been started before. False if it has to wait for another, whose end
-/// would erase it.
+/// Starts an operation on a member, unless it has been started before. Returns false if it has to wait for another,
+/// whose end would erase it.
 pub fn start(app: &mut Object, operation: &Value) -> bool {
     if id(operation).is_some_and(|id| has_started(app, id)) {
         return true;
@@ -100,7 +105,7 @@ pub fn start(app: &mut Object, operation: &Value) -> bool {
     }
     let earlier = app.annotation(STARTED_OPERATIONS).unwrap_or_default().split_terminator(',');
     let started: Vec<&str> = earlier.chain(id(operation)).collect();
-    let started = started[started.len().saturating_sub(MAX_REMEMBERED)..].join(",");
+    let started = started[started.len().saturating_sub(MAX_REMEMBERED_IDS)..].join(",");
     app.set_annotation(STARTED_OPERATIONS, Some(&*started).filter(|ids| !ids.is_empty()));
     set(&mut app.data, &["operation"], operation.clone());
     true
@@ -128,9 +133,14 @@ mod tests {
 
         /// Requests are sent any number of times, and reports come late and in any order.
         #[test]
-        fn every_request_runs_exactly_once(steps in prop::collection::vec((0..6u8, any::<prop::sample::Index>()), 0..60)) {
-            let (mut hub, mut member) = (Key::new("n", "a").blank(), Key::new("n", "a").blank());
-            let (mut requests, mut runs, mut reports) = (0, Vec::new(), vec![member.clone()]);
+        fn every_request_runs_exactly_once(
+            steps in prop::collection::vec((0..6u8, any::<prop::sample::Index>()), 0..60),
+        ) {
+            let mut hub = Key::new("n", "a").blank();
+            let mut member = hub.clone();
+            let mut requests = 0;
+            let mut runs = Vec::new();
+            let mut reports = vec![member.clone()];
             let settle = [3, 4, 2, 3, 4, 6].map(|step| (step, None));
             for (step, pick) in steps.into_iter().map(|(step, pick)| (step, Some(pick))).chain(settle) {
                 let running = member.data["operation"].clone();
@@ -142,12 +152,17 @@ mod tests {
                     1 if running.is_null() => member.data["operation"] = json!({"initiatedBy": {"automated": true}}),
                     2 => {
                         stamp(&mut hub);
-                        requested(&hub).map(|operation| start(&mut member, operation));
+                        if let Some(operation) = requested(&hub) {
+                            start(&mut member, operation);
+                        }
                     }
-                    3 if running.is_object() => member.data["status"] = json!({"operationState": {"phase": "Running", "operation": running}}),
+                    3 if running.is_object() => {
+                        member.data["status"] = json!({"operationState": {"phase": "Running", "operation": running}});
+                    }
                     4 if running.is_object() => {
                         runs.extend(running["sync"]["revision"].as_u64());
-                        member.data = json!({"status": {"operationState": {"phase": "Succeeded", "operation": running}}});
+                        let state = json!({"phase": "Succeeded", "operation": running});
+                        member.data = json!({"status": {"operationState": state}});
                     }
                     5 => absorb(&mut hub, pick.unwrap().get(&reports)),
                     6 => absorb(&mut hub, &member),

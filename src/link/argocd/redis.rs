@@ -1,6 +1,6 @@
 //! As much of Redis's protocol as the live view needs.
 //!
-//! The proxy passes on frames of RESP2 and RESP3 alike, byte for byte, so all that is needed is to find where each ends.
+//! The proxy passes on frames of RESP2 and RESP3 alike, byte for byte, so it only needs to find where each ends.
 
 use std::{io, path::PathBuf, time::Duration};
 
@@ -21,6 +21,7 @@ use crate::util::{
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_LINE_BYTES: usize = 64 << 10;
 
+/// How to reach Argo CD's Redis.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
@@ -33,12 +34,12 @@ impl Config {
     pub fn validate(&self, section: &str) -> Result<(), Invalid> {
         let has_port = |address: &String| address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
         require(
-            self.address.iter().all(has_port),
+            self.address.as_ref().is_none_or(has_port),
             &format!("{section}.address"),
             "must be HOST:PORT, such as argocd-redis:6379",
         )?;
         require(
-            self.password_file.iter().all(|path| path.exists()),
+            self.password_file.as_ref().is_none_or(|path| path.exists()),
             &format!("{section}.password_file"),
             "there is no such file",
         )
@@ -50,6 +51,7 @@ impl Config {
         timeout(CALL_TIMEOUT, TcpStream::connect(address)).await?.inspect(crate::net::listener::tune)
     }
 
+    /// A connection that has logged in, if there is a password.
     pub async fn connect(&self) -> io::Result<Frames<TcpStream>> {
         let mut redis = Frames::new(self.dial().await?);
         if let Some(path) = &self.password_file {
@@ -59,21 +61,22 @@ impl Config {
     }
 }
 
+/// A reader of whole Redis frames.
 pub struct Frames<R> {
     source: R,
     buffer: BytesMut,
-    scan: Scan,
+    scanner: FrameScanner,
 }
 
 impl<R: AsyncRead + Unpin> Frames<R> {
     pub fn new(source: R) -> Self {
-        Self { source, buffer: BytesMut::new(), scan: Scan::default() }
+        Self { source, buffer: BytesMut::new(), scanner: FrameScanner::default() }
     }
 
     /// One whole frame. Nothing is lost if this is cancelled.
     pub async fn next(&mut self) -> io::Result<Bytes> {
         loop {
-            if let Some(length) = self.scan.advance(&self.buffer)? {
+            if let Some(length) = self.scanner.advance(&self.buffer)? {
                 return Ok(self.buffer.split_to(length).freeze());
             } else if self.source.read_buf(&mut self.buffer).await? == 0 {
                 return Err(io::ErrorKind::UnexpectedEof.into());
@@ -83,6 +86,7 @@ impl<R: AsyncRead + Unpin> Frames<R> {
 }
 
 impl Frames<TcpStream> {
+    /// Sends a command and returns its reply. An error reply becomes an error.
     pub async fn call(&mut self, words: &[&[u8]]) -> io::Result<Bytes> {
         self.source.write_all(&array(b'*', words)).await?;
         match timeout(CALL_TIMEOUT, self.next()).await?? {
@@ -99,13 +103,15 @@ impl Frames<TcpStream> {
 
 /// How far a frame has been read, so that each byte is looked at once however it arrives.
 #[derive(Default)]
-struct Scan {
+struct FrameScanner {
+    /// The offset of the first value that has not arrived whole.
     at: usize,
-    /// Values that are still to come, besides the one at `at`.
+    /// How many values are still to come, besides the one at `at`.
     owed: usize,
 }
 
-impl Scan {
+impl FrameScanner {
+    /// The length of the frame at the start of `bytes`, once all of it is there.
     fn advance(&mut self, bytes: &[u8]) -> io::Result<Option<usize>> {
         let malformed = || io::Error::new(io::ErrorKind::InvalidData, "a Redis frame is malformed or too large");
         loop {
@@ -162,7 +168,7 @@ pub fn encode_bulk(content: &[u8]) -> Vec<u8> {
     [format!("${}\r\n", content.len()).as_bytes(), content, b"\r\n"].concat()
 }
 
-/// `kind` is `*` for a command, or `>` for a push.
+/// An array of bulk strings. `kind` is `*` for a command, or `>` for a push.
 pub fn array(kind: u8, words: &[&[u8]]) -> Vec<u8> {
     let head = format!("{}{}\r\n", kind as char, words.len()).into_bytes();
     std::iter::once(head).chain(words.iter().map(|word| encode_bulk(word))).flatten().collect()
@@ -176,11 +182,13 @@ mod tests {
 
     fn frame() -> impl Strategy<Value = Vec<u8>> {
         let simple = prop::sample::select(vec!["+OK\r\n", "$-1\r\n", "*-1\r\n", "_\r\n", ":7\r\n", "PING\n"]);
-        let leaf = prop_oneof![simple.prop_map(Vec::from), "[a\r\n$*]{0,6}".prop_map(|it| encode_bulk(it.as_bytes()))];
+        let bulk = "[a\r\n$*]{0,6}".prop_map(|text| encode_bulk(text.as_bytes()));
+        let leaf = prop_oneof![simple.prop_map(Vec::from), bulk];
         leaf.prop_recursive(3, 20, 4, |inner| {
-            (vec(inner, 0..5), any::<bool>()).prop_map(|(items, as_map)| match as_map && items.len() % 2 == 0 {
-                true => [format!("%{}\r\n", items.len() / 2).into_bytes(), items.concat()].concat(),
-                false => [format!(">{}\r\n", items.len()).into_bytes(), items.concat()].concat(),
+            (vec(inner, 0..5), any::<bool>()).prop_map(|(items, as_map)| {
+                let is_map = as_map && items.len() % 2 == 0;
+                let head = if is_map { format!("%{}\r\n", items.len() / 2) } else { format!(">{}\r\n", items.len()) };
+                [head.into_bytes(), items.concat()].concat()
             })
         })
     }
@@ -190,20 +198,21 @@ mod tests {
 
         #[test]
         fn a_frame_ends_where_it_ends_however_it_arrives(first in frame(), second in frame(), step in 1..9usize) {
-            let (bytes, mut scan) = ([&first[..], &second].concat(), Scan::default());
+            let bytes = [&first[..], &second].concat();
+            let mut scan = FrameScanner::default();
             let mut arrived = (1..).map(|turn| &bytes[..bytes.len().min(turn * step)]);
             prop_assert_eq!(arrived.find_map(|so_far| scan.advance(so_far).unwrap()), Some(first.len()));
         }
 
         #[test]
         fn no_input_panics(bytes in "[$*%|>0-9a\r\n-]{1,24}") {
-            let length = Scan::default().advance(bytes.as_bytes()).ok().flatten().unwrap_or(bytes.len());
+            let length = FrameScanner::default().advance(bytes.as_bytes()).ok().flatten().unwrap_or(bytes.len());
             prop_assert!(first_words(&bytes.as_bytes()[..length]).concat().len() <= length);
         }
     }
 
     #[test]
     fn a_huge_frame_is_refused_at_its_first_line() {
-        assert!(Scan::default().advance(b"*1\r\n$99999999999\r\n").is_err());
+        assert!(FrameScanner::default().advance(b"*1\r\n$99999999999\r\n").is_err());
     }
 }

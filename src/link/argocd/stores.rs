@@ -20,11 +20,12 @@ const MAX_REMEMBERED_DELETIONS: usize = 256;
 const ARGO: &str = "argoproj.io/v1alpha1";
 const GPG_KEYS: &str = "argocd-gpg-keys-cm";
 
-/// Applications are not filtered by the server: one that stops being selected must not look deleted.
+/// A store for each [`Kind`]. Applications are not filtered by the server: one that stops being selected must not look
+/// deleted.
 pub struct Stores {
     pub applications: Store,
     pub projects: Store,
-    /// All that Argo CD reads, cluster Secrets included.
+    /// Every Secret that Argo CD reads, cluster Secrets included.
     pub secrets: Store,
     pub config_maps: Store,
     /// The last Applications that were deleted while they still had finalizers, newest first.
@@ -32,7 +33,7 @@ pub struct Stores {
 }
 
 impl Stores {
-    /// `application_namespace` is empty for all.
+    /// Stores of Argo CD's `namespace`. Applications come from `application_namespace`, or from all if that is empty.
     pub fn new(client: &Client, namespace: &str, application_namespace: &str) -> Self {
         let all = watcher::Config::default;
         Self {
@@ -44,6 +45,7 @@ impl Stores {
         }
     }
 
+    /// Makes every store [strict](Store::strict).
     pub fn strict(self) -> Self {
         Self {
             applications: self.applications.strict(),
@@ -67,12 +69,13 @@ impl Stores {
         self.of(*kind).get(key).filter(|object| Self::is_of_kind(*kind, object))
     }
 
+    /// The ids of the objects of one kind that are `wanted`.
     pub fn items(&self, kind: Kind, wanted: impl Fn(&Object) -> bool) -> Vec<ObjectId> {
         let objects = self.of(kind).matching(|object| Self::is_of_kind(kind, object) && wanted(object));
         objects.iter().map(|object| ObjectId(kind, object.key())).collect()
     }
 
-    /// Most Secrets and ConfigMaps are none of the protocol's business.
+    /// Whether an object from the store of `kind` is of that kind. Most Secrets and ConfigMaps are not synced.
     pub fn is_of_kind(kind: Kind, object: &Object) -> bool {
         match kind {
             Kind::Repository => matches!(object.label(ARGOCD_SECRET_TYPE), Some("repository" | "repo-creds")),
@@ -81,10 +84,12 @@ impl Stores {
         }
     }
 
+    /// What the first list of any of `kinds` is waiting for.
     pub fn waiting_for(&self, kinds: &[Kind]) -> Option<String> {
         kinds.iter().find_map(|&kind| self.of(kind).waiting_for())
     }
 
+    /// Keeps the stores of `kinds` current, and calls `changed` with each object's old and new state.
     pub async fn run(
         &self,
         kinds: &[Kind],

@@ -12,7 +12,7 @@ use tokio_util::{
     task::AbortOnDropHandle,
 };
 
-use super::{ASKS_FOR_CA, FAILURE, ROUTE, UPGRADE, strip};
+use super::{ASKS_FOR_CA, FAILURE, ROUTE, UPGRADE, remove_tunnel_headers};
 use crate::net::{
     error::{Reason, TransportError},
     http2::MAX_TUNNELLED_STREAMS,
@@ -28,15 +28,16 @@ pub async fn serve(
     find: impl Fn(&str) -> Result<Arc<dyn Transport>, TransportError> + Send + Sync + 'static,
 ) -> Result<(), hyper::Error> {
     let service = service_fn(move |request: http::Request<Incoming>| {
-        let transport = find(request.headers().get(ROUTE).and_then(|it| it.to_str().ok()).unwrap_or_default());
+        let route = request.headers().get(ROUTE).and_then(|route| route.to_str().ok());
+        let transport = find(route.unwrap_or_default());
         async move {
             let answered = async { answer(&*transport?, request.map(Body::new)).await };
-            Ok::<_, Infallible>(answered.await.unwrap_or_else(failed))
+            Ok::<_, Infallible>(answered.await.unwrap_or_else(error_response))
         }
     });
     let mut http = http2::Builder::new(TokioExecutor::new());
     http.max_concurrent_streams(MAX_TUNNELLED_STREAMS)
-        // The borrower is trusted, and cancels in bursts when a client with many watches leaves.
+        // The client is trusted, and cancels in bursts when a client with many watches leaves.
         .max_pending_accept_reset_streams(MAX_TUNNELLED_STREAMS as usize)
         .max_header_list_size(512 << 10)
         .max_send_buf_size(STREAM_WINDOW as usize)
@@ -46,19 +47,20 @@ pub async fn serve(
     http.serve_connection(TokioIo::new(io), service).await
 }
 
-fn failed(failure: TransportError) -> Response {
-    let mut response = Response::new(failure.message.into());
+/// The 502 by which the client learns of a [`TransportError`].
+pub(super) fn error_response(error: TransportError) -> Response {
+    let mut response = Response::new(error.message.into());
     *response.status_mut() = StatusCode::BAD_GATEWAY;
-    response.headers_mut().insert(FAILURE, HeaderValue::from_static(failure.reason.as_str()));
+    response.headers_mut().insert(FAILURE, HeaderValue::from_static(error.reason.as_str()));
     response
 }
 
-/// Only a path and a query are kept of the target, so the borrower has no say in where a request goes.
+/// The path and query of a request's target. The rest is dropped, so the client has no say in where a request goes.
 fn confined(method: &Method, target: &Uri) -> Result<Uri, TransportError> {
     let decoded = percent_encoding::percent_decode_str(target.path()).decode_utf8_lossy();
-    let stays =
-        method != Method::CONNECT && decoded.starts_with('/') && !decoded.split(['/', '\\']).any(|it| it == "..");
-    let path = target.path_and_query().filter(|_| stays).cloned().map(Uri::from);
+    let has_parent_segment = decoded.split(['/', '\\']).any(|segment| segment == "..");
+    let is_confined = method != Method::CONNECT && decoded.starts_with('/') && !has_parent_segment;
+    let path = target.path_and_query().filter(|_| is_confined).cloned().map(Uri::from);
     path.ok_or_else(|| TransportError::new(Reason::Unreachable, "the tunnel carries only paths of the API server"))
 }
 
@@ -68,7 +70,7 @@ async fn answer(transport: &dyn Transport, mut request: Request) -> Result<Respo
     }
     let protocol = request.headers().get(UPGRADE).and_then(|asked| headers::known_protocol(asked.as_bytes()));
     *request.uri_mut() = confined(request.method(), request.uri())?;
-    strip(request.headers_mut());
+    remove_tunnel_headers(request.headers_mut());
     request.headers_mut().remove(header::AUTHORIZATION);
     request.headers_mut().remove(header::HOST);
 
@@ -84,16 +86,17 @@ async fn answer(transport: &dyn Transport, mut request: Request) -> Result<Respo
             }
         }
     };
-    strip(response.headers_mut());
+    remove_tunnel_headers(response.headers_mut());
     headers::remove_hop_by_hop(response.headers_mut());
     Ok(response)
 }
 
+/// The reply to an upgrade that the API server accepted. `input` is copied to `io`, whose output is the reply's body.
 fn switched(mut agreed: http::HeaderMap, io: Box<dyn Io>, input: Body) -> Result<Response, TransportError> {
     let protocol = headers::upgrade_protocol(&agreed);
     let protocol =
         protocol.ok_or_else(|| TransportError::new(Reason::Unhealthy, "it switched to an unknown protocol"))?;
-    strip(&mut agreed);
+    remove_tunnel_headers(&mut agreed);
     headers::remove_hop_by_hop(&mut agreed);
     agreed.remove(header::CONTENT_LENGTH);
     agreed.insert(UPGRADE, HeaderValue::from_static(protocol));
@@ -113,7 +116,7 @@ fn switched(mut agreed: http::HeaderMap, io: Box<dyn Io>, input: Body) -> Result
 
 #[test]
 fn a_request_cannot_choose_its_host_or_leave_the_servers_path() {
-    let confine = |method, target: &str| confined(&method, &target.parse().unwrap()).ok().map(|it| it.to_string());
+    let confine = |method, target: &str| confined(&method, &target.parse().unwrap()).ok().map(|uri| uri.to_string());
     assert_eq!(confine(Method::GET, "https://elsewhere.example/api?a=b").as_deref(), Some("/api?a=b"));
     assert_eq!(confine(Method::GET, "/api/%2e%2e/x"), None);
     assert_eq!(confine(Method::CONNECT, "elsewhere.example:22"), None);

@@ -1,20 +1,26 @@
-use std::{path::PathBuf, time::Duration};
+//! The config of `flagship agent`.
+
+use std::{error::Error, path::PathBuf, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::connect::Credentials;
+#[cfg(not(feature = "argocd"))]
+use self::compiled_out::TunnelOnlyArgoConfig as ArgoConfig;
+#[cfg(feature = "argocd")]
+use super::argocd::ArgoConfig;
+use super::credentials::Credentials;
 use crate::{
-    api::{AgentMode, EnrolmentToken, is_dns_label, is_dns_name},
-    link::{
-        VERSION,
-        argocd::{Mapping, redis},
-    },
+    api::{EnrolmentToken, is_dns_label, is_dns_name},
+    link::VERSION,
     runtime::{admin, logging::LogConfig},
     util::{
-        config::{Invalid, Labels, Patterns, duration, require},
+        config::{Invalid, duration, require},
+        error::BoxError,
         text::read_file,
     },
 };
+
+const MIN_KEEPALIVE_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
@@ -28,85 +34,20 @@ pub struct Config {
     pub log: LogConfig,
 }
 
+/// How to reach the principal.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct PrincipalConfig {
     pub url: String,
     pub ca_file: Option<PathBuf>,
-    /// Stands in for `ca_file`, until an enrolled agent has learned the hub's bundle.
+    /// The hash of the hub's CA. It stands in for `ca_file`, until an enrolled agent has learned the hub's bundle.
     pub ca_fingerprint: Option<String>,
     pub websocket: bool,
     pub gzip: bool,
     #[serde(with = "duration")]
     pub keepalive_interval: Duration,
-    /// What the agent says that it is. Upstream's principal takes only its own version.
+    /// The version that the agent reports. Upstream's principal takes only its own.
     pub agent_version: String,
-}
-
-/// With neither a password nor a certificate, a proxy on the way vouches for the agent.
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct AuthConfig {
-    pub userpass_file: Option<PathBuf>,
-    pub cert_file: Option<PathBuf>,
-    pub key_file: Option<PathBuf>,
-    pub enrolment: EnrolmentConfig,
-}
-
-#[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct EnrolmentConfig {
-    /// Setting it turns enrolment on. The file may go once the agent has its certificate.
-    pub token_file: Option<PathBuf>,
-    /// Where the agent keeps its key and certificate.
-    pub namespace: String,
-    pub secret: String,
-}
-
-impl Default for EnrolmentConfig {
-    fn default() -> Self {
-        Self { token_file: None, namespace: "flagship-system".to_owned(), secret: "flagship-agent-identity".to_owned() }
-    }
-}
-
-impl EnrolmentConfig {
-    pub fn read_token(&self) -> Result<EnrolmentToken, String> {
-        let path = self.token_file.clone().unwrap_or_default();
-        let text = read_file(&path).map_err(|error| error.to_string());
-        let token = text.and_then(|text| text.trim().parse().map_err(str::to_owned));
-        token.map_err(|problem| format!("auth.enrolment.token_file {}: {problem}", path.display()))
-    }
-}
-
-#[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct ArgoConfig {
-    pub enabled: bool,
-    pub mode: AgentMode,
-    pub namespace: String,
-    pub mapping: Mapping,
-    /// Besides `namespace`, with destination mapping.
-    pub allowed_namespaces: Patterns,
-    pub create_namespaces: bool,
-    pub selector: Labels,
-    pub adoption: Adoption,
-    /// Whether the hub's Argo CD may look at and change what this one manages.
-    pub live_view: bool,
-    pub redis: redis::Config,
-}
-
-/// Whether the hub takes over an Application that the member already has.
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Adoption {
-    Always,
-    Never,
-}
-
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct TunnelConfig {
-    pub enabled: bool,
 }
 
 impl Default for PrincipalConfig {
@@ -123,21 +64,56 @@ impl Default for PrincipalConfig {
     }
 }
 
-impl Default for ArgoConfig {
+/// How the agent proves who it is. With neither a password nor a certificate, a proxy on the way vouches for it.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AuthConfig {
+    pub userpass_file: Option<PathBuf>,
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    pub enrolment: EnrolmentConfig,
+}
+
+/// How the agent gets a certificate from the hub, and where it keeps that.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct EnrolmentConfig {
+    /// The token's file. Setting it turns enrolment on, and the file may go once the agent has its certificate.
+    pub token_file: Option<PathBuf>,
+    /// The namespace of `secret`.
+    pub namespace: String,
+    /// The Secret that holds the agent's key and certificate.
+    pub secret: String,
+}
+
+impl Default for EnrolmentConfig {
     fn default() -> Self {
-        Self {
-            enabled: true,
-            mode: AgentMode::Managed,
-            namespace: "argocd".to_owned(),
-            mapping: Mapping::Namespace,
-            allowed_namespaces: Patterns::default(),
-            create_namespaces: false,
-            selector: Labels::default(),
-            adoption: Adoption::Always,
-            live_view: true,
-            redis: redis::Config::default(),
-        }
+        Self { token_file: None, namespace: "flagship-system".to_owned(), secret: "flagship-agent-identity".to_owned() }
     }
+}
+
+/// The token's file cannot be read, or holds no token.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("auth.enrolment.token_file {}: {source}", path.display())]
+pub struct TokenFileError {
+    path: PathBuf,
+    source: Arc<dyn Error + Send + Sync>,
+}
+
+impl EnrolmentConfig {
+    pub fn read_token(&self) -> Result<EnrolmentToken, TokenFileError> {
+        let path = self.token_file.clone().unwrap_or_default();
+        let failed = |source: BoxError| TokenFileError { path: path.clone(), source: source.into() };
+        let text = read_file(&path).map_err(|error| failed(error.into()))?;
+        text.trim().parse::<EnrolmentToken>().map_err(|error| failed(error.into()))
+    }
+}
+
+/// Whether the hub may reach this cluster's API server.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TunnelConfig {
+    pub enabled: bool,
 }
 
 impl Config {
@@ -146,7 +122,7 @@ impl Config {
         self.admin.validate()?;
         self.log.validate()?;
         require(
-            principal.keepalive_interval.as_millis() >= 100,
+            principal.keepalive_interval >= MIN_KEEPALIVE_INTERVAL,
             "principal.keepalive_interval",
             "must be at least 100ms",
         )?;
@@ -161,15 +137,55 @@ impl Config {
         )?;
         require(is_dns_label(&enrolment.namespace), "auth.enrolment.namespace", "must be a namespace name")?;
         require(is_dns_name(&enrolment.secret), "auth.enrolment.secret", "must be a Secret's name")?;
-        argocd.redis.validate("argocd.redis")?;
         require(is_dns_label(&argocd.namespace), "argocd.namespace", "must be a namespace name")?;
-        let is_supported = argocd.mode == AgentMode::Managed || argocd.mapping == Mapping::Namespace;
-        require(is_supported, "argocd.mapping", "destination mapping needs the managed mode")?;
+        argocd.validate()?;
         require(
             auth.cert_file.is_some() == auth.key_file.is_some(),
             "auth.cert_file",
             "and auth.key_file go together",
         )?;
         Credentials::read(self).map(drop)
+    }
+}
+
+#[cfg(any(test, not(feature = "argocd")))]
+mod compiled_out {
+    use super::{Deserialize, Invalid, Serialize, require};
+    use crate::api::AgentMode;
+
+    /// The section `argocd` in a build without that feature. It has what every agent says when it logs in. The other
+    /// keys are ignored, so one file can serve every build.
+    #[derive(Clone, Debug, Deserialize, Serialize)]
+    #[serde(default)]
+    pub struct TunnelOnlyArgoConfig {
+        pub enabled: bool,
+        pub mode: AgentMode,
+        pub namespace: String,
+    }
+
+    /// The defaults of a full build, so that a file which counts on sync is refused and does not quietly lose it.
+    impl Default for TunnelOnlyArgoConfig {
+        fn default() -> Self {
+            Self { enabled: true, mode: AgentMode::Managed, namespace: "argocd".to_owned() }
+        }
+    }
+
+    impl TunnelOnlyArgoConfig {
+        pub fn validate(&self) -> Result<(), Invalid> {
+            let problem = "this build lacks Argo CD sync; set it to false and tunnel.enabled to true, \
+                or build with `--features argocd`";
+            require(!self.enabled, "argocd.enabled", problem)
+        }
+    }
+
+    #[test]
+    fn sync_must_be_switched_off_and_the_error_names_the_feature() {
+        use serde_json::json;
+        let validate = |section| serde_json::from_value::<TunnelOnlyArgoConfig>(section).unwrap().validate();
+        assert!(validate(json!({"enabled": false, "adoption": "never"})).is_ok());
+        for section in [json!({}), json!({"enabled": true})] {
+            let Invalid { key, problem } = validate(section).unwrap_err();
+            assert!(key == "argocd.enabled" && problem.contains("--features argocd"), "{key}: {problem}");
+        }
     }
 }

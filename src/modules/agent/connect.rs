@@ -1,11 +1,10 @@
-//! Dialling the principal and logging in. Files are read for each attempt, so a rotated credential needs no restart.
+//! A gRPC channel to the principal, and logging in on it.
 
-use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use futures::Stream;
 use http::Uri;
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use rustls::sign::CertifiedKey;
 use serde_json::Value;
 use tokio::{sync::Mutex, time::Instant};
 use tonic::{
@@ -16,7 +15,7 @@ use tonic::{
 };
 use tower::{service_fn, util::BoxCloneSyncService};
 
-use super::{Config, websocket};
+use super::{Config, credentials::Credentials, websocket};
 use crate::{
     link::{
         proto::{
@@ -26,170 +25,148 @@ use crate::{
         },
         tunnel::{NO_SYNC, OFFERS_TUNNEL},
     },
-    net::{connect, dial::Protocol, error::TransportError, rest_client, tls, tls::Trust, transport::Io},
-    util::{config::Invalid, error::describe},
+    net::{dial::Protocol, error::TransportError},
+    util::{error::describe, jwt},
 };
 
-/// Access tokens last five minutes.
-const TOKEN_REUSE: Duration = Duration::from_mins(4);
+/// How long an access token is used. It lasts five minutes.
+const MAX_TOKEN_AGE: Duration = Duration::from_mins(4);
 
-type Channel = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, Status>;
+/// What carries gRPC calls to the principal: one HTTP/2 connection, or a WebSocket for each call.
+pub type Channel = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, Status>;
 
-#[derive(Clone)]
-pub struct Credentials {
-    pub url: Uri,
-    pub trust: Trust,
-    pub certificate: Option<Arc<CertifiedKey>>,
-    userpass: Option<(String, String)>,
+/// Why there is no [`Channel`].
+#[derive(Debug, thiserror::Error)]
+pub enum ChannelError {
+    #[error(transparent)]
+    Dial(TransportError),
+    #[error("{}", describe(.0))]
+    Handshake(#[source] hyper::Error),
 }
 
-impl Credentials {
-    pub fn read(Config { principal, auth, .. }: &Config) -> Result<Self, Invalid> {
-        let invalid = |key: &str, problem: String| Invalid { key: key.to_owned(), problem };
-        let read = |key: &str, path: Option<&Path>| {
-            path.map(|path| {
-                std::fs::read(path).map_err(|error| invalid(key, format!("cannot read {}: {error}", path.display())))
-            })
-            .transpose()
-        };
-        rest_client::check_url(&principal.url, true).map_err(crate::util::config::invalid("principal.url"))?;
-        let url = principal.url.parse().unwrap_or_default();
-
-        let trust = match &principal.ca_fingerprint {
-            Some(text) if principal.ca_file.is_none() => {
-                Trust::pinned(text).map_err(crate::util::config::invalid("principal.ca_fingerprint"))?
-            }
-            _ => Trust::from_file(principal.ca_file.as_deref())
-                .map_err(crate::util::config::invalid("principal.ca_file"))?,
-        };
-        let pair =
-            read("auth.cert_file", auth.cert_file.as_deref())?.zip(read("auth.key_file", auth.key_file.as_deref())?);
-        let certificate = pair.map(|(chain, key)| tls::key_pair(&chain, &key)).transpose();
-        let certificate = certificate.map_err(|error| invalid("auth.cert_file", error.to_string()))?;
-        let userpass = read("auth.userpass_file", auth.userpass_file.as_deref())?.map(|bytes| {
-            let text = String::from_utf8_lossy(&bytes);
-            let line = text.trim().lines().next().and_then(|line| line.split_once(':'));
-            line.map(|(name, password)| (name.to_owned(), password.to_owned()))
-                .ok_or_else(|| invalid("auth.userpass_file", "its first line must be NAME:PASSWORD".into()))
-        });
-        Ok(Self { url, trust, certificate, userpass: userpass.transpose()? })
+/// Opens a channel. It sends no HTTP/2 pings, which upstream's principal punishes. The link's heartbeats do their job.
+pub async fn open_channel(config: &Config, credentials: &Credentials) -> Result<Channel, ChannelError> {
+    if config.principal.websocket {
+        let credentials = Arc::new(credentials.clone());
+        return Ok(Channel::new(service_fn(move |request| {
+            let credentials = credentials.clone();
+            async move { websocket::call(&credentials, request).await.map_err(|error| unavailable(&error)) }
+        })));
     }
-
-    pub async fn dial(&self, protocol: Protocol) -> Result<Box<dyn Io>, TransportError> {
-        connect::connect(&self.url, &self.trust, self.certificate.clone(), protocol).await
-    }
-
-    /// It sends no HTTP/2 pings, which upstream's principal punishes. The link's heartbeats do their job.
-    pub async fn channel(&self, config: &Config) -> Result<Channel, String> {
-        if config.principal.websocket {
-            let credentials = Arc::new(self.clone());
-            return Ok(Channel::new(service_fn(move |request| websocket::call(credentials.clone(), request))));
-        }
-        let io = self.dial(Protocol::Http2).await.map_err(|failure| failure.message)?;
-        let mut http = hyper::client::conn::http2::Builder::new(TokioExecutor::new());
-        http.initial_stream_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW)
-            .max_frame_size(MAX_FRAME_BYTES);
-        let (sender, connection) = http.handshake(TokioIo::new(io)).await.map_err(|error| describe(&error))?;
-        tokio::spawn(connection);
-        Ok(Channel::new(service_fn(move |request| {
-            let sent = sender.clone().send_request(request);
-            async { sent.await.map(|response| response.map(Body::new)).map_err(|error| unreachable(&error)) }
-        })))
-    }
-
-    fn login(&self, config: &Config) -> AuthRequest {
-        let (method, credentials) = match (self.userpass.clone(), &self.certificate) {
-            (Some((name, password)), _) => {
-                ("userpass", [("clientid".to_owned(), name), ("clientsecret".to_owned(), password)].into())
-            }
-            (None, Some(_)) => ("mtls", HashMap::new()),
-            (None, None) => ("header", HashMap::new()),
-        };
-        AuthRequest {
-            method: method.to_owned(),
-            credentials,
-            mode: config.argocd.mode.as_str().to_owned(),
-            version: config.principal.agent_version.clone(),
-            agent_namespace: config.argocd.namespace.clone(),
-        }
-    }
+    let io = credentials.dial(Protocol::Http2).await.map_err(ChannelError::Dial)?;
+    let mut http = hyper::client::conn::http2::Builder::new(TokioExecutor::new());
+    http.initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_frame_size(MAX_FRAME_BYTES);
+    let (sender, connection) = http.handshake(TokioIo::new(io)).await.map_err(ChannelError::Handshake)?;
+    tokio::spawn(connection);
+    Ok(Channel::new(service_fn(move |request| {
+        let sent = sender.clone().send_request(request);
+        async { sent.await.map(|response| response.map(Body::new)).map_err(|error| unavailable(&error)) }
+    })))
 }
 
-pub fn unreachable(error: &(dyn std::error::Error + 'static)) -> Status {
+fn unavailable(error: &(dyn std::error::Error + 'static)) -> Status {
     Status::unavailable(describe(error))
 }
 
 /// Makes calls as the agent, on one link.
-pub struct Caller {
-    pub channel: Channel,
-    pub url: Uri,
-    login: AuthRequest,
-    granted: Mutex<Option<(Instant, AuthResponse)>>,
+pub struct PrincipalClient {
+    channel: Channel,
+    url: Uri,
+    auth_request: AuthRequest,
+    last_auth: Mutex<Option<CachedAuth>>,
 }
 
+/// The principal's answer to the last login.
+struct CachedAuth {
+    response: AuthResponse,
+    received: Instant,
+}
+
+/// The principal's side of an event stream.
 pub struct Subscription {
     pub incoming: Streaming<Event>,
-    /// Where the hub's Argo CD lives.
-    pub hub_namespace: String,
-    /// What the principal takes this agent's name to be.
-    pub name: String,
-    /// Both ends are able and willing to sync Argo CD's objects.
+    pub names: HubNames,
+    /// Whether both ends are able and willing to sync Argo CD's objects.
     pub syncs: bool,
 }
 
-impl Caller {
-    pub async fn connect(config: &Config, credentials: &Credentials) -> Result<Self, String> {
-        let (channel, url) = (credentials.channel(config).await?, credentials.url.clone());
-        Ok(Self { channel, url, login: credentials.login(config), granted: Mutex::default() })
+/// The names that the hub uses, which differ from this cluster's.
+pub struct HubNames {
+    /// The namespace of the hub's Argo CD.
+    pub namespace: String,
+    /// This agent's name.
+    pub agent: String,
+}
+
+impl PrincipalClient {
+    pub async fn connect(config: &Config, credentials: &Credentials) -> Result<Self, ChannelError> {
+        Ok(Self {
+            channel: open_channel(config, credentials).await?,
+            url: credentials.url().clone(),
+            auth_request: credentials.auth_request(config),
+            last_auth: Mutex::default(),
+        })
     }
 
-    async fn grant(&self) -> Result<AuthResponse, Status> {
-        let mut granted = self.granted.lock().await;
-        if let Some((_, reply)) = granted.as_ref().filter(|(at, _)| at.elapsed() < TOKEN_REUSE) {
-            return Ok(reply.clone());
-        }
-        let mut hub = AuthenticationClient::with_origin(self.channel.clone(), self.url.clone());
-        let reply = hub.authenticate(self.login.clone()).await?.into_inner();
-        Ok(granted.insert((Instant::now(), reply)).1.clone())
+    /// A client of one gRPC service on this link, given its `with_origin`.
+    pub fn service<C>(&self, with_origin: impl FnOnce(Channel, Uri) -> C) -> C {
+        with_origin(self.channel.clone(), self.url.clone())
     }
 
     /// A request with a current access token.
-    pub async fn signed<T>(&self, message: T) -> Result<Request<T>, Status> {
-        let token = self.grant().await?.access_token.parse::<AsciiMetadataValue>();
+    pub async fn request<T>(&self, message: T) -> Result<Request<T>, Status> {
+        let token = self.authenticate().await?.access_token.parse::<AsciiMetadataValue>();
+        let token = token.map_err(|_| Status::unknown("the principal's token is not a JWT"))?;
         let mut request = Request::new(message);
-        request
-            .metadata_mut()
-            .insert("authorization", token.map_err(|_| Status::unknown("the principal's token is not a JWT"))?);
+        request.metadata_mut().insert("authorization", token);
         Ok(request)
     }
 
+    /// Logs in, unless the last token is still good.
+    async fn authenticate(&self) -> Result<AuthResponse, Status> {
+        let mut last_auth = self.last_auth.lock().await;
+        if let Some(cached) = last_auth.as_ref().filter(|cached| cached.received.elapsed() < MAX_TOKEN_AGE) {
+            return Ok(cached.response.clone());
+        }
+        let mut service = self.service(AuthenticationClient::with_origin);
+        let response = service.authenticate(self.auth_request.clone()).await?.into_inner();
+        *last_auth = Some(CachedAuth { response: response.clone(), received: Instant::now() });
+        Ok(response)
+    }
+
+    /// Opens the event stream, on which `outgoing` is sent.
     pub async fn subscribe(
         &self,
         config: &Config,
         can_sync: bool,
         outgoing: impl Stream<Item = Event> + Send + 'static,
     ) -> Result<Subscription, Status> {
-        let mut events = EventStreamClient::with_origin(self.channel.clone(), self.url.clone())
-            .max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let mut service = self.service(EventStreamClient::with_origin).max_decoding_message_size(MAX_MESSAGE_BYTES);
         if config.principal.gzip {
-            events = events.send_compressed(Gzip).accept_compressed(Gzip);
+            service = service.send_compressed(Gzip).accept_compressed(Gzip);
         }
-        let (granted, mut request) = (self.grant().await?, self.signed(outgoing).await?);
-        for (key, _) in [(OFFERS_TUNNEL, config.tunnel.enabled), (NO_SYNC, !can_sync)].into_iter().filter(|it| it.1) {
-            request.metadata_mut().insert(key, MetadataValue::from_static("true"));
+        let auth = self.authenticate().await?;
+        let mut request = self.request(outgoing).await?;
+        if config.tunnel.enabled {
+            request.metadata_mut().insert(OFFERS_TUNNEL, MetadataValue::from_static("true"));
         }
-        let reply = events.subscribe(request).await?;
+        if !can_sync {
+            request.metadata_mut().insert(NO_SYNC, MetadataValue::from_static("true"));
+        }
+        let reply = service.subscribe(request).await?;
+        let agent = agent_name(&auth.access_token).unwrap_or_default();
         Ok(Subscription {
             syncs: can_sync && !reply.metadata().contains_key(NO_SYNC),
             incoming: reply.into_inner(),
-            name: name_in(&granted.access_token).unwrap_or_default(),
-            hub_namespace: granted.principal_namespace,
+            names: HubNames { namespace: auth.principal_namespace, agent },
         })
     }
 }
 
-fn name_in(token: &str) -> Option<String> {
-    let claims = crate::util::jwt::claims(token);
-    Some(serde_json::from_str::<Value>(claims["sub"].as_str()?).ok()?["clientID"].as_str()?.to_owned())
+/// The name in an access token, whose subject is itself JSON.
+fn agent_name(token: &str) -> Option<String> {
+    let subject: Value = serde_json::from_str(jwt::claims(token)["sub"].as_str()?).ok()?;
+    Some(subject["clientID"].as_str()?.to_owned())
 }

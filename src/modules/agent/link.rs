@@ -1,78 +1,142 @@
 //! Staying connected, and what runs for as long as one link lasts.
 
-use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use futures::future::OptionFuture;
+use futures::{Stream, future::BoxFuture};
 use tokio::time::{Instant, timeout};
-use tonic::Code;
+use tonic::{Code, Status};
 
 use super::{
-    Agent, STABLE_LINK,
-    connect::{Caller, Credentials, Subscription},
-    desired_state,
-    live::LiveView,
-    report::Reporter,
-    tunnel,
+    Config, STABLE_AFTER,
+    connect::{ChannelError, PrincipalClient, Subscription},
+    credentials::Credentials,
+    identity::{EnrolledIdentity, IdentityError, RenewalCause},
+    or_pending, tunnel,
 };
 use crate::{
-    link::{argocd::Event, event_stream::EventStream, proto::eventstreamapi},
+    link::{
+        envelope::ControlEvent,
+        event_stream::{EventStream, StreamEnded},
+        proto::eventstreamapi,
+    },
+    net::transport::Transport,
     runtime::health::Gate,
     util::{backoff::Backoff, config::Invalid, text::truncate},
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long the tunnel waits for Argo CD's objects, before it opens without them.
-const PATIENCE_FOR_SYNC: Duration = Duration::from_secs(3);
+const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(3);
+const RETRY: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
+/// How many keepalive intervals the principal may be silent for.
+const MAX_SILENT_INTERVALS: u32 = 3;
+const MAX_ERROR_BYTES: usize = 512;
 
-/// Runs `work` if there is any, and otherwise waits for ever.
-async fn if_any<T>(work: Option<impl Future<Output = T>>) -> T {
-    match OptionFuture::from(work).await {
-        Some(outcome) => outcome,
-        None => pending().await,
-    }
+/// The events that this build can decode. A link that syncs nothing acknowledges them and does no more.
+#[cfg(feature = "argocd")]
+type KnownEvent = crate::link::argocd::Event;
+#[cfg(not(feature = "argocd"))]
+type KnownEvent = ControlEvent;
+
+/// What keeps this cluster's objects in step with the hub. It is a trait so that the link builds without Argo CD.
+pub trait Synchronizer: Send + Sync {
+    /// Does the work that goes on with or without a link.
+    fn run(&self) -> BoxFuture<'_, Infallible>;
+
+    /// Whether it has listed this cluster's objects. Until then, it would tell the principal that they do not exist.
+    fn is_ready(&self) -> bool;
+
+    /// Waits until it [is ready](Self::is_ready), telling `report` what is in the way meanwhile.
+    fn until_ready<'a>(&'a self, report: &'a (dyn Fn(&str) + Sync)) -> BoxFuture<'a, ()>;
+
+    /// Syncs over one link until its stream ends.
+    fn serve<'a>(
+        &'a self,
+        stream: &'a EventStream,
+        client: &'a PrincipalClient,
+        subscription: Subscription,
+        silence_timeout: Duration,
+    ) -> BoxFuture<'a, StreamEnded>;
 }
 
-impl Agent {
-    /// What the principal asks is answered from the stores, so it must not ask before they are whole.
-    async fn until_able_to_sync(&self, report: impl Fn(&str)) {
-        for &kind in self.kinds() {
-            self.stores.of(kind).synced(&report).await;
-        }
+/// Why an attempt to connect failed.
+#[derive(Debug, thiserror::Error)]
+enum ConnectError {
+    #[error("{}: {}", .0.key, .0.problem)]
+    ReadCredentials(Invalid),
+    #[error(transparent)]
+    Enrol(#[from] IdentityError),
+    #[error(transparent)]
+    OpenChannel(#[from] ChannelError),
+    #[error("{}", .0.message())]
+    Subscribe(#[source] Status),
+    #[error("no answer within {CONNECT_TIMEOUT:?}")]
+    Timeout,
+}
+
+/// Why a link ended.
+#[derive(Debug, thiserror::Error)]
+enum LinkEnded {
+    #[error(transparent)]
+    Stream(StreamEnded),
+    #[error(transparent)]
+    Renewal(RenewalCause),
+    #[error("connecting anew, to sync Argo CD's objects too")]
+    ReadyToSync,
+}
+
+/// Makes one link to the principal after another.
+pub struct Connector {
+    config: Config,
+    /// Set if the agent enrols.
+    identity: Option<EnrolledIdentity>,
+    /// This cluster's API server, which the tunnel leads to.
+    cluster: Arc<dyn Transport>,
+}
+
+impl Connector {
+    pub fn new(config: &Config, identity: Option<EnrolledIdentity>, cluster: Arc<dyn Transport>) -> Self {
+        Self { config: config.clone(), identity, cluster }
     }
 
-    pub async fn stay_connected(&self, gate: &Gate) -> Infallible {
-        if self.argocd().enabled {
-            let patience = if self.config.tunnel.enabled { PATIENCE_FOR_SYNC } else { Duration::MAX };
-            drop(timeout(patience, self.until_able_to_sync(|problem| gate.set(Some(problem.to_owned())))).await);
+    /// Keeps a link up. `gate` is open while there is one, and otherwise says why there is none.
+    pub async fn stay_connected(&self, synchronizer: Option<&dyn Synchronizer>, gate: &Gate) -> Infallible {
+        if let Some(synchronizer) = synchronizer {
+            let limit = if self.config.tunnel.enabled { FIRST_LIST_TIMEOUT } else { Duration::MAX };
+            let report = |problem: &str| gate.set(Some(problem.to_owned()));
+            drop(timeout(limit, synchronizer.until_ready(&report)).await);
         }
-        let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
+        let mut backoff = RETRY;
         let connected = metrics::gauge!("flagship_agent_connected");
         let mut last_problem = String::new();
         loop {
-            let ((link, outgoing), started) = (EventStream::new(None), Instant::now());
-            let can_sync = self.argocd().enabled && self.stores.waiting_for(self.kinds()).is_none();
-            let attempt = timeout(CONNECT_TIMEOUT, self.connect(can_sync, outgoing)).await;
-            let problem = match attempt.unwrap_or_else(|_| Err(format!("no answer within {CONNECT_TIMEOUT:?}"))) {
-                Ok((caller, subscription)) => {
+            let started = Instant::now();
+            let (stream, outgoing) = EventStream::new(None);
+            let is_ready = synchronizer.is_some_and(Synchronizer::is_ready);
+            let attempt = timeout(CONNECT_TIMEOUT, self.connect(is_ready, outgoing)).await;
+            let problem = match attempt.unwrap_or(Err(ConnectError::Timeout)) {
+                Ok((client, subscription)) => {
                     tracing::info!(syncs = subscription.syncs, "connected to the principal");
                     last_problem.clear();
                     connected.set(1);
                     gate.open();
-                    let becomes_able = (self.argocd().enabled && !can_sync).then(|| self.until_able_to_sync(|_| ()));
-                    tokio::select! {
-                        why = self.use_link(&link, &caller, subscription) => why,
-                        () = if_any(becomes_able) => "connecting anew, to sync Argo CD's objects too".to_owned(),
-                    }
+                    let unready = synchronizer.filter(|_| !is_ready);
+                    let becomes_ready = unready.map(|synchronizer| synchronizer.until_ready(&|_| ()));
+                    let ended = tokio::select! {
+                        ended = self.serve(&stream, &client, subscription, synchronizer) => ended,
+                        () = or_pending(becomes_ready) => LinkEnded::ReadyToSync,
+                    };
+                    ended.to_string()
                 }
-                Err(problem) => truncate(&problem, 512),
+                Err(error) => truncate(&error.to_string(), MAX_ERROR_BYTES),
             };
-            *self.reporter.lock() = None;
             connected.set(0);
             gate.set(Some(format!("the principal: {problem}")));
-            if std::mem::replace(&mut last_problem, problem) != last_problem {
-                tracing::warn!(problem = ?last_problem, "no link to the principal");
+            if problem != last_problem {
+                tracing::warn!(?problem, "no link to the principal");
+                last_problem = problem;
             }
-            if started.elapsed() >= STABLE_LINK {
+            if started.elapsed() >= STABLE_AFTER {
                 backoff.reset();
             }
             backoff.sleep().await;
@@ -82,60 +146,50 @@ impl Agent {
     async fn connect(
         &self,
         can_sync: bool,
-        outgoing: impl futures::Stream<Item = eventstreamapi::Event> + Send + 'static,
-    ) -> Result<(Caller, Subscription), String> {
-        let mut credentials =
-            Credentials::read(&self.config).map_err(|Invalid { key, problem }| format!("{key}: {problem}"))?;
+        outgoing: impl Stream<Item = eventstreamapi::Event> + Send + 'static,
+    ) -> Result<(PrincipalClient, Subscription), ConnectError> {
+        let mut credentials = Credentials::read(&self.config).map_err(ConnectError::ReadCredentials)?;
         if let Some(identity) = &self.identity {
             identity.complete(&self.config, &mut credentials).await?;
         }
-        let caller = Caller::connect(&self.config, &credentials).await?;
-        match caller.subscribe(&self.config, can_sync, outgoing).await {
-            Ok(subscription) => Ok((caller, subscription)),
+        let client = PrincipalClient::connect(&self.config, &credentials).await?;
+        match client.subscribe(&self.config, can_sync, outgoing).await {
+            Ok(subscription) => Ok((client, subscription)),
             Err(status) => {
-                self.identity.iter().filter(|_| status.code() == Code::Unauthenticated).for_each(|it| it.doubt());
-                Err(status.message().to_owned())
+                // The hub's CA may have been replaced while the agent was away.
+                if status.code() == Code::Unauthenticated
+                    && let Some(identity) = &self.identity
+                {
+                    identity.force_renewal();
+                }
+                Err(ConnectError::Subscribe(status))
             }
         }
     }
 
-    /// Returns why the link ended.
-    async fn use_link(&self, link: &EventStream, caller: &Caller, subscription: Subscription) -> String {
+    /// Runs everything that belongs to one link, until it ends.
+    async fn serve(
+        &self,
+        stream: &EventStream,
+        client: &PrincipalClient,
+        subscription: Subscription,
+        synchronizer: Option<&dyn Synchronizer>,
+    ) -> LinkEnded {
         let interval = self.config.principal.keepalive_interval;
-        let lend = self.config.tunnel.enabled.then(|| tunnel::keep_open(caller, &self.cluster));
+        let silence_timeout = interval * MAX_SILENT_INTERVALS;
         let events = async {
-            match subscription.syncs {
-                true => self.sync(link, caller, subscription).await,
-                false => link.receive(subscription.incoming, interval * 3, |_, _| Ok(())).await.to_string(),
+            match synchronizer.filter(|_| subscription.syncs) {
+                Some(synchronizer) => synchronizer.serve(stream, client, subscription, silence_timeout).await,
+                None => stream.receive(subscription.incoming, silence_timeout, |_: KnownEvent, _| Ok(())).await,
             }
         };
+        let renewal = self.identity.as_ref().map(|identity| identity.until_renewal(client));
+        let tunnel = self.config.tunnel.enabled.then(|| tunnel::keep_open(client, &self.cluster));
         tokio::select! {
-            why = events => why,
-            why = if_any(self.identity.as_ref().map(|identity| identity.follow(caller))) => why,
-            never = if_any(lend) => match never {},
-            never = link.keep_alive(interval, Event::Ping) => match never {},
-        }
-    }
-
-    async fn sync(&self, link: &EventStream, caller: &Caller, subscription: Subscription) -> String {
-        // The principal is about to say everything again. What it leaves out, it no longer stands behind.
-        self.wishes.lock().retain(|_, (wish, _)| wish.deletion.is_some());
-        let reporter = Arc::new(Reporter::default());
-        *self.reporter.lock() = Some(reporter.clone());
-        self.introduce(&reporter);
-
-        let Subscription { incoming, hub_namespace, name, .. } = subscription;
-        let principal = desired_state::Principal { namespace: hub_namespace, calls_us: name };
-        let (live, asked) = LiveView::new(self, link, caller, &principal);
-        let note = |event, receipt: &mut _| match event {
-            Event::Live(message) => live.note(*message),
-            event => self.note(event, receipt, &principal, &reporter),
-        };
-        tokio::select! {
-            why = link.receive(incoming, self.config.principal.keepalive_interval * 3, note) => why.to_string(),
-            never = reporter.run(self, link) => match never {},
-            never = live.run(asked) => match never {},
-            never = link.send_until_acked(if self.is_managed() { Event::RequestList } else { Event::RequestResync }) => match never {},
+            ended = events => LinkEnded::Stream(ended),
+            cause = or_pending(renewal) => LinkEnded::Renewal(cause),
+            never = or_pending(tunnel) => match never {},
+            never = stream.keep_alive(interval, ControlEvent::Ping) => match never {},
         }
     }
 }

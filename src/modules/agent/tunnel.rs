@@ -1,43 +1,52 @@
-//! Lending this cluster's API server to the hub.
+//! Serving this cluster's API server to the hub.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt};
 use tokio::time::Instant;
+use tonic::Status;
 
-use super::{STABLE_LINK, connect::Caller};
+use super::{STABLE_AFTER, connect::PrincipalClient};
 use crate::{
     link::{
         proto::flagship::{Chunk, tunnel_client::TunnelClient},
-        tunnel,
-        tunnel::pipe,
+        tunnel::{self, pipe},
     },
     net::transport::Transport,
-    util::{
-        backoff::Backoff,
-        error::{BoxError, describe},
-    },
+    util::{backoff::Backoff, error::describe},
 };
 
-/// Over WebSocket each call is a connection of its own, and may take a few tries to reach the right replica.
-pub async fn keep_open(caller: &Caller, cluster: &Arc<dyn Transport>) -> Infallible {
-    let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
+const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
+
+/// Why a tunnel is closed.
+#[derive(Debug, thiserror::Error)]
+enum TunnelError {
+    #[error("cannot open it")]
+    Open(#[source] Status),
+    #[error("its connection failed")]
+    Serve(#[source] hyper::Error),
+}
+
+/// Opens the tunnel again whenever it closes. Over WebSocket each call is a connection of its own, and may take a few
+/// tries to reach the right replica.
+pub async fn keep_open(client: &PrincipalClient, cluster: &Arc<dyn Transport>) -> Infallible {
+    let mut backoff = RETRY;
     loop {
         let started = Instant::now();
-        if let Err(error) = lend(caller, cluster.clone()).await {
-            tracing::debug!(problem = describe(&*error), "the tunnel is closed");
+        if let Err(error) = serve(client, cluster.clone()).await {
+            tracing::debug!(problem = describe(&error), "the tunnel is closed");
         }
-        if started.elapsed() >= STABLE_LINK {
+        if started.elapsed() >= STABLE_AFTER {
             backoff.reset();
         }
         backoff.sleep().await;
     }
 }
 
-async fn lend(caller: &Caller, cluster: Arc<dyn Transport>) -> Result<(), BoxError> {
+async fn serve(client: &PrincipalClient, cluster: Arc<dyn Transport>) -> Result<(), TunnelError> {
     let (writer, written) = pipe::channel_writer();
-    let request = caller.signed(written.map(|data| Chunk { data })).await?;
-    let incoming = TunnelClient::with_origin(caller.channel.clone(), caller.url.clone()).open(request).await?;
+    let request = client.request(written.map(|data| Chunk { data })).await.map_err(TunnelError::Open)?;
+    let incoming = client.service(TunnelClient::with_origin).open(request).await.map_err(TunnelError::Open)?;
     let io = pipe::join(incoming.into_inner().map_ok(|chunk| chunk.data), writer);
-    Ok(tunnel::serve(io, move |_| Ok(cluster.clone())).await?)
+    tunnel::serve(io, move |_| Ok(cluster.clone())).await.map_err(TunnelError::Serve)
 }

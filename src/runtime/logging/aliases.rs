@@ -4,6 +4,7 @@
 const ALIASES: &[(&str, &str)] = &[
     ("acr_pull", "modules::acr_pull"),
     ("agent", "modules::agent"),
+    ("agent::live::streams", "modules::agent::argocd::live::terminal"),
     ("argocd::link", "link::event_stream"),
     ("csr_approver", "modules::csr_approver"),
     ("gardener", "modules::gardener"),

@@ -1,11 +1,11 @@
-//! What a member's object should become, given a wish. No I/O happens here.
+//! What a member's object should become, given its desired state. No I/O happens here.
 
 use kube::ResourceExt;
 use serde_json::Value;
 
 use super::{
     config::{Adoption, ArgoConfig},
-    desired_state::Wish,
+    desired_state::{Applied, DesiredState},
 };
 use crate::{
     api::keys::{
@@ -13,21 +13,21 @@ use crate::{
         ARGOCD_REMAPPED, ARGOCD_SOURCE_UID, STARTED_OPERATIONS,
     },
     k8s::object::{Object, ObjectExt, set},
-    link::{
-        argocd,
-        argocd::{Kind, ObjectId, operation},
-    },
+    link::argocd::{self, Kind, ObjectId, operation},
 };
 
-/// Written on the member, and kept whatever the hub's object has.
+/// The annotations that are written on the member, and kept whatever the hub's object has.
 const LOCAL_ANNOTATIONS: [&str; 5] = [ADOPTED, ARGOCD_REFRESH, ARGOCD_NOTIFIED, STARTED_OPERATIONS, ARGOCD_HYDRATE];
 
 /// The hub's object as it belongs in this cluster.
 pub fn localized(ObjectId(kind, key): &ObjectId, original: &Object) -> Object {
     let mut copy = argocd::portable(original);
     copy.set_annotation(ARGOCD_SOURCE_UID, Some(argocd::source_uid(original)));
-    LOCAL_ANNOTATIONS.into_iter().for_each(|name| copy.set_annotation(name, None));
-    ["status", "operation"].into_iter().for_each(|field| set(&mut copy.data, &[field], Value::Null));
+    for name in LOCAL_ANNOTATIONS {
+        copy.set_annotation(name, None);
+    }
+    set(&mut copy.data, &["status"], Value::Null);
+    set(&mut copy.data, &["operation"], Value::Null);
     if *kind == Kind::Application {
         let has_moved = original.metadata.namespace.as_ref() != Some(&key.namespace);
         copy.set_annotation(ARGOCD_REMAPPED, has_moved.then_some("true"));
@@ -43,22 +43,28 @@ pub fn is_copy(object: &Object, config: &ArgoConfig) -> bool {
 }
 
 /// Why the hub may not write over `local`, if it may not.
-pub fn obstacle(kind: Kind, local: Option<&Object>, wish: &Wish, config: &ArgoConfig) -> Option<&'static str> {
-    if wish.copy.as_ref().is_some_and(|copy| !config.selector.matches(copy.labels())) {
+pub fn obstacle(
+    kind: Kind,
+    local: Option<&Object>,
+    desired: &DesiredState,
+    config: &ArgoConfig,
+) -> Option<&'static str> {
+    if desired.copy.as_ref().is_some_and(|copy| !config.selector.matches(copy.labels())) {
         return Some("it does not match the agent's argocd.selector");
     }
     let local = local.filter(|local| !is_copy(local, config))?;
-    let policy = local
-        .annotation(ARGOCD_ADOPTION_POLICY)
-        .map_or(config.adoption == Adoption::Always, |policy| policy != "never");
+    let allows_adoption = match local.annotation(ARGOCD_ADOPTION_POLICY) {
+        Some(policy) => policy != "never",
+        None => config.adoption == Adoption::Always,
+    };
     match kind {
         _ if !argocd::is_selected(local, &config.selector) => {
             Some("the member has one of that name with the ignore-sync label, or outside the agent's argocd.selector")
         }
-        Kind::Application if !(policy && wish.may_adopt) => {
+        Kind::Application if !(allows_adoption && desired.may_adopt) => {
             Some("the member has its own Application of that name, and the adoption policy is never")
         }
-        Kind::AppProject if !policy => {
+        Kind::AppProject if !allows_adoption => {
             Some("the member has its own project of that name, and the adoption policy is never")
         }
         Kind::Repository => Some("the member has its own Secret of that name"),
@@ -70,7 +76,8 @@ pub fn obstacle(kind: Kind, local: Option<&Object>, wish: &Wish, config: &ArgoCo
     }
 }
 
-/// Updates in place whatever the UIDs say, since deleting to recreate could prune workloads.
+/// Makes `local` match `copy`. It is updated in place whatever the UIDs say, since deleting it to create it again could
+/// prune workloads.
 pub fn conform(kind: Kind, local: &mut Object, copy: &Object, is_fresh: bool) {
     if kind != Kind::Application && local.uid().is_some() && local.annotation(ARGOCD_SOURCE_UID).is_none() {
         local.set_annotation(ADOPTED, Some("true"));
@@ -88,36 +95,39 @@ pub fn conform(kind: Kind, local: &mut Object, copy: &Object, is_fresh: bool) {
         kept.push(("spec", local.data["spec"].clone()));
     }
     local.data = copy.data.clone();
-    kept.into_iter().for_each(|(field, value)| set(&mut local.data, &[field], value));
+    for (field, value) in kept {
+        set(&mut local.data, &[field], value);
+    }
 }
 
-/// Argo CD's controller rewrites a spec without the settings that say nothing. Undoing that would never end.
-fn normalized(spec: &Value) -> Value {
-    fn says_something(value: &mut Value) -> bool {
-        match value {
-            Value::Object(fields) => {
-                fields.retain(|_, field| says_something(field));
-                !fields.is_empty()
-            }
-            other => {
-                !other.is_null()
-                    && *other != false
-                    && *other != ""
-                    && other.as_array().is_none_or(|all| !all.is_empty())
-            }
+/// Removes the empty fields within `value`, and returns whether anything is left of it.
+fn retain_non_empty(value: &mut Value) -> bool {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| retain_non_empty(field));
+            !fields.is_empty()
         }
+        Value::Array(elements) => !elements.is_empty(),
+        Value::String(text) => !text.is_empty(),
+        Value::Bool(is_set) => *is_set,
+        Value::Number(_) => true,
+        Value::Null => false,
     }
+}
+
+/// A spec without its empty settings. Argo CD's controller rewrites specs that way, and undoing that would never end.
+fn normalized(spec: &Value) -> Value {
     let mut spec = spec.clone();
     let sources = (0..spec["sources"].as_array().map_or(0, Vec::len)).map(|index| format!("/sources/{index}"));
     for source in sources.chain(["/source".to_owned()]) {
         if let Some(Value::Object(fields)) = spec.pointer_mut(&source) {
             fields.retain(|name, field| {
-                !matches!(name.as_str(), "directory" | "helm" | "kustomize") || says_something(field)
+                !matches!(name.as_str(), "directory" | "helm" | "kustomize") || retain_non_empty(field)
             });
         }
     }
-    // An empty `automated` does say something: it turns automatic syncs on.
-    if spec["syncPolicy"]["automated"].is_null() && !says_something(&mut spec["syncPolicy"].clone()) {
+    // An empty `automated` has a meaning: it turns automatic syncs on.
+    if spec["syncPolicy"]["automated"].is_null() && !retain_non_empty(&mut spec["syncPolicy"].clone()) {
         set(&mut spec, &["syncPolicy"], Value::Null);
     }
     if spec["project"].as_str().is_none_or(str::is_empty) {
@@ -126,21 +136,22 @@ fn normalized(spec: &Value) -> Value {
     spec
 }
 
+/// Gives `local` exactly those pruning finalizers that are among `wanted`.
 pub fn set_pruning(local: &mut Object, wanted: &[String]) {
     local.finalizers_mut().retain(|name| !name.starts_with(ARGOCD_PRUNING_FINALIZER) || wanted.contains(name));
-    wanted
-        .iter()
-        .filter(|name| name.starts_with(ARGOCD_PRUNING_FINALIZER))
-        .for_each(|name| local.set_finalizer(name, true));
+    for name in wanted.iter().filter(|name| name.starts_with(ARGOCD_PRUNING_FINALIZER)) {
+        local.set_finalizer(name, true);
+    }
 }
 
-/// Returns whether the wish's operation is still waiting for its turn.
-pub fn carry_out_requests(app: &mut Object, wish: &Wish) -> bool {
-    if let Some(kind) = &wish.refresh {
+/// Writes the requests to refresh, to terminate and to start an operation into `app`.
+pub fn apply_requests(app: &mut Object, desired: &DesiredState) -> Applied {
+    if let Some(kind) = &desired.refresh {
         app.set_annotation(ARGOCD_REFRESH, Some(kind));
     }
-    if wish.termination.as_ref().is_some_and(|started_at| operation::is_running(app, started_at)) {
+    if desired.termination.as_ref().is_some_and(|started_at| operation::is_running(app, started_at)) {
         operation::terminate(app);
     }
-    wish.operation.as_ref().is_some_and(|requested| !operation::start(app, requested))
+    let Some(requested) = &desired.operation else { return Applied::Fully };
+    if operation::start(app, requested) { Applied::Fully } else { Applied::ExceptOperation }
 }
