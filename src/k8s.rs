@@ -1,8 +1,9 @@
-//! Being a client of Kubernetes: kubeconfigs and logins, API calls, the cache, and Events.
+//! Being a client of Kubernetes: kubeconfigs and logins, API calls, the cache, the controller, and Events.
 
 pub mod client;
+pub mod controller;
 pub mod error;
-mod events;
+pub mod events;
 pub mod hub;
 pub mod kubeconfig;
 pub mod object;

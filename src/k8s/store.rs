@@ -13,7 +13,10 @@ use kube::{
     Api, Client, Resource, ResourceExt,
     api::{ApiResource, Patch, PatchParams},
     core::{ClusterResourceScope, DeserializeGuard},
-    runtime::watcher::{self, Event},
+    runtime::{
+        reflector::{self, ObjectRef},
+        watcher::{self, Event},
+    },
 };
 use parking_lot::RwLock;
 use serde_json::{Value, json};
@@ -150,6 +153,16 @@ impl<K: Cached> Store<K> {
         self.cache.get(key)
     }
 
+    /// kube's reflector, which lacks our latest writes.
+    pub(super) fn reflector(&self) -> reflector::Store<K> {
+        self.cache.reader.clone()
+    }
+
+    /// How kube-runtime names the object with this key.
+    pub(super) fn reference(&self, key: &Key) -> ObjectRef<K> {
+        self.cache.reference(key)
+    }
+
     /// Every object, in order of namespace and name.
     pub fn all(&self) -> Vec<Arc<K>> {
         self.matching(|_| true)
@@ -194,6 +207,16 @@ impl<K: Cached> Store<K> {
     /// Keeps the copy current, and calls `changed` with each object's old and new state.
     pub async fn run(&self, changed: impl Fn(Option<&K>, Option<&K>) + Send) -> Infallible {
         self.run_observing_deletions(changed, |_| ()).await
+    }
+
+    /// Like [`run`](Self::run), but calls `touched` with each object's new state, or with its last if it is gone.
+    pub async fn run_touched(&self, touched: impl Fn(&K) + Send) -> Infallible {
+        let changed = move |old: Option<&K>, new: Option<&K>| {
+            if let Some(object) = new.or(old) {
+                touched(object);
+            }
+        };
+        self.run(changed).await
     }
 
     /// Like [`run`](Self::run), but first shows `deleted` the last state of each object whose deletion the watch saw.
@@ -286,5 +309,24 @@ impl<K: Cached> Store<K> {
             status.is_behind = self.is_strict;
             status.waiting_for.as_mut().map(|waiting_for| *waiting_for = problem).is_some()
         });
+    }
+}
+
+#[cfg(test)]
+impl Store {
+    /// A store of Secrets that has synced, with no API server behind it.
+    pub(super) fn listed(objects: impl Iterator<Item = Object>) -> Self {
+        let server = tower::service_fn(|_| std::future::pending::<Result<http::Response<String>, Infallible>>());
+        let secrets = super::object_api::resource("v1", "Secret");
+        let store = Self::new(&Client::new(server, "default"), secrets, "", watcher::Config::default());
+        for event in [Event::Init].into_iter().chain(objects.map(Event::InitApply)).chain([Event::InitDone]) {
+            store.deliver(&event);
+        }
+        store
+    }
+
+    /// Takes in an event as if the watch had delivered it.
+    pub(super) fn deliver(&self, event: &Event<Object>) {
+        self.apply(event, &|_, _| ());
     }
 }

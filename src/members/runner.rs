@@ -9,7 +9,7 @@ use std::{
 use futures::{StreamExt, stream::FuturesUnordered};
 use kube::Client;
 use serde::{Deserialize, Serialize};
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::Instrument;
 
 use super::{Member, Registry};
@@ -18,12 +18,13 @@ use crate::{k8s::hub::Hub, util::config::Labels};
 /// What the hub is called among clusters. No member can have this name.
 pub const HUB: &str = "_hub";
 
+/// The clusters that a module works on.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Selection {
     #[serde(default)]
     pub hub: bool,
-    /// Unset selects no member, and empty all of them.
+    /// The labels of the members. Unset selects no member, and empty all of them.
     #[serde(default)]
     pub selector: Option<Labels>,
 }
@@ -44,6 +45,7 @@ impl Selection {
     }
 }
 
+/// The hub or a member, as a reconciler sees it.
 #[derive(Clone)]
 pub struct Cluster {
     pub name: String,
@@ -51,8 +53,15 @@ pub struct Cluster {
     pub client: Client,
 }
 
+/// A member whose reconciler runs until this is dropped.
+struct ServedMember {
+    member: Arc<Member>,
+    _stop: DropGuard,
+}
+
+/// Runs `reconciler` on each selected cluster, all in the caller's future, so that they stop the instant that it does.
+///
 /// A reconciler starts afresh when its member's labels or server change, since either may change what it is allowed.
-/// All run in the caller's task, so they stop the instant that it does.
 pub async fn run<F: Future<Output = Infallible>>(
     hub: &Hub,
     registry: &Registry,
@@ -63,31 +72,30 @@ pub async fn run<F: Future<Output = Infallible>>(
         let span = tracing::error_span!("on", cluster = cluster.name);
         stop.run_until_cancelled_owned(reconciler(cluster).instrument(span))
     };
-    let (mut running, mut fleets) = (FuturesUnordered::new(), registry.subscribe());
+    let mut running = FuturesUnordered::new();
     if selection.hub {
-        running.push(start(
-            Cluster { name: HUB.to_owned(), labels: BTreeMap::new(), client: hub.client.clone() },
-            CancellationToken::new(),
-        ));
+        let cluster = Cluster { name: HUB.to_owned(), labels: BTreeMap::new(), client: hub.client.clone() };
+        running.push(start(cluster, CancellationToken::new()));
     }
-    let mut served = HashMap::<String, (Arc<Member>, tokio_util::sync::DropGuard)>::new();
+    let is_selected = |member: &Member| member.is_routable && selection.matches(&member.labels);
+    let mut fleets = registry.subscribe();
+    let mut served = HashMap::<String, ServedMember>::new();
     loop {
         let fleet = fleets.borrow_and_update().clone().unwrap_or_default();
-        let is_selected = |member: &Member| member.is_routable && selection.matches(&member.labels);
-        served.retain(|name, (old, _)| {
+        served.retain(|name, ServedMember { member: old, .. }| {
             fleet.get(name).is_some_and(|new| {
                 is_selected(new) && Arc::ptr_eq(&new.backend, &old.backend) && new.labels == old.labels
             })
         });
-        for member in fleet.values().filter(|member| is_selected(member)) {
-            served.entry(member.name.clone()).or_insert_with(|| {
-                let (stop, Member { name, labels, backend, .. }) = (CancellationToken::new(), &**member);
-                running.push(start(
-                    Cluster { name: name.clone(), labels: labels.clone(), client: backend.client() },
-                    stop.clone(),
-                ));
-                (member.clone(), stop.drop_guard())
-            });
+        for (name, member) in fleet.iter() {
+            if !is_selected(member) || served.contains_key(name) {
+                continue;
+            }
+            let cluster =
+                Cluster { name: name.clone(), labels: member.labels.clone(), client: member.backend.client() };
+            let stop = CancellationToken::new();
+            running.push(start(cluster, stop.clone()));
+            served.insert(name.clone(), ServedMember { member: member.clone(), _stop: stop.drop_guard() });
         }
         tokio::select! {
             changed = fleets.changed() => changed?,

@@ -1,19 +1,23 @@
 //! Approves kubelet serving certificates when an inventory vouches for every name in them.
 //!
-//! A certificate lets its holder pose as any name that it has, so every doubt means no. [`claim`] checks a request by
-//! itself; an [`Inventory`] then says what the node really is.
+//! A certificate lets its holder pose as any name that it has, so whatever is uncertain is not approved. [`claim`]
+//! checks a request by itself, an [`Inventory`] then says what the node really is, and [`decision`] says what follows.
+//! Each selected cluster has a [`Controller`] of its own.
 
 mod claim;
 mod config;
+mod decision;
 mod inventory;
 mod machines;
 mod proxmox;
+mod rejection;
 mod rules;
 
 use std::{collections::HashMap, convert::Infallible, sync::Arc};
 
 pub use config::Config;
-use kube::runtime::watcher;
+use jiff::Timestamp;
+use kube::{ResourceExt, runtime::watcher};
 use parking_lot::Mutex;
 #[cfg(fuzzing)]
 pub use proxmox::{Guest, reported_addresses};
@@ -21,28 +25,29 @@ use serde_json::json;
 
 use self::{
     claim::{Claim, SIGNER},
-    inventory::{Doubt, Inventory},
+    decision::{CsrAction, CsrDecision},
+    inventory::{Inventories, Inventory},
+    rejection::{Rejection, UnknownReason},
 };
 use crate::{
     k8s::{
+        controller::{ConcurrencyLimit, Controller},
         error::CallError,
         hub::Hub,
         object::{Key, Object, ObjectExt, set},
         object_api::resource,
         store::Store,
-        work_queue::{Queue, RequeueAfter},
+        work_queue::RequeueAfter,
     },
     members::{
-        Registry, runner,
-        runner::{Cluster, Selection},
+        Registry,
+        runner::{self, Cluster},
     },
     runtime::{leadership::Leadership, metrics::Series, supervisor::Supervisor},
 };
 
-const CONCURRENCY: usize = 16;
-
-/// Each with the clusters that it is for. The first that fits counts, and `None` fits all.
-type Inventories = Vec<(Option<Selection>, Box<dyn Inventory>)>;
+/// The limit for each cluster.
+const MAX_CONCURRENT_RECONCILES: u16 = 16;
 
 pub fn spawn(
     config: &Config,
@@ -51,17 +56,22 @@ pub fn spawn(
     supervisor: &mut Supervisor,
     leadership: &Leadership,
 ) -> anyhow::Result<()> {
-    let inventories = config.inventories(hub).map_err(anyhow::Error::msg)?;
-    let shared = Arc::new((config.clone(), inventories, hub.clone(), registry.clone()));
-    supervisor.spawn_on_leader("csr_approver", leadership, move || {
-        let shared = shared.clone();
-        async move {
-            let (config, inventories, hub, registry) = &*shared;
-            runner::run(hub, registry, &config.clusters, |cluster| Approver::new(config, inventories, cluster).run())
-                .await
-        }
-    });
+    let inventories = Arc::new(config.inventories(hub)?);
+    let config = config.clone();
+    let hub = hub.clone();
+    let registry = registry.clone();
+    let start = move || run(config.clone(), inventories.clone(), hub.clone(), registry.clone());
+    supervisor.spawn_on_leader("csr_approver", leadership, start);
     Ok(())
+}
+
+async fn run(
+    config: Config,
+    inventories: Arc<Inventories>,
+    hub: Hub,
+    registry: Registry,
+) -> anyhow::Result<Infallible> {
+    runner::run(&hub, &registry, &config.clusters, |cluster| Approver::new(&config, &inventories, cluster).run()).await
 }
 
 /// The module's work on one cluster.
@@ -69,128 +79,107 @@ struct Approver<'a> {
     config: &'a Config,
     inventory: Option<&'a dyn Inventory>,
     cluster: Cluster,
-    requests: Store,
-    /// When each undecided request was made, in seconds.
-    pending: Mutex<HashMap<Key, i64>>,
-    oldest_pending: Mutex<Option<Series>>,
+    requests: Controller,
+    pending: Mutex<PendingRequests>,
 }
 
-fn is_undecided(request: &Object) -> bool {
-    request.text("/spec/signerName") == SIGNER
-        && request.text("/status/certificate").is_empty()
-        && !request
-            .list("/status/conditions")
-            .iter()
-            .any(|it| matches!(it["type"].as_str(), Some("Approved" | "Denied" | "Failed")))
+/// The undecided requests of one cluster.
+#[derive(Default)]
+struct PendingRequests {
+    created: HashMap<Key, Timestamp>,
+    /// The metric of when the oldest was made.
+    oldest: Option<Series>,
 }
 
 impl<'a> Approver<'a> {
     fn new(config: &'a Config, inventories: &'a Inventories, cluster: Cluster) -> Self {
-        let fitting = inventories.iter().find(|(clusters, _)| clusters.as_ref().is_none_or(|it| it.includes(&cluster)));
-        let ours = watcher::Config::default().fields(&format!("spec.signerName={SIGNER}"));
+        let kind = resource("certificates.k8s.io/v1", "CertificateSigningRequest");
+        let filter = watcher::Config::default().fields(&format!("spec.signerName={SIGNER}"));
         Self {
             config,
-            inventory: fitting.map(|(_, inventory)| &**inventory),
-            requests: Store::new(
-                &cluster.client,
-                resource("certificates.k8s.io/v1", "CertificateSigningRequest"),
-                "",
-                ours,
-            ),
+            inventory: inventories.of(&cluster),
+            requests: Controller::new(Store::new(&cluster.client, kind, "", filter)),
             cluster,
             pending: Mutex::default(),
-            oldest_pending: Mutex::default(),
         }
     }
 
     async fn run(self) -> Infallible {
-        let queue = Queue::default();
         let changed = |old: Option<&Object>, new: Option<&Object>| {
             let Some(key) = old.or(new).map(Object::key) else { return };
-            let made = new
-                .filter(|request| is_undecided(request))
-                .and_then(|request| request.metadata.creation_timestamp.as_ref());
-            made.into_iter().for_each(|_| queue.enqueue(key.clone()));
-            self.track(key, made.map(|time| time.0.as_second()));
+            self.track(&key, new.filter(|request| is_undecided(request)).and_then(created_at));
+            self.requests.enqueue(key);
         };
+        let limit = ConcurrencyLimit::new(MAX_CONCURRENT_RECONCILES);
         tokio::select! {
-            never = self.requests.run(changed) => never,
-            never = queue.run(CONCURRENCY, |key| self.decide(key)) => never,
+            never = self.requests.store().run(changed) => never,
+            never = self.requests.run(&limit, |request| self.reconcile(request), |_| ()) => never,
         }
     }
 
-    fn track(&self, key: Key, pending_since: Option<i64>) {
+    /// Records since when a request is pending, or that it no longer is.
+    fn track(&self, key: &Key, pending_since: Option<Timestamp>) {
         let mut pending = self.pending.lock();
         match pending_since {
-            Some(since) => pending.insert(key, since),
-            None => pending.remove(&key),
+            Some(since) => pending.created.insert(key.clone(), since),
+            None => pending.created.remove(key),
         };
-        let series = |&since| {
-            Series::new(
-                "flagship_csr_oldest_pending_timestamp_seconds",
-                &[("cluster", &self.cluster.name)],
-                since as f64,
-            )
-        };
-        *self.oldest_pending.lock() = pending.values().min().map(series);
+        let labels = [("cluster", &*self.cluster.name)];
+        pending.oldest = pending.created.values().min().map(|since| {
+            Series::new("flagship_csr_oldest_pending_timestamp_seconds", &labels, since.as_second() as f64)
+        });
     }
 
-    async fn judge(&self, request: &Object) -> Result<Claim, Doubt> {
-        let claim = Claim::read(request, self.config.max_expiration_seconds)?;
-        let inventory = self
-            .inventory
-            .ok_or_else(|| Doubt::unknown("NoInventory", "no inventory is configured for this cluster"))?;
-        inventory.look_up(&self.cluster.name, &claim).await?.vouches_for(&claim).map(|()| claim)
-    }
-
-    /// The write is conditional on the version that was judged. After a conflict, whatever has the name is judged anew.
-    async fn decide(&self, key: Key) -> Result<RequeueAfter, CallError> {
-        let Some(request) = self.requests.get(&key).filter(|request| is_undecided(request)) else { return Ok(None) };
-        let (decision, reason, message) = match self.judge(&request).await {
-            Ok(claim) => (
-                "approved",
-                "Verified",
-                format!("every name in this kubelet serving certificate belongs to node {}", claim.node),
-            ),
-            Err(Doubt { is_final: true, reason, message }) => {
-                (if self.config.deny { "denied" } else { "mismatch" }, reason, message)
-            }
-            Err(Doubt { reason, message, .. }) => ("unknown", reason, message),
-        };
-        let verdict =
-            [("approved", "Approved"), ("denied", "Denied")].into_iter().find(|it| it.0 == decision).map(|it| it.1);
-        if let Some(verdict) = verdict.filter(|_| !self.config.dry_run) {
-            let condition = json!({"type": verdict, "status": "True", "reason": reason, "message": message});
-            let mut decided = (*request).clone();
-            set(
-                &mut decided.data,
-                &["status", "conditions"],
-                [request.list("/status/conditions"), &[condition]].concat(),
-            );
-            self.requests.api().replace_subresource("approval", decided).await?;
+    async fn reconcile(&self, request: Arc<Object>) -> Result<RequeueAfter, CallError> {
+        if !is_undecided(&request) {
+            return Ok(None);
+        }
+        let decision = CsrDecision::new(self.verify(&request).await, self.config);
+        if let Some(condition) = decision.condition() {
+            self.add_condition(&request, condition, &decision).await?;
         }
 
-        let is_only_told = verdict.is_some() && self.config.dry_run;
-        let (decision, message) = if is_only_told {
-            (format!("would_be_{decision}"), format!("dry run; it would be {decision}: {message}"))
-        } else {
-            (decision.to_owned(), message)
-        };
-        metrics::counter!("flagship_csr_decisions_total", "decision" => decision.clone(), "reason" => reason)
+        let CsrDecision { action, reason, message, .. } = &decision;
+        metrics::counter!("flagship_csr_decisions_total", "decision" => decision.label(), "reason" => *reason)
             .increment(1);
-        match verdict {
-            Some("Approved") => self.requests.api().inform(&request, reason, &message).await,
-            _ => self.requests.api().warn(&request, reason, &message).await,
+        match action {
+            CsrAction::Approve => self.requests.events().inform(&request, reason, message).await,
+            _ => self.requests.events().warn(&request, reason, message).await,
         }
-        // An inventory can be behind without showing it, as with a Machine that has only some of its addresses yet.
-        let age =
-            request.metadata.creation_timestamp.as_ref().map(|made| jiff::Timestamp::now().duration_since(made.0));
-        let may_change =
-            decision == "mismatch" && reason.starts_with("Foreign") && age.is_some_and(|age| age.as_mins() < 15);
-        if decision == "unknown" {
-            Err(CallError::pending(message))
-        } else {
-            Ok(may_change.then_some(std::time::Duration::from_mins(1)))
+        match action {
+            CsrAction::Retry => Err(CallError::pending(message)),
+            _ => Ok(created_at(&request).and_then(|created| decision.recheck_after(created))),
         }
     }
+
+    /// The request's claim, if it is in order and the inventory vouches for it.
+    async fn verify(&self, request: &Object) -> Result<Claim, Rejection> {
+        let claim = Claim::read(request, self.config.max_expiration_seconds)?;
+        let Some(inventory) = self.inventory else {
+            return Err(Rejection::unknown(UnknownReason::NoInventory, "no inventory is configured for this cluster"));
+        };
+        inventory.look_up(&self.cluster.name, &claim).await?.vouches_for(&claim)?;
+        Ok(claim)
+    }
+
+    /// Approves or denies the very version that was verified. After a conflict, whatever has the name is verified anew.
+    async fn add_condition(&self, request: &Object, kind: &str, decision: &CsrDecision) -> Result<(), CallError> {
+        let mut conditions = request.list("/status/conditions").to_vec();
+        conditions
+            .push(json!({"type": kind, "status": "True", "reason": decision.reason, "message": decision.message}));
+        let mut decided = request.clone();
+        set(&mut decided.data, &["status", "conditions"], conditions);
+        self.requests.store().api().replace_subresource("approval", decided).await.map(drop)
+    }
+}
+
+fn is_undecided(request: &Object) -> bool {
+    let mut conditions = request.list("/status/conditions").iter();
+    request.text("/spec/signerName") == SIGNER
+        && request.text("/status/certificate").is_empty()
+        && !conditions.any(|condition| matches!(condition["type"].as_str(), Some("Approved" | "Denied" | "Failed")))
+}
+
+fn created_at(request: &Object) -> Option<Timestamp> {
+    request.creation_timestamp().map(|time| time.0)
 }

@@ -2,47 +2,55 @@
 //!
 //! The hub is the seed. [`protocol`] says what an Extension asks for, [`access`] has a token requestor fill a Secret,
 //! and [`registration`] copies that wherever it is needed, at every renewal.
+//!
+//! kube's finalizer helper does not fit Gardener's contract: an Extension that migrates is released while it is not
+//! being deleted, and the finalizer is added in the same write that acknowledges an operation. The helper would also
+//! need the right to `patch` Extensions, which installed roles do not give.
 
 mod access;
 mod config;
-mod lifecycle;
 mod protocol;
+mod reconcile;
 mod registration;
 mod shoot;
 
 use std::{collections::HashMap, convert::Infallible, sync::Arc};
 
 pub use config::Config;
-use futures::future::{BoxFuture, select_all};
+use futures::{FutureExt, future::select_all};
 use kube::{ResourceExt, runtime::watcher};
 use parking_lot::Mutex;
 
-use self::registration::Managers;
+use self::registration::FleetManagers;
 use crate::{
     k8s::{
+        controller::{ConcurrencyLimit, Controller},
         hub::Hub,
         object::{Key, Object, ObjectExt},
         object_api::{ObjectApi, resource},
         store::Store,
-        work_queue::Queue,
     },
     runtime::{leadership::Leadership, metrics::Series, supervisor::Supervisor},
 };
 
-const EXTENSIONS: &str = "extensions.gardener.cloud/v1alpha1";
-const CONCURRENCY: usize = 8;
+const EXTENSIONS_API: &str = "extensions.gardener.cloud/v1alpha1";
+const RESOURCES_API: &str = "resources.gardener.cloud/v1alpha1";
+const MAX_CONCURRENT_RECONCILES: u16 = 8;
 
+/// The module's state during one term as leader.
 struct Gardener {
     config: Config,
     hub: Hub,
-    managers: Arc<Managers>,
-    extensions: Store,
+    managers: Arc<FleetManagers>,
+    extensions: Controller,
     clusters: Store,
-    /// Only the one of our name in each namespace.
+    /// The Secret that asks for our token, in each shoot's namespace.
     access_secrets: Store,
+    /// The ManagedResource that gives our account its rights, in each shoot's namespace.
     managed_resources: Store,
-    /// For all other Secrets, which are read when needed and never cached.
+    /// All other Secrets, which are read when needed and never cached.
     secrets: ObjectApi,
+    /// The metric of each token's expiry, by namespace.
     expiries: Mutex<HashMap<String, Series>>,
 }
 
@@ -52,53 +60,68 @@ pub async fn spawn(
     supervisor: &mut Supervisor,
     leadership: &Leadership,
 ) -> anyhow::Result<()> {
-    let (config, hub, managers) = (config.clone(), hub.clone(), Arc::new(Managers::connect(config, hub).await?));
+    let managers = Arc::new(FleetManagers::connect(config, hub).await?);
+    let config = config.clone();
+    let hub = hub.clone();
     supervisor.spawn_on_leader("gardener", leadership, move || Gardener::new(&config, &hub, &managers).run());
     Ok(())
 }
 
 impl Gardener {
-    fn new(config: &Config, hub: &Hub, managers: &Arc<Managers>) -> Self {
-        let all = |api_version, kind, filter| Store::new(&hub.client, resource(api_version, kind), "", filter);
+    fn new(config: &Config, hub: &Hub, managers: &Arc<FleetManagers>) -> Self {
+        let store = |api_version, kind, filter| Store::new(&hub.client, resource(api_version, kind), "", filter);
         let named = |name: String| watcher::Config::default().fields(&format!("metadata.name={name}"));
         Self {
-            extensions: all(EXTENSIONS, "Extension", watcher::Config::default()),
-            clusters: all(EXTENSIONS, "Cluster", watcher::Config::default()),
-            access_secrets: all("v1", "Secret", named(config.access_secret())),
-            managed_resources: all(
-                "resources.gardener.cloud/v1alpha1",
-                "ManagedResource",
-                named(config.managed_resource()),
-            ),
-            secrets: ObjectApi::new(&hub.client, resource("v1", "Secret")),
             config: config.clone(),
             hub: hub.clone(),
             managers: managers.clone(),
+            extensions: Controller::new(store(EXTENSIONS_API, "Extension", watcher::Config::default())),
+            clusters: store(EXTENSIONS_API, "Cluster", watcher::Config::default()),
+            access_secrets: store("v1", "Secret", named(config.access_secret())),
+            managed_resources: store(RESOURCES_API, "ManagedResource", named(config.managed_resource())),
+            secrets: ObjectApi::new(&hub.client, resource("v1", "Secret")),
             expiries: Mutex::default(),
         }
     }
 
     async fn run(self) -> anyhow::Result<Infallible> {
-        let queue = Queue::<Key>::default();
-        let changed = |old: Option<&Object>, new: Option<&Object>| {
-            // A Cluster is named after its namespace.
-            let namespace = old.or(new).map(|it| it.namespace().unwrap_or_else(|| it.name_any())).unwrap_or_default();
-            let ours = self.extensions.in_namespace(&namespace).into_iter().filter(|it| self.is_ours(it));
-            ours.for_each(|extension| queue.enqueue(extension.key()));
-            old.filter(|it| new.is_none() && self.is_ours(it)).into_iter().for_each(|gone| queue.enqueue(gone.key()));
-        };
-        let stores = [&self.extensions, &self.clusters, &self.access_secrets, &self.managed_resources];
-        let work = async {
-            for store in stores {
+        let related = [&self.clusters, &self.access_secrets, &self.managed_resources];
+        let reconcile = async {
+            for store in related {
                 store.synced(|_| ()).await;
             }
-            queue.run(CONCURRENCY, |key| self.reconcile(key)).await
+            let limit = ConcurrencyLimit::new(MAX_CONCURRENT_RECONCILES);
+            let forget = |key: &Key| self.forget_expiry(&key.namespace);
+            self.extensions.run(&limit, |extension| self.reconcile(extension), forget).await
         };
-        let watches = stores.map(|store| Box::pin(store.run(changed)) as BoxFuture<'_, Infallible>);
-        Ok(select_all(watches.into_iter().chain([Box::pin(work) as BoxFuture<'_, Infallible>])).await.0)
+        let extension_changed = |old: Option<&Object>, new: Option<&Object>| {
+            if let Some(extension) = [old, new].into_iter().flatten().find(|extension| self.is_ours(extension)) {
+                self.extensions.enqueue(extension.key());
+            }
+        };
+        let mut tasks = vec![reconcile.boxed(), self.extensions.store().run(extension_changed).boxed()];
+        for store in related {
+            tasks.push(store.run_touched(|object| self.enqueue_extensions_of(object)).boxed());
+        }
+        Ok(select_all(tasks).await.0)
+    }
+
+    /// Enqueues our Extensions of the shoot that an object belongs to.
+    fn enqueue_extensions_of(&self, object: &Object) {
+        // A Cluster is named after its shoot's namespace.
+        let namespace = object.namespace().unwrap_or_else(|| object.name_any());
+        for extension in self.extensions.store().in_namespace(&namespace) {
+            if self.is_ours(&extension) {
+                self.extensions.enqueue(extension.key());
+            }
+        }
     }
 
     fn is_ours(&self, extension: &Object) -> bool {
         extension.text("/spec/type") == self.config.extension_type
+    }
+
+    fn forget_expiry(&self, namespace: &str) {
+        self.expiries.lock().remove(namespace);
     }
 }

@@ -1,7 +1,11 @@
 //! Keeps MemberClusters in step with the clusters that other tools know.
 //!
-//! A [`Feed`] watches one tool's objects in one namespace. [`sources`] reads a credential from each, [`origin`] says what
-//! its member is called and labelled, and [`reconcile`] writes that member and a copy of the credential.
+//! A [`Feed`] watches one tool's objects in one namespace. [`sources`] reads a credential from each, [`origin`] says
+//! what its member is called and labelled, and [`reconcile`] writes that member and a copy of the credential.
+//!
+//! The watches are kube's reflectors, but the work is in a [`Queue`] and not in kube's `Controller`, which never
+//! reconciles an object that is gone. That is when a member must be removed, and flagship puts no finalizer on other
+//! tools' objects. A feed also changes its kind's version while it runs.
 
 mod config;
 mod credential;
@@ -30,14 +34,16 @@ use crate::{
     runtime::{leadership::Leadership, metrics::Series, supervisor::Supervisor},
 };
 
-const CONCURRENCY: usize = 8;
+const MAX_CONCURRENT_RECONCILES: usize = 8;
 
+/// The module's state during one term as leader.
 struct Importers {
     /// `hub.namespace`, which also tells installations apart.
     namespace: String,
     feeds: HashMap<(Tool, String), Feed>,
-    /// Only those that an importer made, as with `copies`.
+    /// The MemberClusters that an importer made.
     members: Store,
+    /// The copies of their credentials.
     copies: Store,
     /// The Secrets that each object was last seen to name, whether or not they exist.
     named_secrets: Mutex<HashMap<Origin, Vec<Key>>>,
@@ -45,7 +51,8 @@ struct Importers {
 }
 
 pub fn spawn(config: &Config, hub: &Hub, supervisor: &mut Supervisor, leadership: &Leadership) {
-    let (config, hub) = (config.clone(), hub.clone());
+    let config = config.clone();
+    let hub = hub.clone();
     supervisor.spawn_on_leader("importers", leadership, move || Importers::new(&config, &hub).run());
 }
 
@@ -68,12 +75,15 @@ impl Importers {
     }
 
     async fn run(self) -> anyhow::Result<Infallible> {
-        let changed =
-            |old: Option<&Object>, new: Option<&Object>| old.into_iter().chain(new).for_each(|it| self.mark(it));
+        let changed = |old: Option<&Object>, new: Option<&Object>| {
+            for imported in [old, new].into_iter().flatten() {
+                self.enqueue_origin_of(imported);
+            }
+        };
         let work = async {
             self.members.synced(|_| ()).await;
             self.copies.synced(|_| ()).await;
-            self.queue.run(CONCURRENCY, |origin| self.reconcile(origin)).await
+            self.queue.run(MAX_CONCURRENT_RECONCILES, |origin| self.reconcile(origin)).await
         };
         let own = [self.members.run(changed).boxed(), self.copies.run(changed).boxed(), work.boxed()];
         let mut tasks = FuturesUnordered::from_iter(own);
@@ -81,30 +91,41 @@ impl Importers {
         tasks.next().await.ok_or_else(|| anyhow::anyhow!("there is nothing to watch"))
     }
 
-    /// Marks the object that a member or a copy was made from.
-    fn mark(&self, imported: &Object) {
-        Origin::of(imported, &self.namespace).into_iter().for_each(|origin| self.queue.enqueue(origin));
+    /// Enqueues the object that a member or a copy was made from.
+    fn enqueue_origin_of(&self, imported: &Object) {
+        if let Some(origin) = Origin::of(imported, &self.namespace) {
+            self.queue.enqueue(origin);
+        }
     }
 
-    /// Each feed waits by itself, so one that lacks a CRD or a permission holds up no other.
+    /// Runs one feed. Each waits by itself, so one that lacks a CRD or a permission holds up no other.
     async fn follow(&self, feed: &Feed) -> Infallible {
         let labels = [("importer", feed.tool.name()), ("namespace", &feed.namespace)];
         let synced = Series::new("flagship_importer_synced", &labels, 0.0);
-        let mark = |object: &Object| self.queue.enqueue(Origin { tool: feed.tool, key: object.key() });
+        let enqueue = |object: &Object| self.queue.enqueue(Origin { tool: feed.tool, key: object.key() });
         let secret_changed = |secret: &Object| {
-            let (key, named) = (secret.key(), self.named_secrets.lock());
-            named.iter().filter(|(_, keys)| keys.contains(&key)).for_each(|(it, _)| self.queue.enqueue(it.clone()));
+            let key = secret.key();
+            for (origin, named) in self.named_secrets.lock().iter() {
+                if named.contains(&key) {
+                    self.queue.enqueue(origin.clone());
+                }
+            }
         };
         let sync_changed = |is_synced: bool| {
             synced.set(u8::from(is_synced).into());
-            if is_synced {
-                feed.objects().all().iter().for_each(|object| mark(object));
-                // Their objects may have gone while nobody watched.
-                let is_from_here = |it: &Object| origin::is_from(it, feed.tool, &feed.namespace);
-                let imported = [&self.members, &self.copies].map(|store| store.matching(is_from_here));
-                imported.iter().flatten().for_each(|it| self.mark(it));
+            if !is_synced {
+                return;
+            }
+            for object in feed.objects().all() {
+                enqueue(&object);
+            }
+            // Their objects may have gone while nobody watched.
+            for store in [&self.members, &self.copies] {
+                for imported in store.matching(|imported| origin::is_from(imported, feed.tool, &feed.namespace)) {
+                    self.enqueue_origin_of(&imported);
+                }
             }
         };
-        feed.run(mark, secret_changed, sync_changed).await
+        feed.run(enqueue, secret_changed, sync_changed).await
     }
 }

@@ -1,10 +1,15 @@
 //! Keeps ServiceAccount tokens in Secrets current, by Gardener's contract for such Secrets.
 //!
-//! [`request`] reads what a Secret asks for, [`config`] says whether it may, and [`pass`] mints when that is due.
+//! [`request`] reads what a Secret asks for, [`config`] says whether it may, and [`reconcile`] mints when that is due.
+//! Each namespace has a [`Controller`] of its own, so that a RoleBinding there is all the access that it needs. A
+//! deleted Secret leaves nothing to clean up, so there is no finalizer.
 
 mod config;
+mod contents;
+mod issuer;
 mod reconcile;
 mod request;
+mod schedule;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -12,73 +17,96 @@ use std::{
 };
 
 pub use config::Config;
-use futures::future::select_all;
+use futures::{FutureExt, future::select_all};
 use kube::runtime::watcher;
 use parking_lot::Mutex;
 
-use self::reconcile::Memory;
+use self::reconcile::TokenState;
 use crate::{
     api::keys::{GARDENER_CLASS, GARDENER_PURPOSE},
     k8s::{
+        controller::{ConcurrencyLimit, Controller},
         hub::Hub,
-        object::{Key, ObjectExt},
+        object::Key,
         object_api::resource,
         store::Store,
-        work_queue::Queue,
     },
     members::Registry,
     runtime::{leadership::Leadership, supervisor::Supervisor},
 };
 
-const CONCURRENCY: usize = 16;
+const MAX_CONCURRENT_RECONCILES: u16 = 16;
 
+/// The module's state during one term as leader.
 struct Requestor {
     config: Config,
     hub: Hub,
     registry: Registry,
-    /// By namespace.
-    secrets: BTreeMap<String, Store>,
-    memory: Mutex<HashMap<Key, Memory>>,
+    /// The requesting Secrets, by namespace.
+    controllers: BTreeMap<String, Controller>,
+    limit: ConcurrencyLimit,
+    /// What is known about each Secret's token.
+    tokens: Mutex<HashMap<Key, TokenState>>,
 }
 
 pub fn spawn(config: &Config, hub: &Hub, registry: &Registry, supervisor: &mut Supervisor, leadership: &Leadership) {
-    let (config, hub, registry) = (config.clone(), hub.clone(), registry.clone());
-    supervisor
-        .spawn_on_leader("token_requestor", leadership, move || run(config.clone(), hub.clone(), registry.clone()));
+    let config = config.clone();
+    let hub = hub.clone();
+    let registry = registry.clone();
+    supervisor.spawn_on_leader("token_requestor", leadership, move || Requestor::new(&config, &hub, &registry).run());
 }
 
-async fn run(config: Config, hub: Hub, registry: Registry) -> anyhow::Result<Infallible> {
-    let labels = format!("{GARDENER_PURPOSE}=token-requestor,{GARDENER_CLASS}={}", config.class);
-    let store = |namespace: &String| {
-        (
-            namespace.clone(),
-            Store::new(&hub.client, resource("v1", "Secret"), namespace, watcher::Config::default().labels(&labels)),
-        )
-    };
-    let secrets = config.namespaces.keys().chain([&hub.namespace]).map(store).collect();
-    let (requestor, queue) = (Requestor { config, hub, registry, secrets, memory: Mutex::default() }, Queue::default());
-
-    // Until then, a member that is missing may only not have been read yet.
-    let mut fleets = requestor.registry.subscribe();
-    fleets.wait_for(Option::is_some).await?;
-    let retry_when_members_change = async {
-        loop {
-            fleets.changed().await?;
-            requestor
-                .memory
-                .lock()
-                .iter()
-                .filter(|(_, memory)| memory.has_failed)
-                .for_each(|(key, _)| queue.enqueue(key.clone()));
+impl Requestor {
+    fn new(config: &Config, hub: &Hub, registry: &Registry) -> Self {
+        let labels = format!("{GARDENER_PURPOSE}=token-requestor,{GARDENER_CLASS}={}", config.class);
+        let filter = watcher::Config::default().labels(&labels);
+        let controllers = config.namespaces.keys().chain([&hub.namespace]).map(|namespace| {
+            let secrets = Store::new(&hub.client, resource("v1", "Secret"), namespace, filter.clone());
+            (namespace.clone(), Controller::new(secrets))
+        });
+        Self {
+            config: config.clone(),
+            hub: hub.clone(),
+            registry: registry.clone(),
+            controllers: controllers.collect(),
+            limit: ConcurrencyLimit::new(MAX_CONCURRENT_RECONCILES),
+            tokens: Mutex::default(),
         }
-    };
-    let watches = requestor
-        .secrets
-        .values()
-        .map(|store| Box::pin(store.run(|old, new| old.or(new).into_iter().for_each(|it| queue.enqueue(it.key())))));
-    tokio::select! {
-        (never, ..) = select_all(watches) => Ok(never),
-        never = queue.run(CONCURRENCY, |key| requestor.reconcile(key)) => Ok(never),
-        failed = retry_when_members_change => failed,
+    }
+
+    async fn run(self) -> anyhow::Result<Infallible> {
+        // Until then, a member that is missing may only not have been read yet.
+        let mut fleets = self.registry.subscribe();
+        fleets.wait_for(Option::is_some).await?;
+        let retry_when_members_change = async {
+            loop {
+                fleets.changed().await?;
+                self.enqueue_failed();
+            }
+        };
+        let controllers = self.controllers.values().map(|controller| self.run_controller(controller).boxed());
+        tokio::select! {
+            (never, ..) = select_all(controllers) => Ok(never),
+            failed = retry_when_members_change => failed,
+        }
+    }
+
+    async fn run_controller(&self, controller: &Controller) -> Infallible {
+        let forget = |key: &Key| drop(self.tokens.lock().remove(key));
+        tokio::select! {
+            never = controller.watch() => never,
+            never = controller.run(&self.limit, |secret| self.reconcile(controller, secret), forget) => never,
+        }
+    }
+
+    /// Enqueues the Secrets that are waiting to be retried.
+    fn enqueue_failed(&self) {
+        for (key, token) in self.tokens.lock().iter() {
+            if token.has_failed
+                && let Some(controller) = self.controllers.get(&key.namespace)
+            {
+                controller.enqueue(key.clone());
+            }
+        }
     }
 }

@@ -8,6 +8,7 @@ rules:
   - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, update, delete]}
   - {apiGroups: [""], resources: [serviceaccounts], verbs: [get, list, watch, update]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
   # Only for workload identity.
   - {apiGroups: [""], resources: [serviceaccounts/token], verbs: [create]}
 ---

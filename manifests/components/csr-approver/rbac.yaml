@@ -8,6 +8,7 @@ rules:
   - {apiGroups: [certificates.k8s.io], resources: [signers], resourceNames: [kubernetes.io/kubelet-serving], verbs: [approve]}
   - {apiGroups: [cluster.x-k8s.io], resources: [machines], verbs: [list]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

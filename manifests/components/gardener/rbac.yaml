@@ -10,6 +10,7 @@ rules:
   - {apiGroups: [flagship.dev], resources: [memberclusters], verbs: [get, create, update, delete]}
   - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, update, delete]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
   # A Fleet manager that is another cluster needs this rule and the one for Secrets, in its namespace.
   - {apiGroups: [fleet.cattle.io], resources: [clusters], verbs: [get, list, create, update, delete]}
 ---

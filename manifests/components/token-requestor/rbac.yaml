@@ -5,6 +5,7 @@ metadata: {name: flagship-token-secrets}
 rules:
   - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, update]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -1,29 +1,71 @@
-//! Editing a kubeconfig without losing the fields that we do not know. No error quotes it.
+//! A kubeconfig as a plain document, for editing or copying it. No error quotes it.
+//!
+//! kube's `Kubeconfig` refuses a whole file for one entry that it cannot read. These belong to other programs, so only
+//! the entries of one context are looked at, and everything else is written back as it was.
 
 use serde_json::Value;
 
-use crate::util::text::decode;
+use crate::{k8s::object, util::text::decode};
 
+/// Why a kubeconfig is unusable. The parser's own error is dropped, since it may quote a credential.
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub enum ParseError {
+    #[error("it is not UTF-8 text")]
+    NotText,
+    #[error("it is not valid YAML")]
+    NotYaml,
+    #[error("its current-context names no context")]
+    NoContext,
+    #[error("its current context's cluster is not among its clusters")]
+    NoCluster,
+    #[error("its current context's user is not among its users")]
+    NoUser,
+}
+
+pub fn parse_document(bytes: &[u8]) -> Result<Value, ParseError> {
+    let text = decode(bytes).map_err(|_| ParseError::NotText)?;
+    serde_saphyr::from_str(&text).map_err(|_| ParseError::NotYaml)
+}
+
+/// The index of the entry called `name` in `contexts`, `clusters` or `users`.
+pub fn find_entry(document: &Value, section: &str, name: &Value) -> Option<usize> {
+    document[section].as_array()?.iter().position(|entry| !name.is_null() && entry["name"] == *name)
+}
+
+/// The indices of the entries that one context refers to, where they exist.
+pub struct ContextEntries {
+    pub cluster: Option<usize>,
+    pub user: Option<usize>,
+}
+
+impl ContextEntries {
+    /// The entries of the context at `index`.
+    pub fn of(document: &Value, index: usize) -> Self {
+        let context = &document["contexts"][index]["context"];
+        Self {
+            cluster: find_entry(document, "clusters", &context["cluster"]),
+            user: find_entry(document, "users", &context["user"]),
+        }
+    }
+}
+
+/// A kubeconfig whose current context has a cluster and a user, which can be read and changed.
 #[derive(Clone, PartialEq)]
 pub struct Kubeconfig {
     document: Value,
-    /// Pointers to the current context's entries, which are objects.
+    /// A JSON pointer to the current context's cluster, which is an object.
     cluster: String,
+    /// Likewise for its user.
     user: String,
 }
 
 impl Kubeconfig {
-    pub fn parse(bytes: &[u8]) -> Result<Self, &'static str> {
-        let text = decode(bytes).map_err(|_| "it is not UTF-8 text")?;
-        let mut document: Value = serde_saphyr::from_str(&text).map_err(|_| "it is not valid YAML")?;
-        let index = |section: &str, name: &Value| {
-            document[section].as_array()?.iter().position(|it| name.is_string() && it["name"] == *name)
-        };
-        let context = index("contexts", &document["current-context"]).ok_or("its current-context names no context")?;
-        let context = &document["contexts"][context]["context"];
-        let cluster =
-            index("clusters", &context["cluster"]).ok_or("its current context's cluster is not among its clusters")?;
-        let user = index("users", &context["user"]).ok_or("its current context's user is not among its users")?;
+    pub fn parse(bytes: &[u8]) -> Result<Self, ParseError> {
+        let mut document = parse_document(bytes)?;
+        let context = find_entry(&document, "contexts", &document["current-context"]).ok_or(ParseError::NoContext)?;
+        let entries = ContextEntries::of(&document, context);
+        let cluster = entries.cluster.ok_or(ParseError::NoCluster)?;
+        let user = entries.user.ok_or(ParseError::NoUser)?;
         for (section, index, field) in [("clusters", cluster, "cluster"), ("users", user, "user")] {
             let entry = &mut document[section][index][field];
             if !entry.is_object() {
@@ -33,19 +75,22 @@ impl Kubeconfig {
         Ok(Self { document, cluster: format!("/clusters/{cluster}/cluster"), user: format!("/users/{user}/user") })
     }
 
+    /// A field of the current cluster, which is empty if it is not set.
     pub fn cluster(&self, field: &str) -> &str {
         self.get(&self.cluster, field)
     }
 
+    /// The current user's token, which is empty if there is none.
     pub fn token(&self) -> &str {
         self.get(&self.user, "token")
     }
 
-    /// An empty value removes the field.
+    /// Sets a field of the current cluster. An empty value removes it.
     pub fn set_cluster(&mut self, field: &str, value: &str) {
         self.set(&self.cluster.clone(), field, value);
     }
 
+    /// Sets a field of the current user. An empty value removes it.
     pub fn set_user(&mut self, field: &str, value: &str) {
         self.set(&self.user.clone(), field, value);
     }
@@ -56,7 +101,7 @@ impl Kubeconfig {
 
     fn set(&mut self, entry: &str, field: &str, value: &str) {
         if let Some(entry) = self.document.pointer_mut(entry) {
-            crate::k8s::object::set(entry, &[field], Some(value).filter(|value| !value.is_empty()));
+            object::set(entry, &[field], Some(value).filter(|value| !value.is_empty()));
         }
     }
 
@@ -65,7 +110,7 @@ impl Kubeconfig {
     }
 }
 
-/// Folded, a long token or certificate would gain line breaks. JSON is the YAML of last resort.
+/// A document as YAML, or as JSON if that fails. Nothing is folded: a long token would gain line breaks.
 pub fn yaml(document: &Value) -> String {
     let options = serde_saphyr::ser_options! { prefer_block_scalars: false };
     serde_saphyr::to_string_with_options(document, options).unwrap_or_else(|_| document.to_string())

@@ -13,12 +13,16 @@ use tokio::{
 
 use super::{
     Config,
-    binding::{Identity, Order},
+    binding::{AzureIdentity, PasswordRequest},
 };
 use crate::{
     k8s::error::call,
     net::{rest_client, rest_client::form, tls::Trust},
-    util::single_flight::{CachedError, Flight, SingleFlightCache},
+    util::{
+        config::FileError,
+        jwt,
+        single_flight::{CachedError, Flight, SingleFlightCache},
+    },
 };
 
 /// IMDS's own advice, which suits the other services too.
@@ -31,6 +35,17 @@ const IMDS_SPACING: Duration = Duration::from_millis(55);
 const MAX_REQUESTS: usize = 32;
 const ENTRA_MARGIN: Duration = Duration::from_mins(5);
 
+/// Whom a request goes to, as it is named in errors and metrics.
+#[derive(Clone, Copy, PartialEq, strum::Display)]
+enum Service {
+    #[strum(to_string = "IMDS")]
+    Imds,
+    Entra,
+    #[strum(to_string = "registry")]
+    Registry,
+}
+
+/// A registry's token, as a pull secret holds it.
 #[derive(Clone)]
 pub struct Password {
     pub token: Arc<str>,
@@ -38,22 +53,23 @@ pub struct Password {
     pub expires: Timestamp,
 }
 
+/// The client of Azure's services, with the tokens that all clusters share.
 pub struct Azure {
     pub config: Config,
     trust: Trust,
     /// By identity and audience, with how long each was good for.
-    entra_tokens: SingleFlightCache<(Identity, String), (Arc<str>, Duration)>,
-    passwords: SingleFlightCache<Order, Password>,
+    entra_tokens: SingleFlightCache<(AzureIdentity, String), (Arc<str>, Duration)>,
+    passwords: SingleFlightCache<PasswordRequest, Password>,
     imds_requests: Semaphore,
     imds_turn: Mutex<()>,
     requests: Semaphore,
 }
 
 impl Azure {
-    pub fn new(config: &Config) -> Result<Self, String> {
+    pub fn new(config: &Config) -> Result<Self, FileError> {
         Ok(Self {
             config: config.clone(),
-            trust: Trust::from_file(config.ca_file.as_deref()).map_err(|error| crate::util::error::describe(&error))?,
+            trust: Trust::from_file(config.ca_file.as_deref())?,
             entra_tokens: SingleFlightCache::default(),
             passwords: SingleFlightCache::default(),
             imds_requests: Semaphore::new(MAX_IMDS_REQUESTS),
@@ -62,19 +78,24 @@ impl Azure {
         })
     }
 
-    /// The caller must have checked that its binding may place this order. `cluster` is where the binding is.
+    /// A fresh password, for a binding in `cluster`. The caller must have checked that the binding may ask for it.
     pub fn password(
         self: &Arc<Self>,
-        order: &Order,
+        request: &PasswordRequest,
         cluster: &Client,
         is_fresh: impl FnOnce(&Password) -> bool,
     ) -> Flight<Password> {
-        let ask = |failures| self.clone().exchange(order.clone(), cluster.clone(), failures);
-        self.passwords.join(order.clone(), |password, _| is_fresh(password), ask)
+        let ask = |failures| self.clone().exchange(request.clone(), cluster.clone(), failures);
+        self.passwords.join(request.clone(), |password, _| is_fresh(password), ask)
     }
 
-    async fn exchange(self: Arc<Self>, order: Order, cluster: Client, failures: u32) -> Result<Password, CachedError> {
-        let Order { identity, audience, registry, scope } = order;
+    async fn exchange(
+        self: Arc<Self>,
+        request: PasswordRequest,
+        cluster: Client,
+        failures: u32,
+    ) -> Result<Password, CachedError> {
+        let PasswordRequest { identity, audience, registry, scope } = request;
         let ask = |failures| self.clone().entra_token(identity.clone(), audience.clone(), cluster, failures);
         let is_good = |(_, life): &(_, Duration), age| age < life.saturating_sub(ENTRA_MARGIN).max(*life / 2);
         let (entra_token, _) =
@@ -82,15 +103,13 @@ impl Azure {
 
         let base = self.config.registry_urls.get(&registry).cloned().unwrap_or_else(|| format!("https://{registry}"));
         let post = async |endpoint: &str, fields: &[(&str, &str)], field: &str| {
-            let (url, fields) = (
-                format!("{}/oauth2/{endpoint}", base.trim_end_matches('/')),
-                [fields, &[("service", &*registry)]].concat(),
-            );
-            let reply = self.send("registry", &url, Some(form(&fields)), failures).await?;
-            token_in(&reply, field, "registry")
+            let url = format!("{}/oauth2/{endpoint}", base.trim_end_matches('/'));
+            let fields = [fields, &[("service", &*registry)]].concat();
+            let reply = self.send(Service::Registry, &url, Some(form(&fields)), failures).await?;
+            token_in(&reply, field, Service::Registry)
         };
         let mut fields = vec![("grant_type", "access_token"), ("access_token", &*entra_token)];
-        if let Identity::Workload { tenant, .. } = &identity {
+        if let AzureIdentity::Workload { tenant, .. } = &identity {
             fields.push(("tenant", tenant));
         }
         let mut token = post("exchange", &fields, "refresh_token").await?;
@@ -104,7 +123,7 @@ impl Azure {
         }
         // In whole seconds, as it is stored.
         let issued = Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default();
-        let expires = crate::util::jwt::expiry(&token).filter(|&expires| expires > Timestamp::now());
+        let expires = jwt::expiry(&token).filter(|&expires| expires > Timestamp::now());
         let unusable = || {
             CachedError::new(
                 "the registry's token has expired already or does not say when it will; check the clock",
@@ -116,15 +135,15 @@ impl Azure {
 
     async fn entra_token(
         self: Arc<Self>,
-        identity: Identity,
+        identity: AzureIdentity,
         audience: String,
         cluster: Client,
         failures: u32,
     ) -> Result<(Arc<str>, Duration), CachedError> {
         let (service, reply) = match &identity {
-            Identity::Client(id) => ("IMDS", self.ask_imds("client_id", id, &audience, failures).await?),
-            Identity::Resource(id) => ("IMDS", self.ask_imds("msi_res_id", id, &audience, failures).await?),
-            Identity::Workload { authority, tenant, client, account, .. } => {
+            AzureIdentity::Client(id) => (Service::Imds, self.ask_imds("client_id", id, &audience, failures).await?),
+            AzureIdentity::Resource(id) => (Service::Imds, self.ask_imds("msi_res_id", id, &audience, failures).await?),
+            AzureIdentity::Workload { authority, tenant, client, account, .. } => {
                 let wanted = json!({"spec": {"audiences": [self.config.token_audience], "expirationSeconds": 600}});
                 let accounts = Api::<ServiceAccount>::namespaced(cluster, &account.namespace);
                 let issued: Value =
@@ -150,7 +169,7 @@ impl Azure {
                     .cloned()
                     .unwrap_or_else(|| format!("https://{authority}"));
                 let url = format!("{}/{tenant}/oauth2/v2.0/token", base.trim_end_matches('/'));
-                ("Entra", self.send("Entra", &url, Some(fields), failures).await?)
+                (Service::Entra, self.send(Service::Entra, &url, Some(fields), failures).await?)
             }
         };
         // IMDS writes numbers as strings, and hands out tokens that are partly spent.
@@ -172,30 +191,32 @@ impl Azure {
             sleep(IMDS_SPACING).await;
             drop(turn);
         };
-        tokio::join!(self.send("IMDS", &url, None, failures), space_out).0
+        tokio::join!(self.send(Service::Imds, &url, None, failures), space_out).0
     }
 
     async fn send(
         &self,
-        service: &'static str,
+        service: Service,
         url: &str,
         form: Option<String>,
         failures: u32,
     ) -> Result<Value, CachedError> {
-        let is_imds = form.is_none();
+        let is_imds = service == Service::Imds;
         let _permit = if is_imds { None } else { Some(self.requests.acquire().await) };
         let outcome =
             rest_client::send(&self.trust, url, if is_imds { &[("metadata", "true")] } else { &[] }, form).await;
         let succeeded = outcome.as_ref().is_ok_and(|reply| reply.code == 200);
-        metrics::counter!("flagship_acr_requests_total", "service" => service, "outcome" => if succeeded { "ok" } else { "failed" }).increment(1);
+        let label = if succeeded { "ok" } else { "failed" };
+        metrics::counter!("flagship_acr_requests_total", "service" => service.to_string(), "outcome" => label)
+            .increment(1);
         let reply =
             outcome.map_err(|failure| CachedError::new(format!("{service}: {failure}"), retry_pause(failures)))?;
         if succeeded {
             return Ok(reply.json);
         }
         let code = reply.code.as_u16();
-        let passes = matches!(code, 429 | 500..) || (is_imds && matches!(code, 404 | 410));
-        let pause = if passes { retry_pause(failures) } else { PAUSE_AFTER_REFUSAL };
+        let is_transient = matches!(code, 429 | 500..) || (is_imds && matches!(code, 404 | 410));
+        let pause = if is_transient { retry_pause(failures) } else { PAUSE_AFTER_REFUSAL };
         Err(CachedError::new(
             format!("{service} answered {code}{}{}", error_codes(&reply.json), advice(service, code)),
             pause,
@@ -207,14 +228,14 @@ fn retry_pause(failures: u32) -> Duration {
     Duration::from_secs(RETRY_SECONDS[(failures as usize).min(RETRY_SECONDS.len() - 1)])
 }
 
-fn token_in(reply: &Value, field: &str, service: &str) -> Result<Arc<str>, CachedError> {
+fn token_in(reply: &Value, field: &str, service: Service) -> Result<Arc<str>, CachedError> {
     let token = reply[field].as_str().filter(|token| !token.is_empty());
     token
         .map(Arc::from)
         .ok_or_else(|| CachedError::new(format!("the reply from {service} has no {field}"), retry_pause(1)))
 }
 
-/// Only short codes: descriptions may quote the request, and with it a token.
+/// The short error codes of a reply, and nothing more: descriptions may quote the request, and with it a token.
 fn error_codes(reply: &Value) -> String {
     let is_code =
         |text: &&str| text.len() <= 40 && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
@@ -223,12 +244,14 @@ fn error_codes(reply: &Value) -> String {
     word.into_iter().chain(reply["error_codes"][0].as_u64().map(|number| format!(" AADSTS{number}"))).collect()
 }
 
-fn advice(service: &str, code: u16) -> &'static str {
+fn advice(service: Service, code: u16) -> &'static str {
     match (service, code) {
         (_, 300..=399) => "; redirects are not followed",
-        ("IMDS", 400) => "; is the identity assigned to the hub's nodes?",
-        ("Entra", 400 | 401) => "; does a federated credential match the account's issuer, subject and audience?",
-        ("registry", 401 | 403) => {
+        (Service::Imds, 400) => "; is the identity assigned to the hub's nodes?",
+        (Service::Entra, 400 | 401) => {
+            "; does a federated credential match the account's issuer, subject and audience?"
+        }
+        (Service::Registry, 401 | 403) => {
             "; has the identity a pull role, and does the registry need acr_pull.registry_audience_for?"
         }
         _ => "",

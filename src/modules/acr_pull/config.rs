@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::binding::{Identity, Order, clean_path};
+use super::{
+    binding::{AzureIdentity, PasswordRequest, clean_path},
+    error::UnusableBinding,
+};
 use crate::{
     members::runner::{Cluster, HUB, Selection},
     net::{rest_client::check_url, tls::Trust},
@@ -85,7 +88,7 @@ impl Default for Config {
     }
 }
 
-/// In lower case and without a trailing dot, if `text` is a host name and nothing more.
+/// The host in lower case and without a trailing dot, if `text` is a host name and nothing more.
 pub fn host_name(text: &str) -> Option<String> {
     Some(text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase()).filter(|host| crate::api::is_dns_name(host))
 }
@@ -99,8 +102,8 @@ pub fn is_under(host: &str, suffixes: &[String]) -> bool {
 impl Config {
     pub fn validate(&self, section: &str) -> Result<(), Invalid> {
         let key = |name: &str| format!("{section}.{name}");
-        let are_hosts =
-            !self.allowed_registries.is_empty() && self.allowed_registries.iter().all(|it| host_name(it).is_some());
+        let are_hosts = !self.allowed_registries.is_empty()
+            && self.allowed_registries.iter().all(|suffix| host_name(suffix).is_some());
         require(are_hosts, &key("allowed_registries"), "must list host suffixes, such as [azurecr.io]")?;
         require(
             (0.05..=0.95).contains(&self.rotation_fraction),
@@ -114,32 +117,29 @@ impl Config {
         Trust::from_file(self.ca_file.as_deref().filter(|_| self.enabled)).map(drop).map_err(invalid(key("ca_file")))
     }
 
-    pub fn permits(&self, cluster: &Cluster, namespace: &str, order: &Order) -> Result<(), String> {
-        if !is_under(&order.registry, &self.allowed_registries) {
-            return Err(format!("the registry {} is not in acr_pull.allowed_registries", order.registry));
+    pub fn permits(
+        &self,
+        cluster: &Cluster,
+        namespace: &str,
+        request: &PasswordRequest,
+    ) -> Result<(), UnusableBinding> {
+        if !is_under(&request.registry, &self.allowed_registries) {
+            return Err(UnusableBinding::RegistryNotAllowed(request.registry.clone()));
         }
-        let id = match &order.identity {
-            Identity::Client(id) | Identity::Resource(id) => id,
-            Identity::Workload { authority, .. } => {
+        let id = match &request.identity {
+            AzureIdentity::Client(id) | AzureIdentity::Resource(id) => id,
+            AzureIdentity::Workload { authority, .. } => {
                 let is_known = AUTHORITIES.contains(&&**authority)
-                    || self.allowed_authorities.iter().any(|it| it.eq_ignore_ascii_case(authority));
-                return if is_known {
-                    Ok(())
-                } else {
-                    Err(format!("the authority {authority} is not in acr_pull.allowed_authorities"))
-                };
+                    || self.allowed_authorities.iter().any(|allowed| allowed.eq_ignore_ascii_case(authority));
+                return if is_known { Ok(()) } else { Err(UnusableBinding::AuthorityNotAllowed(authority.clone())) };
             }
         };
         let is_granted = |grant: &IdentityGrant| {
             let has_id = grant.ids.iter().any(|granted| granted == "*" || clean_path(granted).eq_ignore_ascii_case(id));
             has_id && grant.clusters.includes(cluster) && grant.namespaces.matches(namespace)
         };
-        match self.identities.as_ref().map_or(cluster.name == HUB, |grants| grants.iter().any(is_granted)) {
-            true => Ok(()),
-            false => Err(format!(
-                "acr_pull.identities does not let this cluster and namespace use the managed identity {id}"
-            )),
-        }
+        let is_allowed = self.identities.as_ref().map_or(cluster.name == HUB, |grants| grants.iter().any(is_granted));
+        if is_allowed { Ok(()) } else { Err(UnusableBinding::IdentityNotAllowed(id.clone())) }
     }
 }
 

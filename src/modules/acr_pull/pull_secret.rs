@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::{
     azure::Password,
-    binding::{Identity, Version, Wanted},
+    binding::{AzureIdentity, DesiredSecret, Version},
 };
 use crate::{
     api::keys::{ACR_BINDING, ACR_EXPIRY, ACR_INPUTS, ACR_REFRESH, ACR_SEAL},
@@ -26,12 +26,14 @@ const MIN_USE: Duration = Duration::from_secs(2);
 
 /// SHA-224 as one number in base 36.
 fn hash(text: &str) -> String {
-    let (mut number, mut digits) = (digest(&SHA224, text.as_bytes()).as_ref().to_vec(), Vec::new());
+    let mut number = digest(&SHA224, text.as_bytes()).as_ref().to_vec();
+    let mut digits = Vec::new();
     while number.iter().any(|&byte| byte != 0) {
         let mut remainder = 0;
         for byte in &mut number {
             let value = remainder << 8 | u32::from(*byte);
-            (*byte, remainder) = ((value / 36) as u8, value % 36);
+            *byte = (value / 36) as u8;
+            remainder = value % 36;
         }
         digits.extend(char::from_digit(remainder, 36));
     }
@@ -53,12 +55,13 @@ pub fn name(version: Version, binding: &str) -> String {
     }
 }
 
-/// By UID, since bindings of both versions may have one name.
+/// Whether the binding owns the Secret. It goes by UID, since bindings of both versions may have one name.
 pub fn is_owned_by(secret: &Object, binding: &Object) -> bool {
     secret.owner_references().iter().any(|owner| Some(&owner.uid) == binding.metadata.uid.as_ref())
 }
 
-/// Always after it was issued, even if it never had the half hour that v1beta1 likes to keep in hand.
+/// When a password is to be replaced. That is always after it was issued, even if it never had v1beta1's half hour
+/// of margin.
 pub fn due(version: Version, password: &Password, fraction: f64) -> Timestamp {
     let life = Duration::try_from(password.expires.duration_since(password.issued)).unwrap_or_default();
     let usable = match version {
@@ -73,12 +76,12 @@ fn docker_config(server: &str, token: &str) -> Value {
     json!({"auths": {server: {"username": USER, "password": token, "email": "msi-acrpull@azurecr.io", "auth": auth}}})
 }
 
-fn seal(wanted: &Wanted, token: &str) -> String {
-    let federation = match &wanted.order.identity {
-        Identity::Workload { authority, tenant, client, .. } => format!("{authority} {tenant} {client}"),
+fn seal(desired: &DesiredSecret, token: &str) -> String {
+    let federation = match &desired.request.identity {
+        AzureIdentity::Workload { authority, tenant, client, .. } => format!("{authority} {tenant} {client}"),
         _ => String::new(),
     };
-    hash(&format!("{federation} {} {token}", wanted.order.audience))
+    hash(&format!("{federation} {} {token}", desired.request.audience))
 }
 
 /// When its token was issued and when it ends, whether or not that is the token that is wanted.
@@ -87,38 +90,39 @@ pub fn times(secret: &Object) -> Option<(Timestamp, Timestamp)> {
 }
 
 /// The Secret's password, if it is intact and for these inputs.
-pub fn password(secret: &Object, wanted: &Wanted) -> Option<Password> {
+pub fn password(secret: &Object, desired: &DesiredSecret) -> Option<Password> {
     let config: Value = serde_json::from_slice(&secret.secret(DATA_KEY)?).ok()?;
-    let (token, (issued, expires)) = (config["auths"][&wanted.server]["password"].as_str()?, times(secret)?);
-    let is_intact = config == docker_config(&wanted.server, token)
-        && secret.annotation(ACR_INPUTS) == Some(&hash(&wanted.upstream_inputs))
-        && secret.annotation(ACR_SEAL).is_none_or(|sealed| sealed == seal(wanted, token))
+    let token = config["auths"][&desired.server]["password"].as_str()?;
+    let (issued, expires) = times(secret)?;
+    let is_intact = config == docker_config(&desired.server, token)
+        && secret.annotation(ACR_INPUTS) == Some(&hash(&desired.upstream_inputs))
+        && secret.annotation(ACR_SEAL).is_none_or(|sealed| sealed == seal(desired, token))
         && crate::util::jwt::expiry(token).is_some_and(|real| real.as_second() >= expires.as_second());
     is_intact.then(|| Password { token: token.into(), issued, expires })
 }
 
 /// Gives a Secret that is being taken over what it lacks. One of a managed identity lacks nothing, and stays as it is.
-pub fn adopt(secret: &mut Object, binding: &Object, wanted: &Wanted, password: &Password) {
+pub fn adopt(secret: &mut Object, binding: &Object, desired: &DesiredSecret, password: &Password) {
     let name = binding.name_any();
     secret.labels_mut().insert(ACR_BINDING.to_owned(), if name.len() > 63 { shortened(&name, 52) } else { name });
-    if matches!(wanted.order.identity, Identity::Workload { .. }) {
-        secret.set_annotation(ACR_SEAL, Some(&seal(wanted, &password.token)));
+    if matches!(desired.request.identity, AzureIdentity::Workload { .. }) {
+        secret.set_annotation(ACR_SEAL, Some(&seal(desired, &password.token)));
     }
 }
 
-pub fn fill(secret: &mut Object, version: Version, binding: &Object, wanted: &Wanted, password: &Password) {
-    adopt(secret, binding, wanted, password);
+pub fn fill(secret: &mut Object, version: Version, binding: &Object, desired: &DesiredSecret, password: &Password) {
+    adopt(secret, binding, desired, password);
     let Password { token, issued, expires } = password;
     for (key, value) in [
         (ACR_REFRESH, format!("{issued:.0}")),
         (ACR_EXPIRY, format!("{expires:.0}")),
-        (ACR_INPUTS, hash(&wanted.upstream_inputs)),
-        (ACR_SEAL, seal(wanted, token)),
+        (ACR_INPUTS, hash(&desired.upstream_inputs)),
+        (ACR_SEAL, seal(desired, token)),
     ] {
         secret.set_annotation(key, Some(&value));
     }
     set(&mut secret.data, &["type"], "kubernetes.io/dockerconfigjson");
-    secret.set_secret(DATA_KEY, docker_config(&wanted.server, token).to_string());
+    secret.set_secret(DATA_KEY, docker_config(&desired.server, token).to_string());
     if !is_owned_by(secret, binding) {
         secret.owner_references_mut().push(k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference {
             api_version: version.api_version().to_owned(),
@@ -139,7 +143,7 @@ pub fn is_attached(account: &Object, secret: &str) -> bool {
     account.list("/imagePullSecrets").iter().any(|entry| entry["name"] == secret)
 }
 
-/// The kubelet tries them in order, so scoped secrets come before the old unscoped kind.
+/// Adds or removes a pull secret. The kubelet tries them in order, so scoped ones come before the old unscoped kind.
 pub fn set_attached(account: &mut Object, secret: &str, is_wanted: bool) {
     if is_attached(account, secret) != is_wanted {
         let mut names: Vec<&str> =

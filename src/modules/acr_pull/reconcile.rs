@@ -1,4 +1,4 @@
-//! One look at one binding. Whatever fails, a Secret that exists stays.
+//! Reconciling one binding. Whatever fails, a Secret that exists stays.
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
@@ -13,8 +13,8 @@ use tokio::time::Instant;
 use super::{
     Reconciler,
     azure::Password,
-    binding,
-    binding::{Item, Version},
+    binding::{self, BindingKey, Version},
+    error::{ProvideError, UnusableBinding},
     pull_secret,
 };
 use crate::{
@@ -27,58 +27,55 @@ use crate::{
     runtime::metrics::Series,
 };
 
-/// How long a worker waits for Azure, so that deletions never queue behind an outage.
-const PATIENCE: Duration = Duration::from_secs(1);
-
-enum Problem {
-    /// A change to the binding, the account or the config will bring it back.
-    Lasting(String),
-    Azure(String, Instant),
-    /// Azure has not answered yet.
-    Pending,
-    Cluster(CallError),
-}
-
-impl From<CallError> for Problem {
-    fn from(error: CallError) -> Self {
-        Self::Cluster(error)
-    }
-}
+/// How long a reconcile waits for Azure, so that deletions never queue behind an outage.
+const AZURE_WAIT_TIMEOUT: Duration = Duration::from_secs(1);
+/// How soon a binding that is still waiting for Azure looks again.
+const PENDING_INTERVAL: Duration = Duration::from_millis(500);
+/// Added to the end of a cached failure, so that the next reconcile does not come just before it.
+const RETRY_MARGIN: Duration = Duration::from_millis(50);
 
 impl Reconciler {
-    pub async fn reconcile(&self, item: Item) -> Result<RequeueAfter, CallError> {
-        let (Item(version, key), bindings) = (&item, self.bindings(item.0));
-        let was_pending = self.pending.lock().remove(&item);
-        // Before its first list a store reads from the server, which knows nothing of our selector.
-        let binding = match bindings.get(key) {
-            Some(_) => bindings.api().edit(key, |binding| binding.set_finalizer(ACR_FINALIZER, true)).await?,
-            None => None,
-        };
-        let Some(binding) = binding.clone().filter(|binding| !binding.is_terminating()) else {
-            self.expiries.lock().remove(&item);
-            if let Some(binding) = binding.filter(|binding| binding.has_finalizer(ACR_FINALIZER)) {
-                self.clean_up(*version, &binding, None).await?;
-                bindings
-                    .api()
-                    .edit(key, |it| it.set_finalizer(ACR_FINALIZER, it.metadata.uid != binding.metadata.uid))
-                    .await?;
-            }
+    pub async fn reconcile(&self, version: Version, binding: Arc<Object>) -> Result<RequeueAfter, CallError> {
+        let id = BindingKey { version, key: binding.key() };
+        let was_pending = self.pending.lock().remove(&id);
+        let bindings = self.bindings(version).store().api();
+        let Some(binding) = bindings.edit(&id.key, |binding| binding.set_finalizer(ACR_FINALIZER, true)).await? else {
             return Ok(None);
         };
+        if binding.is_terminating() {
+            self.forget(&id);
+            return self.finalize(version, &binding).await.map(|()| None);
+        }
 
-        let (error, next) = match self.provide(*version, &binding, was_pending).await {
-            Ok(due) => (None, Ok(Some(until(due)))),
-            Err(Problem::Pending) => {
-                self.pending.lock().insert(item);
-                return Ok(Some(PATIENCE / 2));
+        let outcome = self.provide(version, &binding, was_pending).await;
+        let error = outcome.as_ref().err().map(ToString::to_string);
+        let next = match outcome {
+            Ok(due) => Ok(Some(until(due))),
+            Err(ProvideError::Pending) => {
+                self.pending.lock().insert(id);
+                return Ok(Some(PENDING_INTERVAL));
             }
-            Err(Problem::Lasting(problem)) => (Some(problem), Ok(None)),
-            Err(Problem::Azure(problem, retry_at)) => {
-                (Some(problem), Ok(Some(retry_at.saturating_duration_since(Instant::now()) + PATIENCE / 20)))
+            Err(ProvideError::Unusable(_)) => Ok(None),
+            Err(ProvideError::Azure(error)) => {
+                Ok(Some(error.retry_at.saturating_duration_since(Instant::now()) + RETRY_MARGIN))
             }
-            Err(Problem::Cluster(error)) => (Some(error.to_string()), Err(error)),
+            Err(ProvideError::Cluster(error)) => Err(error),
         };
-        self.report(&item, &binding, error).await.and(next)
+        self.report(&id, &binding, error).await.and(next)
+    }
+
+    /// Cleans up after a binding that is being deleted, and releases it.
+    async fn finalize(&self, version: Version, binding: &Object) -> Result<(), CallError> {
+        if !binding.has_finalizer(ACR_FINALIZER) {
+            return Ok(());
+        }
+        self.clean_up(version, binding, None).await?;
+        let release = |current: &mut Object| {
+            if current.metadata.uid == binding.metadata.uid {
+                current.set_finalizer(ACR_FINALIZER, false);
+            }
+        };
+        self.bindings(version).store().api().edit(&binding.key(), release).await.map(drop)
     }
 
     fn secret_key(version: Version, binding: &Object) -> Key {
@@ -86,9 +83,10 @@ impl Reconciler {
         Key { namespace, name: pull_secret::name(version, &name) }
     }
 
-    /// Returns when the password is due.
-    async fn provide(&self, version: Version, binding: &Object, was_pending: bool) -> Result<Timestamp, Problem> {
-        let (key, config) = (Self::secret_key(version, binding), &self.azure.config);
+    /// Makes the Secret current and attaches it. Returns when its password is due.
+    async fn provide(&self, version: Version, binding: &Object, was_pending: bool) -> Result<Timestamp, ProvideError> {
+        let key = Self::secret_key(version, binding);
+        let config = &self.azure.config;
         let mut secret = self.secrets.get(&key);
         // Old releases of msi-acrpull did not label their Secrets, and anybody can remove a label.
         if secret.is_none()
@@ -105,18 +103,18 @@ impl Reconciler {
         let account = |name: &str| {
             self.accounts
                 .get(&Key::new(&key.namespace, name))
-                .ok_or_else(|| format!("ServiceAccount {name:?} does not exist"))
+                .ok_or_else(|| UnusableBinding::NoAccount(name.to_owned()))
         };
         if secret.is_some() {
             self.clean_up(version, binding, Some(binding::account_name(binding))).await?;
         }
-        let wanted = binding::read(version, binding, &self.cluster.name, config, account).map_err(Problem::Lasting)?;
-        config.permits(&self.cluster, &key.namespace, &wanted.order).map_err(Problem::Lasting)?;
-        let account = account(binding::account_name(binding)).map_err(Problem::Lasting)?;
+        let desired = binding::read(version, binding, &self.cluster.name, config, account)?;
+        config.permits(&self.cluster, &key.namespace, &desired.request)?;
+        let account = account(binding::account_name(binding))?;
 
         let due = |password: &Password| pull_secret::due(version, password, config.rotation_fraction);
         let is_fresh = |password: &Password| Timestamp::now() < due(password);
-        let held = secret.as_ref().and_then(|secret| pull_secret::password(secret, &wanted));
+        let held = secret.as_ref().and_then(|secret| pull_secret::password(secret, &desired));
         if held.is_some() {
             // Drift on the account is repaired even while Azure is down.
             self.attach(&account, &key.name, true).await?;
@@ -124,33 +122,33 @@ impl Reconciler {
         let (password, is_new) = match held.filter(is_fresh) {
             Some(held) => (held, false),
             None => {
-                let answer = self.azure.password(&wanted.order, &self.cluster.client, is_fresh).within(PATIENCE).await;
-                (answer.ok_or(Problem::Pending)?.map_err(|error| Problem::Azure(error.message, error.retry_at))?, true)
+                let answer = self.azure.password(&desired.request, &self.cluster.client, is_fresh);
+                (answer.within(AZURE_WAIT_TIMEOUT).await.ok_or(ProvideError::Pending)??, true)
             }
         };
         let decide = |current: Option<&Object>| {
             let mut secret = current.cloned().unwrap_or_else(|| key.blank());
             match current {
                 Some(current) if !pull_secret::is_owned_by(current, binding) => return Err(foreign()),
-                Some(_) if !is_new => pull_secret::adopt(&mut secret, binding, &wanted, &password),
-                _ => pull_secret::fill(&mut secret, version, binding, &wanted, &password),
+                Some(_) if !is_new => pull_secret::adopt(&mut secret, binding, &desired, &password),
+                _ => pull_secret::fill(&mut secret, version, binding, &desired, &password),
             }
             Ok(Some(secret))
         };
         self.secrets.api().write(&key, decide).await?;
         self.attach(&account, &key.name, true).await?;
         if secret.is_none() {
-            self.bindings(version)
-                .api()
-                .inform(binding, "SecretCreated", &format!("created the pull secret {}", key.name))
-                .await;
+            let message = format!("created the pull secret {}", key.name);
+            self.bindings(version).events().inform(binding, "SecretCreated", &message).await;
         }
         Ok(due(&password))
     }
 
+    /// Adds a Secret to an account's `imagePullSecrets`, or removes it.
     async fn attach(&self, account: &Object, secret: &str, is_wanted: bool) -> Result<(), CallError> {
-        let (key, mut hasher) = (account.key(), DefaultHasher::new());
+        let key = account.key();
         if self.accounts.get(&key).is_some_and(|account| pull_secret::is_attached(&account, secret) != is_wanted) {
+            let mut hasher = DefaultHasher::new();
             key.hash(&mut hasher);
             let _turn = self.account_locks[hasher.finish() as usize % self.account_locks.len()].lock().await;
             self.accounts.api().edit(&key, |account| pull_secret::set_attached(account, secret, is_wanted)).await?;
@@ -184,14 +182,18 @@ impl Reconciler {
         Ok(())
     }
 
-    async fn report(&self, item: &Item, binding: &Object, error: Option<String>) -> Result<(), CallError> {
-        let (Item(version, key), bindings) = (item, self.bindings(item.0));
-        let secret =
-            self.secrets.get(&Self::secret_key(*version, binding)).filter(|it| pull_secret::is_owned_by(it, binding));
+    /// Writes the Secret's times and the error to the status, if they are news.
+    async fn report(&self, id: &BindingKey, binding: &Object, error: Option<String>) -> Result<(), CallError> {
+        let BindingKey { version, key } = id;
+        let bindings = self.bindings(*version);
+        let secret = self
+            .secrets
+            .get(&Self::secret_key(*version, binding))
+            .filter(|secret| pull_secret::is_owned_by(secret, binding));
         let mut status = json!({"error": error});
         if let Some((issued, expires)) = secret.and_then(|secret| pull_secret::times(&secret)) {
-            (status["lastTokenRefreshTime"], status["tokenExpirationTime"]) =
-                (format!("{issued:.0}").into(), format!("{expires:.0}").into());
+            status["lastTokenRefreshTime"] = format!("{issued:.0}").into();
+            status["tokenExpirationTime"] = format!("{expires:.0}").into();
             let labels = [
                 ("cluster", &*self.cluster.name),
                 ("namespace", &key.namespace),
@@ -199,7 +201,7 @@ impl Reconciler {
             ];
             let series =
                 Series::new("flagship_acr_token_expiry_timestamp_seconds", &labels, expires.as_second() as f64);
-            self.expiries.lock().insert(item.clone(), series);
+            self.expiries.lock().insert(id.clone(), series);
         }
         if error.is_some() {
             metrics::counter!("flagship_acr_failures_total").increment(1);
@@ -208,13 +210,13 @@ impl Reconciler {
             binding.text(&format!("/status/{field}")) != value.as_str().unwrap_or_default()
         };
         if status.as_object().is_some_and(|fields| fields.iter().any(is_news)) {
-            match bindings.api().patch_status(binding, status).await {
+            match bindings.store().api().patch_status(binding, status).await {
                 // The watch is about to deliver the newer state, which gets its own turn.
                 Err(stale) if stale.is_stale() => return Ok(()),
                 patched => patched?,
             };
             if let Some(error) = error {
-                bindings.api().warn(binding, "Failed", &error).await;
+                bindings.events().warn(binding, "Failed", &error).await;
             }
         }
         Ok(())

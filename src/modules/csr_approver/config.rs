@@ -1,7 +1,12 @@
+//! The `csr_approver` section of the config.
+
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Inventories, inventory::Inventory, machines, machines::Machines, proxmox, proxmox::Proxmox, rules, rules::Rules,
+    inventory::{Inventories, Inventory},
+    machines::{self, Machines},
+    proxmox::{self, Proxmox},
+    rules::{self, Rules},
 };
 use crate::{
     k8s::hub::Hub,
@@ -14,21 +19,24 @@ use crate::{
 pub struct Config {
     pub enabled: bool,
     pub clusters: Selection,
-    /// A denied kubelet asks again within seconds, where one that is left pending waits 15 minutes.
+    /// Whether a mismatch is denied. A denied kubelet asks again within seconds, where one that is left pending waits
+    /// 15 minutes.
     pub deny: bool,
+    /// Whether decisions are only reported.
     pub dry_run: bool,
     pub max_expiration_seconds: u64,
-    /// For particular clusters. The first that fits counts.
-    pub inventories: Vec<Choice>,
-    /// For all other clusters: at most one of these three.
+    /// The inventories of particular clusters. The first that fits counts.
+    pub inventories: Vec<InventoryConfig>,
+    /// The inventory of all other clusters: at most one of these three.
     pub proxmox: Option<proxmox::Config>,
     pub machines: Option<machines::Config>,
     pub rules: Option<rules::Config>,
 }
 
+/// One inventory, and the clusters that it is for.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Choice {
+pub struct InventoryConfig {
     clusters: Option<Selection>,
     proxmox: Option<proxmox::Config>,
     machines: Option<machines::Config>,
@@ -51,53 +59,71 @@ impl Default for Config {
     }
 }
 
-impl Choice {
+/// Why an inventory cannot be set up.
+#[derive(Debug, thiserror::Error)]
+pub enum InventoryError {
+    #[error("an inventory is empty")]
+    Empty,
+    #[error(transparent)]
+    Proxmox(#[from] proxmox::ProxmoxSetupError),
+    #[error(transparent)]
+    NamePattern(#[from] regex::Error),
+}
+
+impl InventoryConfig {
+    /// How many kinds of inventory are set.
     fn count(&self) -> usize {
         usize::from(self.proxmox.is_some()) + usize::from(self.machines.is_some()) + usize::from(self.rules.is_some())
+    }
+
+    fn validate(&self, key: &str) -> Result<(), Invalid> {
+        match (&self.proxmox, &self.machines, &self.rules) {
+            (Some(proxmox), None, None) => proxmox.validate(&format!("{key}.proxmox")),
+            (None, Some(machines), None) => machines.validate(&format!("{key}.machines")),
+            (None, None, Some(rules)) => rules.validate(&format!("{key}.rules")),
+            _ => require(false, key, "must have exactly one of proxmox, machines and rules"),
+        }
+    }
+
+    fn build(&self, hub: &Hub) -> Result<Box<dyn Inventory>, InventoryError> {
+        match (&self.proxmox, &self.machines, &self.rules) {
+            (Some(proxmox), ..) => Ok(Box::new(Proxmox::new(proxmox.clone())?)),
+            (_, Some(machines), _) => Ok(Box::new(Machines::new(machines.clone(), hub))),
+            (.., Some(rules)) => Ok(Box::new(Rules::new(rules.clone())?)),
+            (None, None, None) => Err(InventoryError::Empty),
+        }
     }
 }
 
 impl Config {
-    /// Each with its key below the section.
-    fn choices(&self) -> Vec<(String, Choice)> {
+    /// The inventory of the clusters that no entry of `inventories` is for, if there is one.
+    fn default_inventory(&self) -> Option<InventoryConfig> {
         let Self { proxmox, machines, rules, .. } = self.clone();
-        let others = Some(Choice { clusters: None, proxmox, machines, rules }).filter(|choice| choice.count() > 0);
-        let listed = self
-            .inventories
-            .iter()
-            .enumerate()
-            .map(|(index, choice)| (format!(".inventories.{index}"), choice.clone()));
-        listed.chain(others.map(|choice| (String::new(), choice))).collect()
+        Some(InventoryConfig { clusters: None, proxmox, machines, rules }).filter(|inventory| inventory.count() > 0)
     }
 
     pub fn validate(&self, section: &str) -> Result<(), Invalid> {
         if !self.enabled {
             return Ok(());
         }
-        require(
-            !self.choices().is_empty(),
-            &format!("{section}.enabled"),
-            "needs an inventory; set proxmox, machines, rules or inventories",
-        )?;
-        for (key, choice) in self.choices() {
-            let key = format!("{section}{key}");
-            require(choice.count() == 1, &key, "must have exactly one of proxmox, machines and rules")?;
-            choice.proxmox.iter().try_for_each(|it| it.validate(&format!("{key}.proxmox")))?;
-            choice.machines.iter().try_for_each(|it| it.validate(&format!("{key}.machines")))?;
-            choice.rules.iter().try_for_each(|it| it.validate(&format!("{key}.rules")))?;
+        for (index, inventory) in self.inventories.iter().enumerate() {
+            inventory.validate(&format!("{section}.inventories.{index}"))?;
         }
-        Ok(())
+        match self.default_inventory() {
+            Some(inventory) => inventory.validate(section),
+            None => require(
+                !self.inventories.is_empty(),
+                &format!("{section}.enabled"),
+                "needs an inventory; set proxmox, machines, rules or inventories",
+            ),
+        }
     }
 
-    pub fn inventories(&self, hub: &Hub) -> Result<Inventories, String> {
-        let build = |Choice { clusters, proxmox, machines, rules }| {
-            let inventory: Box<dyn Inventory> = match (proxmox, machines, rules) {
-                (Some(config), ..) => Box::new(Proxmox::new(config)?),
-                (_, Some(config), _) => Box::new(Machines::new(config, hub)),
-                (.., rules) => Box::new(Rules::new(rules.ok_or("an inventory is empty")?)?),
-            };
-            Ok((clusters, inventory))
-        };
-        self.choices().into_iter().map(|(_, choice)| build(choice)).collect()
+    pub(super) fn inventories(&self, hub: &Hub) -> Result<Inventories, InventoryError> {
+        let mut inventories = Inventories::default();
+        for config in self.inventories.iter().chain(&self.default_inventory()) {
+            inventories.push(config.clusters.clone(), config.build(hub)?);
+        }
+        Ok(inventories)
     }
 }

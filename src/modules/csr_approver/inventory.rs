@@ -4,70 +4,75 @@ use std::net::IpAddr;
 
 use futures::future::BoxFuture;
 
-use super::claim::Claim;
-use crate::util::single_flight::CachedError;
+use super::{
+    claim::Claim,
+    rejection::{MismatchReason, Rejection, UnknownReason},
+};
+use crate::{
+    members::runner::{Cluster, Selection},
+    util::text::truncate,
+};
 
 pub trait Inventory: Send + Sync {
     /// The names and addresses of the claim's node. The claim's own serve only to spare needless questions.
-    fn look_up<'a>(&'a self, cluster: &'a str, claim: &'a Claim) -> BoxFuture<'a, Result<Machine, Doubt>>;
+    fn look_up<'a>(&'a self, cluster: &'a str, claim: &'a Claim) -> BoxFuture<'a, Result<Machine, Rejection>>;
 }
 
+/// The configured inventories, in order.
+#[derive(Default)]
+pub struct Inventories(Vec<ScopedInventory>);
+
+struct ScopedInventory {
+    /// The clusters that it is for. `None` means all.
+    clusters: Option<Selection>,
+    inventory: Box<dyn Inventory>,
+}
+
+impl Inventories {
+    pub fn push(&mut self, clusters: Option<Selection>, inventory: Box<dyn Inventory>) {
+        self.0.push(ScopedInventory { clusters, inventory });
+    }
+
+    /// The first inventory that is for this cluster.
+    pub fn of(&self, cluster: &Cluster) -> Option<&dyn Inventory> {
+        let scoped =
+            self.0.iter().find(|scoped| scoped.clusters.as_ref().is_none_or(|clusters| clusters.includes(cluster)))?;
+        Some(&*scoped.inventory)
+    }
+}
+
+/// What an inventory knows about a node.
 pub struct Machine {
-    /// For messages, such as `guest 100`.
+    /// What messages call it, such as `guest 100`.
     pub title: String,
-    /// In canonical form.
+    /// Its DNS names, in canonical form.
     pub names: Vec<String>,
     pub addresses: Vec<IpAddr>,
-    /// False if it may have more than the inventory knows yet, as with DHCP.
+    /// Whether those are all its addresses. With DHCP, for one, it may have more than the inventory knows yet.
     pub is_complete: bool,
 }
 
-/// Why a request is not approved.
-#[derive(Debug)]
-pub struct Doubt {
-    /// Asking again would not help.
-    pub is_final: bool,
-    pub reason: &'static str,
-    pub message: String,
-}
-
-impl Doubt {
-    pub fn mismatch(reason: &'static str, message: impl Into<String>) -> Self {
-        Self { is_final: true, reason, message: message.into() }
-    }
-
-    pub fn unknown(reason: &'static str, message: impl Into<String>) -> Self {
-        Self { is_final: false, reason, message: message.into() }
-    }
-}
-
-impl From<CachedError> for Doubt {
-    fn from(error: CachedError) -> Self {
-        Self::unknown("InventoryUnavailable", error.message)
-    }
-}
-
 impl Machine {
-    pub fn vouches_for(&self, claim: &Claim) -> Result<(), Doubt> {
+    /// Checks that every name and address in a claim is this machine's.
+    pub fn vouches_for(&self, claim: &Claim) -> Result<(), Rejection> {
+        let title = &self.title;
         if let Some(name) = claim.names.iter().find(|name| !self.names.contains(name)) {
-            let name = crate::util::text::truncate(name, 256);
-            return Err(Doubt::mismatch("ForeignName", format!("the name {name:?} does not belong to {}", self.title)));
+            let message = format!("the name {:?} does not belong to {title}", truncate(name, 256));
+            return Err(Rejection::mismatch(MismatchReason::ForeignName, message));
         }
-        match claim.addresses.iter().find(|address| !self.addresses.contains(address)) {
-            None => Ok(()),
-            Some(address) if self.is_complete => Err(Doubt::mismatch(
-                "ForeignAddress",
-                format!("the address {address} does not belong to {}", self.title),
-            )),
-            Some(address) => Err(Doubt::unknown(
-                "UnknownAddress",
-                format!("the address {address} is not known to belong to {}", self.title),
-            )),
+        let Some(address) = claim.addresses.iter().find(|address| !self.addresses.contains(address)) else {
+            return Ok(());
+        };
+        if self.is_complete {
+            let message = format!("the address {address} does not belong to {title}");
+            return Err(Rejection::mismatch(MismatchReason::ForeignAddress, message));
         }
+        let message = format!("the address {address} is not known to belong to {title}");
+        Err(Rejection::unknown(UnknownReason::UnknownAddress, message))
     }
 }
 
-/// Lets one setting name something different for each cluster.
+/// A setting with `{cluster}` filled in, which lets it name something different for each cluster.
 pub fn for_cluster(template: &str, cluster: &str) -> String {
     template.replace("{cluster}", cluster)
 }

@@ -1,6 +1,6 @@
 //! Cluster API's Machines on the hub as the inventory.
 
-use std::{sync::Arc, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
 use kube::Client;
@@ -8,9 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     claim::{Claim, canonical},
-    inventory::{Doubt, Inventory, Machine, for_cluster},
+    inventory::{Inventory, Machine, for_cluster},
+    rejection::{Rejection, UnknownReason},
 };
 use crate::{
+    api::is_dns_name,
     k8s::{
         hub::Hub,
         object::{Object, ObjectExt},
@@ -22,8 +24,10 @@ use crate::{
     },
 };
 
-const FRESH_FOR: Duration = Duration::from_secs(2);
+/// How long a list of Machines, or the failure to get one, is reused.
+const CACHE_TTL: Duration = Duration::from_secs(2);
 
+/// Where a cluster's Machines are. In both fields, `{cluster}` stands for its name.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
@@ -39,7 +43,7 @@ impl Default for Config {
 
 impl Config {
     pub fn validate(&self, section: &str) -> Result<(), Invalid> {
-        let is_name = |template: &str| crate::api::is_dns_name(&for_cluster(template, "a"));
+        let is_name = |template: &str| is_dns_name(&for_cluster(template, "a"));
         require(
             is_name(&self.namespace),
             &format!("{section}.namespace"),
@@ -52,7 +56,7 @@ impl Config {
 pub struct Machines {
     config: Config,
     hub: Client,
-    /// By cluster.
+    /// The Machines, by cluster.
     lists: SingleFlightCache<String, Arc<Vec<Object>>>,
 }
 
@@ -60,8 +64,40 @@ impl Machines {
     pub fn new(config: Config, hub: &Hub) -> Self {
         Self { config, hub: hub.client.clone(), lists: SingleFlightCache::default() }
     }
+
+    async fn machine(&self, cluster: &str, claim: &Claim) -> Result<Machine, Rejection> {
+        let namespace = for_cluster(&self.config.namespace, cluster);
+        let name = for_cluster(&self.config.cluster_name, cluster);
+        let ask = |_| list(self.hub.clone(), namespace.clone(), name.clone());
+        let all = self.lists.join(cluster.to_owned(), |_, age| age < CACHE_TTL, ask).outcome.await?;
+        let has_node = |machine: &&Object| machine.text("/status/nodeRef/name") == claim.node;
+        let found: Vec<_> = all.iter().filter(has_node).filter(|machine| !machine.is_terminating()).collect();
+        let [machine] = found[..] else {
+            let message =
+                format!("{} Machines of {namespace}/{name} have the node {}, not one", found.len(), claim.node);
+            return Err(Rejection::unknown(UnknownReason::NodeNotFound, message));
+        };
+
+        let mut names = Vec::new();
+        let mut addresses = Vec::new();
+        for entry in machine.list("/status/addresses") {
+            let Some(address) = entry["address"].as_str() else { continue };
+            match entry["type"].as_str() {
+                Some("Hostname" | "InternalDNS" | "ExternalDNS") => names.push(canonical(address)),
+                Some("InternalIP" | "ExternalIP") => addresses.extend(address.parse::<IpAddr>().ok()),
+                _ => {}
+            }
+        }
+        let title = format!("Machine {}", machine.key());
+        if names.is_empty() && !claim.names.is_empty() {
+            let message = format!("{title} has no names in status.addresses yet");
+            return Err(Rejection::unknown(UnknownReason::UnknownAddress, message));
+        }
+        Ok(Machine { title, names, is_complete: !addresses.is_empty(), addresses })
+    }
 }
 
+/// Lists the Machines of one Cluster, in the newest version that the hub serves.
 async fn list(hub: Client, namespace: String, cluster: String) -> Result<Arc<Vec<Object>>, CachedError> {
     let at = async |version: &str| {
         let machines = ObjectApi::new(&hub, resource(&format!("cluster.x-k8s.io/{version}"), "Machine"));
@@ -73,39 +109,11 @@ async fn list(hub: Client, namespace: String, cluster: String) -> Result<Arc<Vec
     };
     listed
         .map(Arc::new)
-        .map_err(|error| CachedError::new(format!("cannot list Machines in {namespace}: {error}"), FRESH_FOR))
+        .map_err(|error| CachedError::new(format!("cannot list Machines in {namespace}: {error}"), CACHE_TTL))
 }
 
 impl Inventory for Machines {
-    fn look_up<'a>(&'a self, cluster: &'a str, claim: &'a Claim) -> BoxFuture<'a, Result<Machine, Doubt>> {
-        Box::pin(async move {
-            let [namespace, name] =
-                [&self.config.namespace, &self.config.cluster_name].map(|it| for_cluster(it, cluster));
-            let ask = |_| list(self.hub.clone(), namespace.clone(), name.clone());
-            let all = self.lists.join(cluster.to_owned(), |_, age| age < FRESH_FOR, ask).outcome.await?;
-            let found: Vec<_> =
-                all.iter().filter(|it| it.text("/status/nodeRef/name") == claim.node && !it.is_terminating()).collect();
-            let [machine] = found[..] else {
-                return Err(Doubt::unknown(
-                    "NodeNotFound",
-                    format!("{} Machines of {namespace}/{name} have the node {}, not one", found.len(), claim.node),
-                ));
-            };
-            let of_type = |types: &'static [&str]| {
-                let entries = machine
-                    .list("/status/addresses")
-                    .iter()
-                    .filter(|it| it["type"].as_str().is_some_and(|kind| types.contains(&kind)));
-                entries.filter_map(|entry| entry["address"].as_str())
-            };
-            let names: Vec<String> = of_type(&["Hostname", "InternalDNS", "ExternalDNS"]).map(canonical).collect();
-            let addresses: Vec<_> =
-                of_type(&["InternalIP", "ExternalIP"]).filter_map(|text| text.parse().ok()).collect();
-            let title = format!("Machine {}", machine.key());
-            if names.is_empty() && !claim.names.is_empty() {
-                return Err(Doubt::unknown("UnknownAddress", format!("{title} has no names in status.addresses yet")));
-            }
-            Ok(Machine { title, names, is_complete: !addresses.is_empty(), addresses })
-        })
+    fn look_up<'a>(&'a self, cluster: &'a str, claim: &'a Claim) -> BoxFuture<'a, Result<Machine, Rejection>> {
+        Box::pin(self.machine(cluster, claim))
     }
 }

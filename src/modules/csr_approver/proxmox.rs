@@ -3,19 +3,20 @@
 mod client;
 mod guest;
 
-use std::{path::PathBuf, sync::Arc};
+use std::{net::IpAddr, path::PathBuf, sync::Arc};
 
 use futures::future::BoxFuture;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use self::client::Client;
-pub use self::guest::Guest;
+use self::client::ProxmoxClient;
 #[cfg(fuzzing)]
 pub use self::guest::reported_addresses;
+pub use self::{client::ProxmoxSetupError, guest::Guest};
 use super::{
     claim::{Claim, canonical},
-    inventory::{Doubt, Inventory, Machine, for_cluster},
+    inventory::{Inventory, Machine, for_cluster},
+    rejection::{Rejection, UnknownReason},
 };
 use crate::{
     net::rest_client::check_url,
@@ -30,52 +31,50 @@ pub struct Config {
     fallback_urls: Vec<String>,
     ca_file: Option<PathBuf>,
     token_file: Option<PathBuf>,
-    /// For a ticket, instead of a token.
+    /// The user who logs in for a ticket, instead of a token.
     username: String,
     password_file: Option<PathBuf>,
     /// Which guests are a cluster's. In both, `{cluster}` stands for its name.
     pool: String,
     tag: String,
+    /// The domains in which a guest's name also belongs to it.
     dns_suffixes: Vec<String>,
-    /// The guest writes its agent's answer, so that counts only within these, and by default not at all.
+    /// The networks within which the guest agent is believed. There are none by default: the guest writes its answer.
     guest_agent_prefixes: Vec<IpNet>,
 }
 
 impl Config {
     pub fn validate(&self, section: &str) -> Result<(), Invalid> {
         check_url(&self.url, false).map_err(invalid(format!("{section}.url")))?;
-        self.fallback_urls
-            .iter()
-            .try_for_each(|url| check_url(url, false))
-            .map_err(invalid(format!("{section}.fallback_urls")))?;
+        for url in &self.fallback_urls {
+            check_url(url, false).map_err(invalid(format!("{section}.fallback_urls")))?;
+        }
         let has_one_login = self.token_file.is_some() != self.password_file.is_some()
             && self.username.is_empty() == self.password_file.is_none();
         require(has_one_login, section, "needs either token_file, or username and password_file")?;
-        Client::new(self).map(drop).map_err(invalid(section.to_owned()))
+        ProxmoxClient::new(self).map(drop).map_err(invalid(section.to_owned()))
     }
 }
 
 pub struct Proxmox {
     config: Config,
-    client: Arc<Client>,
+    client: Arc<ProxmoxClient>,
 }
 
 impl Proxmox {
-    pub fn new(config: Config) -> Result<Self, String> {
-        Ok(Self {
-            client: Arc::new(Client::new(&config).map_err(|error| crate::util::error::describe(&*error))?),
-            config,
-        })
+    pub fn new(config: Config) -> Result<Self, ProxmoxSetupError> {
+        Ok(Self { client: Arc::new(ProxmoxClient::new(&config)?), config })
     }
 
-    async fn machine(&self, cluster: &str, claim: &Claim) -> Result<Machine, Doubt> {
+    async fn machine(&self, cluster: &str, claim: &Claim) -> Result<Machine, Rejection> {
         let Config { pool, tag, dns_suffixes, guest_agent_prefixes: prefixes, .. } = &self.config;
         let listed = self.client.get("/cluster/resources?type=vm").await?;
         let guest = Guest::find(&listed, &claim.node, &for_cluster(pool, cluster), &for_cluster(tag, cluster))?;
         let config = self.client.get(&format!("{}/config?current=1", guest.path)).await?;
         // The list lags, and its id may have gone to another guest meanwhile.
         if config["name"].as_str().or(config["hostname"].as_str()).is_some_and(|name| name != claim.node) {
-            return Err(Doubt::unknown("NodeNotFound", format!("{} is no longer called {}", guest.title, claim.node)));
+            let message = format!("{} is no longer called {}", guest.title, claim.node);
+            return Err(Rejection::unknown(UnknownReason::NodeNotFound, message));
         }
 
         let (addresses, is_complete) = guest.static_addresses(&config);
@@ -83,7 +82,7 @@ impl Proxmox {
         let names = dns_suffixes.iter().map(in_domain).chain([claim.node.clone()]).collect();
         let mut machine = Machine { title: guest.title, names, addresses, is_complete };
 
-        let is_within = |address: &std::net::IpAddr| prefixes.iter().any(|prefix| prefix.contains(address));
+        let is_within = |address: &IpAddr| prefixes.iter().any(|prefix| prefix.contains(address));
         let unexplained: Vec<_> =
             claim.addresses.iter().filter(|address| !machine.addresses.contains(address)).collect();
         if guest.is_vm && !unexplained.is_empty() && unexplained.into_iter().all(is_within) {
@@ -96,7 +95,7 @@ impl Proxmox {
 }
 
 impl Inventory for Proxmox {
-    fn look_up<'a>(&'a self, cluster: &'a str, claim: &'a Claim) -> BoxFuture<'a, Result<Machine, Doubt>> {
+    fn look_up<'a>(&'a self, cluster: &'a str, claim: &'a Claim) -> BoxFuture<'a, Result<Machine, Rejection>> {
         Box::pin(self.machine(cluster, claim))
     }
 }

@@ -10,22 +10,26 @@ use tokio::{net::lookup_host, time::timeout};
 
 use super::{
     claim::Claim,
-    inventory::{Doubt, Inventory, Machine},
+    inventory::{Inventory, Machine},
+    rejection::{MismatchReason, Rejection, UnknownReason},
 };
-use crate::util::config::{Invalid, invalid, require};
+use crate::{
+    api::is_dns_name,
+    util::config::{Invalid, invalid, require},
+};
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// Has to match the whole of each name.
+    /// A regular expression that has to match the whole of each name.
     name_pattern: String,
     ip_prefixes: Vec<IpNet>,
     max_dns_names: usize,
-    /// Each name is the node's, or that and a domain.
+    /// Whether each name has to be the node's, or that and a domain.
     match_node_name: bool,
-    /// Each address is one that the names resolve to.
+    /// Whether each address has to be one that the names resolve to.
     resolve: bool,
 }
 
@@ -57,73 +61,77 @@ impl Config {
     }
 }
 
-pub struct Rules(Config, Regex);
+pub struct Rules {
+    config: Config,
+    /// The config's pattern, anchored at both ends.
+    name_pattern: Regex,
+}
 
 impl Rules {
-    pub fn new(config: Config) -> Result<Self, String> {
-        // Alone first, so that `a)|(.*` cannot slip out of the anchors.
-        let anchored =
-            Regex::new(&config.name_pattern).and_then(|_| Regex::new(&format!("^(?:{})$", config.name_pattern)));
-        Ok(Self(config, anchored.map_err(|error| error.to_string())?))
+    pub fn new(config: Config) -> Result<Self, regex::Error> {
+        // It is compiled alone first, so that `a)|(.*` cannot slip out of the anchors.
+        Regex::new(&config.name_pattern)?;
+        let name_pattern = Regex::new(&format!("^(?:{})$", config.name_pattern))?;
+        Ok(Self { config, name_pattern })
     }
 
     fn allows_name(&self, node: &str, name: &str) -> bool {
         let is_nodes = name.strip_prefix(node).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
-        crate::api::is_dns_name(name) && self.1.is_match(name) && (is_nodes || !self.0.match_node_name)
+        is_dns_name(name) && self.name_pattern.is_match(name) && (is_nodes || !self.config.match_node_name)
     }
 
     fn allows_address(&self, address: &IpAddr) -> bool {
-        self.0.ip_prefixes.iter().any(|prefix| prefix.contains(address))
+        self.config.ip_prefixes.iter().any(|prefix| prefix.contains(address))
     }
 
-    async fn machine<F>(&self, claim: &Claim, resolve: impl Fn(String) -> F) -> Result<Machine, Doubt>
+    /// The part of a claim that the rules allow. `resolve` gives the addresses of a name.
+    async fn machine<F>(&self, claim: &Claim, resolve: impl Fn(String) -> F) -> Result<Machine, Rejection>
     where
         F: Future<Output = Option<Vec<IpAddr>>>,
     {
-        if claim.names.len() > self.0.max_dns_names {
-            return Err(Doubt::mismatch(
-                "ForeignName",
-                format!("{:?} are more names than max_dns_names allows", claim.names),
-            ));
+        if claim.names.len() > self.config.max_dns_names {
+            return Err(foreign_name(format!("{:?} are more names than max_dns_names allows", claim.names)));
         }
-        let names: Vec<String> =
-            claim.names.iter().filter(|name| self.allows_name(&claim.node, name)).cloned().collect();
-        let addresses = claim.addresses.iter().copied().filter(|address| self.allows_address(address)).collect();
-        let mut machine =
-            Machine { title: format!("node {} by the rules", claim.node), names, addresses, is_complete: true };
-        if !self.0.resolve || machine.vouches_for(claim).is_err() {
+        let mut machine = Machine {
+            title: format!("node {} by the rules", claim.node),
+            names: claim.names.iter().filter(|name| self.allows_name(&claim.node, name)).cloned().collect(),
+            addresses: claim.addresses.iter().copied().filter(|address| self.allows_address(address)).collect(),
+            is_complete: true,
+        };
+        if !self.config.resolve || machine.vouches_for(claim).is_err() {
             return Ok(machine);
         }
 
         // A request with addresses only must not get round DNS.
         let names = if claim.names.is_empty() { std::slice::from_ref(&claim.node) } else { &claim.names };
-        // Resolvers read a numeric name as the address itself.
-        let is_numeric = |name: &str| {
-            name.rsplit('.')
-                .next()
-                .is_some_and(|last| last.starts_with("0x") || last.bytes().all(|it| it.is_ascii_digit()))
-        };
         if let Some(name) = names.iter().find(|name| is_numeric(name) || !self.allows_name(&claim.node, name)) {
-            return Err(Doubt::mismatch("ForeignName", format!("{name:?} is not a name that name_pattern allows")));
+            return Err(foreign_name(format!("{name:?} is not a name that name_pattern allows")));
         }
         let lookups = names.iter().map(|name| async {
-            resolve(name.clone())
-                .await
-                .ok_or_else(|| Doubt::unknown("InventoryUnavailable", format!("{:?} does not resolve", name.as_str())))
+            resolve(name.clone()).await.ok_or_else(|| {
+                Rejection::unknown(UnknownReason::InventoryUnavailable, format!("{:?} does not resolve", name.as_str()))
+            })
         });
         machine.addresses = try_join_all(lookups).await?.concat();
         match machine.addresses.iter().find(|address| !self.allows_address(address)) {
-            Some(outside) => Err(Doubt::mismatch(
-                "ForeignName",
-                format!("{names:?} resolve to {outside}, which is outside ip_prefixes"),
-            )),
+            Some(outside) => Err(foreign_name(format!("{names:?} resolve to {outside}, which is outside ip_prefixes"))),
             None => Ok(machine),
         }
     }
 }
 
+fn foreign_name(message: String) -> Rejection {
+    Rejection::mismatch(MismatchReason::ForeignName, message)
+}
+
+/// Whether a resolver would read a name as an address.
+fn is_numeric(name: &str) -> bool {
+    let last_label = name.rsplit('.').next().unwrap_or_default();
+    last_label.starts_with("0x") || last_label.bytes().all(|byte| byte.is_ascii_digit())
+}
+
 impl Inventory for Rules {
-    fn look_up<'a>(&'a self, _: &'a str, claim: &'a Claim) -> BoxFuture<'a, Result<Machine, Doubt>> {
+    fn look_up<'a>(&'a self, _: &'a str, claim: &'a Claim) -> BoxFuture<'a, Result<Machine, Rejection>> {
         let resolve = |name: String| async move {
             let found = timeout(LOOKUP_TIMEOUT, lookup_host((name, 0))).await.ok()?.ok()?;
             Some(found.map(|address| address.ip().to_canonical()).collect())
@@ -162,6 +170,7 @@ async fn names_are_anchored_and_dns_must_agree() {
             addresses: vec![address.parse().unwrap()],
         };
         let outcome = rules.machine(&claim, dns).await.and_then(|machine| machine.vouches_for(&claim));
-        assert_eq!(outcome.map_err(|doubt| (doubt.is_final, doubt.reason)), expected, "{claim:?}");
+        let summary = |rejection: Rejection| (matches!(rejection, Rejection::Mismatch { .. }), rejection.reason());
+        assert_eq!(outcome.map_err(summary), expected, "{claim:?}");
     }
 }

@@ -9,22 +9,61 @@ use crate::{
     api::keys::{GARDENER_ACCOUNT_NAME, GARDENER_ACCOUNT_NAMESPACE, GARDENER_CLASS, GARDENER_PURPOSE},
     k8s::{
         error::CallError,
-        kubeconfig::document::{Kubeconfig, yaml},
+        kubeconfig::document::{Kubeconfig, ParseError, yaml},
         object::{Key, Object, ObjectExt, set},
     },
+    util::jwt,
 };
 
 const ACCOUNT_NAMESPACE: &str = "kube-system";
 
-fn kubeconfig_in(secret: &Object) -> Result<Kubeconfig, &'static str> {
-    Kubeconfig::parse(&secret.secret("kubeconfig").ok_or("it is missing")?)
+/// Why the key `kubeconfig` of a Secret is of no use.
+#[derive(Debug, thiserror::Error)]
+enum KubeconfigKeyError {
+    #[error("it is missing")]
+    Missing,
+    #[error(transparent)]
+    Unusable(#[from] ParseError),
+}
+
+fn kubeconfig_in(secret: &Object) -> Result<Kubeconfig, KubeconfigKeyError> {
+    Ok(Kubeconfig::parse(&secret.secret("kubeconfig").ok_or(KubeconfigKeyError::Missing)?)?)
+}
+
+/// The manifests that give an account every right on its shoot.
+fn rbac_manifests(account: &str) -> String {
+    let group = "rbac.authorization.k8s.io";
+    let name = format!("extensions.gardener.cloud:{account}:shoot");
+    let role = json!({
+        "apiVersion": format!("{group}/v1"), "kind": "ClusterRole", "metadata": {"name": name},
+        "rules": [
+            {"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]},
+            {"nonResourceURLs": ["*"], "verbs": ["*"]},
+        ],
+    });
+    let binding = json!({
+        "apiVersion": format!("{group}/v1"), "kind": "ClusterRoleBinding", "metadata": {"name": name},
+        "roleRef": {"apiGroup": group, "kind": "ClusterRole", "name": name},
+        "subjects": [{"kind": "ServiceAccount", "name": account, "namespace": ACCOUNT_NAMESPACE}],
+    });
+    format!("{}---\n{}", yaml(&role), yaml(&binding))
+}
+
+/// Whether Gardener has applied the current generation of a ManagedResource, and finds it healthy.
+fn is_applied(resource: &Object) -> bool {
+    let conditions = resource.list("/status/conditions");
+    let holds = |name| conditions.iter().any(|condition| condition["type"] == name && condition["status"] == "True");
+    holds("ResourcesApplied")
+        && holds("ResourcesHealthy")
+        && resource.data["status"]["observedGeneration"] == json!(resource.metadata.generation)
 }
 
 impl Gardener {
     pub fn token_expiry(&self, namespace: &str) -> Option<Timestamp> {
-        crate::util::jwt::expiry(self.held_access(namespace)?.token())
+        jwt::expiry(self.held_access(namespace)?.token())
     }
 
+    /// The kubeconfig that the access Secret holds now.
     pub fn held_access(&self, namespace: &str) -> Option<Kubeconfig> {
         kubeconfig_in(&*self.access_secrets.get(&Key::new(namespace, &self.config.access_secret()))?).ok()
     }
@@ -42,7 +81,7 @@ impl Gardener {
             .await?
             .ok_or_else(|| CallError::refused(format!("Secret {generic} does not exist")))?;
         let mut wanted = kubeconfig_in(&template)
-            .map_err(|problem| CallError::refused(format!("the key kubeconfig of Secret {generic}: {problem}")))?;
+            .map_err(|error| CallError::refused(format!("the key kubeconfig of Secret {generic}: {error}")))?;
         wanted.set_cluster("server", url);
         // client-go would prefer the file.
         wanted.set_user("tokenFile", "");
@@ -51,7 +90,7 @@ impl Gardener {
         let ensure = |secret: &mut Object| {
             let held = kubeconfig_in(secret).ok();
             wanted.set_user("token", held.as_ref().map_or("", Kubeconfig::token));
-            // Compared by meaning, since the requestor writes it in a style of its own.
+            // It is compared by meaning, since the requestor writes it in a style of its own.
             if held.as_ref() != Some(&wanted) {
                 secret.set_secret("kubeconfig", wanted.to_yaml());
             }
@@ -69,22 +108,11 @@ impl Gardener {
         Ok(wanted)
     }
 
-    /// Returns whether they have reached the shoot.
+    /// Keeps the ManagedResource current, and returns whether its rights have reached the shoot.
     pub async fn grant_rights(&self, namespace: &str) -> Result<bool, CallError> {
-        let (key, account) = (Key::new(namespace, &self.config.managed_resource()), self.config.account());
-        let (rbac, metadata) =
-            ("rbac.authorization.k8s.io", json!({"name": format!("extensions.gardener.cloud:{account}:shoot")}));
-        let role = json!({
-            "apiVersion": format!("{rbac}/v1"), "kind": "ClusterRole", "metadata": metadata,
-            "rules": [{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}, {"nonResourceURLs": ["*"], "verbs": ["*"]}],
-        });
-        let binding = json!({
-            "apiVersion": format!("{rbac}/v1"), "kind": "ClusterRoleBinding", "metadata": metadata,
-            "roleRef": {"apiGroup": rbac, "kind": "ClusterRole", "name": metadata["name"]},
-            "subjects": [{"kind": "ServiceAccount", "name": account, "namespace": ACCOUNT_NAMESPACE}],
-        });
-        let with_manifests =
-            |secret: &mut Object| secret.set_secret("rbac.yaml", format!("{}---\n{}", yaml(&role), yaml(&binding)));
+        let key = Key::new(namespace, &self.config.managed_resource());
+        let manifests = rbac_manifests(&self.config.account());
+        let with_manifests = |secret: &mut Object| secret.set_secret("rbac.yaml", &manifests);
         self.secrets.ensure(&key, with_manifests).await.map_err(|error| error.in_step(format_args!("Secret {key}")))?;
 
         let with_secret = |resource: &mut Object| {
@@ -97,15 +125,10 @@ impl Gardener {
             .ensure(&key, with_secret)
             .await
             .map_err(|error| error.in_step(format_args!("ManagedResource {key}")))?;
-        let holds = |condition| {
-            resource.list("/status/conditions").iter().any(|it| it["type"] == condition && it["status"] == "True")
-        };
-        Ok(holds("ResourcesApplied")
-            && holds("ResourcesHealthy")
-            && resource.data["status"]["observedGeneration"] == json!(resource.metadata.generation))
+        Ok(is_applied(&resource))
     }
 
-    /// Returns false while Gardener is still removing the rights from the shoot.
+    /// Deletes the access Secret and the ManagedResource. Returns false while Gardener is still removing the latter.
     pub async fn revoke_access(&self, namespace: &str, keeps_rights: bool) -> Result<bool, CallError> {
         let key = Key::new(namespace, &self.config.managed_resource());
         if let Some(secret) = self.access_secrets.get(&Key::new(namespace, &self.config.access_secret())) {

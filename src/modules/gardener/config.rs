@@ -1,3 +1,5 @@
+//! The `gardener` section of the config.
+
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use serde::{Deserialize, Serialize};
@@ -11,21 +13,24 @@ use crate::{
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub enabled: bool,
+    /// The `spec.type` of the Extensions that this installation serves.
     pub extension_type: String,
     /// How long waiting goes on before it is reported as an error. It does not end then.
     #[serde(with = "duration")]
     pub timeout: Duration,
     /// Further labels for the MemberClusters.
     pub member_labels: BTreeMap<String, String>,
+    /// The Fleet manager for projects that have none of their own.
     pub fleet: Option<FleetConfig>,
-    /// By project. An entry replaces `fleet` whole.
+    /// The Fleet managers of particular projects. An entry replaces `fleet` whole.
     pub project_fleets: BTreeMap<String, FleetConfig>,
 }
 
+/// A Rancher Fleet manager with which shoots are registered.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct FleetConfig {
-    /// Without one, the Fleet manager is the hub.
+    /// The manager's kubeconfig. Without one, the manager is the hub.
     pub kubeconfig: Option<PathBuf>,
     pub namespace: String,
     pub labels: BTreeMap<String, String>,
@@ -66,7 +71,7 @@ impl Config {
         Ok(())
     }
 
-    /// Each with its project, which the default has none of.
+    /// Each Fleet manager with its project, which the default has none of.
     pub fn fleets(&self) -> impl Iterator<Item = (Option<&String>, &FleetConfig)> {
         let projects = self.project_fleets.iter().map(|(project, fleet)| (Some(project), fleet));
         self.fleet.iter().map(|fleet| (None, fleet)).chain(projects)
@@ -76,14 +81,17 @@ impl Config {
         format!("extensions.gardener.cloud/{}", self.extension_type)
     }
 
+    /// The name of our ServiceAccount on each shoot.
     pub fn account(&self) -> String {
         format!("extension-{}", self.extension_type)
     }
 
+    /// The name of the Secret that asks for that account's token.
     pub fn access_secret(&self) -> String {
         format!("shoot-access-{}", self.account())
     }
 
+    /// The name of the ManagedResource with that account's rights, and of its Secret.
     pub fn managed_resource(&self) -> String {
         format!("{}-shoot", self.account())
     }

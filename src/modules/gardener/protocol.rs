@@ -4,13 +4,21 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
+use strum::{Display, EnumString};
 
 use crate::{
     api::keys::{GARDENER_OPERATION, GARDENER_TIMESTAMP},
-    k8s::object::{Object, ObjectExt},
+    k8s::{
+        error::CallError,
+        object::{Object, ObjectExt},
+    },
 };
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// The start of the description of a wait that has become an error. Nothing else in a status records that.
+const TIMED_OUT: &str = "timed out";
+
+/// The values of `status.lastOperation.type`.
+#[derive(Clone, Copy, Debug, Display, EnumString, PartialEq)]
 pub enum Operation {
     Create,
     Reconcile,
@@ -19,83 +27,146 @@ pub enum Operation {
     Restore,
 }
 
-pub enum Progress {
-    Done,
-    /// For something that a watch will announce.
-    Waiting(String),
-    Failed(String),
+/// The values of `status.lastOperation.state` that an extension writes.
+#[derive(Clone, Copy, Display, EnumString, PartialEq)]
+enum OperationState {
+    Processing,
+    Succeeded,
+    Error,
 }
 
-/// `None` if the Extension is to be left alone.
+/// The values of the annotation by which Gardener asks for an operation.
+#[derive(Clone, Copy, EnumString, PartialEq)]
+#[strum(serialize_all = "kebab-case")]
+enum RequestedOperation {
+    Reconcile,
+    Migrate,
+    Restore,
+    WaitForState,
+}
+
+/// How far one reconcile has brought an operation.
+pub enum OperationOutcome {
+    Done,
+    /// It waits for the thing described, which a watch will announce.
+    Waiting(String),
+    Failed(CallError),
+}
+
+/// What to tell Gardener about an outcome.
+pub struct StatusReport {
+    /// The status to write, if it would say anything new.
+    pub status: Option<Value>,
+    /// How long waiting may still go on before it is an error.
+    pub time_left: Option<Duration>,
+}
+
+/// An Extension's `status.lastOperation`.
+struct LastOperation<'a> {
+    operation: Option<Operation>,
+    state: Option<OperationState>,
+    description: &'a str,
+    updated: Timestamp,
+}
+
+impl<'a> LastOperation<'a> {
+    fn of(extension: &'a Object) -> Self {
+        Self {
+            operation: extension.text("/status/lastOperation/type").parse().ok(),
+            state: extension.text("/status/lastOperation/state").parse().ok(),
+            description: extension.text("/status/lastOperation/description"),
+            updated: extension.text("/status/lastOperation/lastUpdateTime").parse().unwrap_or_default(),
+        }
+    }
+}
+
+fn requested(extension: &Object) -> Option<RequestedOperation> {
+    extension.annotation(GARDENER_OPERATION)?.parse().ok()
+}
+
+pub fn asks_to_reconcile(extension: &Object) -> bool {
+    requested(extension) == Some(RequestedOperation::Reconcile)
+}
+
+pub fn is_processing(extension: &Object) -> bool {
+    LastOperation::of(extension).state == Some(OperationState::Processing)
+}
+
+/// The operation that is due. `None` if the Extension is to be left alone.
 pub fn operation(extension: &Object) -> Option<Operation> {
-    let last = |field| extension.text(&format!("/status/lastOperation/{field}")).to_owned();
-    match (extension.annotation(GARDENER_OPERATION), last("type").as_str(), last("state") == "Succeeded") {
-        (Some("migrate"), ..) => Some(Operation::Migrate),
-        (Some("restore"), ..) if !extension.is_terminating() => Some(Operation::Restore),
+    let last = LastOperation::of(extension);
+    let has_succeeded = last.state == Some(OperationState::Succeeded);
+    match (requested(extension), last.operation) {
+        (Some(RequestedOperation::Migrate), _) => Some(Operation::Migrate),
+        (Some(RequestedOperation::Restore), _) if !extension.is_terminating() => Some(Operation::Restore),
         // It now belongs to another seed, which must not lose the registration because this one is cleaned up.
-        (_, "Migrate", has_succeeded) => (!has_succeeded || extension.is_terminating()).then_some(Operation::Migrate),
+        (_, Some(Operation::Migrate)) => (!has_succeeded || extension.is_terminating()).then_some(Operation::Migrate),
         _ if extension.is_terminating() => Some(Operation::Delete),
-        (Some("wait-for-state"), ..) => None,
-        (_, "", _) | (_, "Create", false) => Some(Operation::Create),
+        (Some(RequestedOperation::WaitForState), _) => None,
+        (_, None) => Some(Operation::Create),
+        (_, Some(Operation::Create)) if !has_succeeded => Some(Operation::Create),
         _ => Some(Operation::Reconcile),
     }
 }
 
-fn status(extension: &Object, operation: Operation, state: &str, description: &str) -> Value {
-    let (now, progress) = (
-        format!("{:.0}", Timestamp::now()),
-        [("Processing", 1), ("Error", 50)].iter().find(|it| it.0 == state).map_or(100, |it| it.1),
-    );
+fn status(extension: &Object, operation: Operation, state: OperationState, description: &str) -> Value {
+    let now = format!("{:.0}", Timestamp::now());
+    let percent = match state {
+        OperationState::Processing => 1,
+        OperationState::Error => 50,
+        OperationState::Succeeded => 100,
+    };
+    let error = (state == OperationState::Error).then(|| json!({"description": description, "lastUpdateTime": now}));
     json!({
         "observedGeneration": extension.metadata.generation,
-        "lastOperation": {"type": format!("{operation:?}"), "state": state, "progress": progress, "description": description, "lastUpdateTime": now},
-        "lastError": (state == "Error").then(|| json!({"description": description, "lastUpdateTime": now})),
+        "lastOperation": {
+            "type": operation.to_string(),
+            "state": state.to_string(),
+            "progress": percent,
+            "description": description,
+            "lastUpdateTime": now,
+        },
+        "lastError": error,
     })
 }
 
+/// The status that says that work has begun.
 pub fn processing(extension: &Object, operation: Operation) -> Value {
-    status(extension, operation, "Processing", "Working")
+    status(extension, operation, OperationState::Processing, "Working")
 }
 
-/// The status to write, if it would say anything new, and how long waiting may still go on before it is an error.
-pub fn report(
-    extension: &Object,
-    operation: Operation,
-    progress: &Progress,
-    timeout: Duration,
-) -> (Option<Value>, Option<Duration>) {
-    let last = &extension.data["status"]["lastOperation"];
-    let updated = last["lastUpdateTime"].as_str().and_then(|text| text.parse::<Timestamp>().ok()).unwrap_or_default();
-    let (state, description) = match progress {
-        Progress::Done => ("Succeeded", "The shoot's access and registrations are as they should be".to_owned()),
-        Progress::Failed(problem) => ("Error", problem.clone()),
-        Progress::Waiting(what) => {
-            let left = Duration::try_from((updated + timeout).duration_since(Timestamp::now())).ok();
-            let timed_out = format!("timed out after {timeout:?}, and still waiting for {what}");
-            match last["state"].as_str() {
-                Some("Processing") if left.is_some() => return (None, left),
-                Some("Processing") => ("Error", timed_out),
-                Some("Error") if last["description"].as_str().is_some_and(|it| it.starts_with("timed out")) => {
-                    ("Error", timed_out)
-                }
-                _ => {
-                    return (
-                        Some(status(extension, operation, "Processing", &format!("Waiting for {what}"))),
-                        Some(timeout),
-                    );
-                }
+/// The report of an outcome. Waiting is reported as an error once it has gone on for `timeout`.
+pub fn report(extension: &Object, operation: Operation, outcome: &OperationOutcome, timeout: Duration) -> StatusReport {
+    let last = LastOperation::of(extension);
+    let (state, description) = match outcome {
+        OperationOutcome::Done => {
+            (OperationState::Succeeded, "The shoot's access and registrations are as they should be".to_owned())
+        }
+        OperationOutcome::Failed(error) => (OperationState::Error, error.to_string()),
+        OperationOutcome::Waiting(what) => {
+            let is_processing = last.state == Some(OperationState::Processing);
+            let has_timed_out = last.state == Some(OperationState::Error) && last.description.starts_with(TIMED_OUT);
+            if !is_processing && !has_timed_out {
+                let waiting = status(extension, operation, OperationState::Processing, &format!("Waiting for {what}"));
+                return StatusReport { status: Some(waiting), time_left: Some(timeout) };
             }
+            let time_left = Duration::try_from((last.updated + timeout).duration_since(Timestamp::now())).ok();
+            if is_processing && time_left.is_some() {
+                return StatusReport { status: None, time_left };
+            }
+            (OperationState::Error, format!("{TIMED_OUT} after {timeout:?}, and still waiting for {what}"))
         }
     };
-    // Gardener's stamp has fractions of a second, and ours has none.
-    let asked_at = extension
-        .annotation(GARDENER_TIMESTAMP)
-        .and_then(|text| text.parse::<Timestamp>().ok())
-        .filter(|&at| at <= Timestamp::now());
-    let is_current = last["state"] == state
-        && last["description"] == description
+    let is_current = last.state == Some(state)
+        && last.description == description
         && extension.data["status"]["observedGeneration"] == json!(extension.metadata.generation)
-        && asked_at.is_none_or(|at| at.as_second() <= updated.as_second())
-        && (operation == Operation::Reconcile || last["type"] == format!("{operation:?}"));
-    ((!is_current).then(|| status(extension, operation, state, &description)), None)
+        // Gardener's stamp has fractions of a second, and ours has none.
+        && asked_at(extension).is_none_or(|at| at.as_second() <= last.updated.as_second())
+        && (operation == Operation::Reconcile || last.operation == Some(operation));
+    StatusReport { status: (!is_current).then(|| status(extension, operation, state, &description)), time_left: None }
+}
+
+/// When Gardener last asked for an operation, unless that is in the future.
+fn asked_at(extension: &Object) -> Option<Timestamp> {
+    extension.annotation(GARDENER_TIMESTAMP)?.parse().ok().filter(|&at| at <= Timestamp::now())
 }

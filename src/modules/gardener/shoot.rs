@@ -8,7 +8,7 @@ use crate::{
 };
 
 pub struct Shoot {
-    /// Of its control plane.
+    /// The namespace of its control plane, on the seed.
     pub namespace: String,
     pub project: String,
     pub name: String,
@@ -17,9 +17,10 @@ pub struct Shoot {
     pub provider: String,
     pub purpose: String,
     pub external_url: Option<String>,
+    /// The name of the Secret with its kubeconfig template.
     pub generic_kubeconfig: String,
-    /// Hibernated, or on its way there or back.
-    pub is_asleep: bool,
+    /// Whether it is hibernated, or on its way there or back.
+    pub is_hibernated: bool,
     pub has_failed: bool,
 }
 
@@ -30,18 +31,20 @@ pub fn project_in(namespace: &str) -> Option<&str> {
 
 impl Shoot {
     pub fn of(cluster: &Object) -> Self {
-        let (namespace, shoot) = (cluster.name_any(), &cluster.data["spec"]["shoot"]);
+        let namespace = cluster.name_any();
+        let shoot = &cluster.data["spec"]["shoot"];
         let text = |pointer: &str| cluster.text(&format!("/spec/shoot{pointer}")).to_owned();
         let garden = text("/metadata/namespace");
         let external =
-            cluster.list("/spec/shoot/status/advertisedAddresses").iter().find(|it| it["name"] == "external");
+            cluster.list("/spec/shoot/status/advertisedAddresses").iter().find(|address| address["name"] == "external");
         let generic = cluster.annotation(GARDENER_GENERIC_KUBECONFIG);
         Self {
             project: project_in(&namespace).or(garden.strip_prefix("garden-")).unwrap_or(&garden).to_owned(),
             name: text("/metadata/name"),
-            seed: Some(cluster.text("/spec/seed/metadata/name").to_owned())
-                .filter(|it| !it.is_empty())
-                .unwrap_or_else(|| text("/spec/seedName")),
+            seed: match cluster.text("/spec/seed/metadata/name") {
+                "" => text("/spec/seedName"),
+                name => name.to_owned(),
+            },
             region: text("/spec/region"),
             provider: text("/spec/provider/type"),
             purpose: text("/spec/purpose"),
@@ -50,10 +53,15 @@ impl Shoot {
                 .filter(|url| !url.is_empty())
                 .map(str::to_owned),
             generic_kubeconfig: generic.unwrap_or("generic-token-kubeconfig").to_owned(),
-            is_asleep: shoot["status"]["isHibernated"] == true || shoot["spec"]["hibernation"]["enabled"] == true,
+            is_hibernated: shoot["status"]["isHibernated"] == true || shoot["spec"]["hibernation"]["enabled"] == true,
             has_failed: shoot["status"]["lastOperation"]["state"] == "Failed",
             namespace,
         }
+    }
+
+    /// Whether it only hosts the control planes of other shoots.
+    pub fn is_infrastructure(&self) -> bool {
+        self.purpose == "infrastructure"
     }
 }
 
@@ -64,8 +72,6 @@ fn project_names_keep_their_hyphens() {
         Shoot::of(&crate::k8s::object::Key::new("", namespace).blank().data(spec)).project
     };
     assert_eq!(project("shoot--my-team--web-1", "custom"), "my-team");
-    assert_eq!(
-        (project("shoot-my-team-web", "garden-my-team"), project("old", "garden")),
-        ("my-team".into(), "garden".into())
-    );
+    assert_eq!(project("shoot-my-team-web", "garden-my-team"), "my-team");
+    assert_eq!(project("old", "garden"), "garden");
 }

@@ -1,3 +1,5 @@
+//! The `importers` section of the config.
+
 use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
@@ -80,8 +82,9 @@ fn is_label(key: &str, value: &str) -> bool {
 
 #[test]
 fn mistakes_are_named() {
-    let problem =
-        |yaml| serde_saphyr::from_str::<Config>(yaml).unwrap().validate("importers").err().map(|it| it.problem);
+    let problem = |yaml| {
+        serde_saphyr::from_str::<Config>(yaml).unwrap().validate("importers").err().map(|invalid| invalid.problem)
+    };
     for (yaml, expected) in [
         ("enabled: true", "nothing would be imported"),
         ("capi: [{copy_labels: [a]}]", "needs namespaces"),

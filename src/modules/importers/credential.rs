@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::util::text::decode;
+use crate::k8s::kubeconfig::document::{ContextEntries, find_entry, parse_document, yaml};
 
 const CLUSTER_FIELDS: [&str; 5] =
     ["server", "certificate-authority-data", "insecure-skip-tls-verify", "tls-server-name", "proxy-url"];
@@ -13,7 +13,7 @@ const REFUSED_FIELDS: [&str; 7] =
 
 /// Why there is no credential to copy.
 #[derive(Debug, PartialEq)]
-pub enum Problem {
+pub enum NoCredential {
     /// Only `flagship join` helps.
     Unsupported(String),
     Invalid(String),
@@ -21,8 +21,8 @@ pub enum Problem {
     Absent(String),
 }
 
-pub fn invalid(problem: &str) -> Problem {
-    Problem::Invalid(problem.to_owned())
+pub fn invalid(problem: &str) -> NoCredential {
+    NoCredential::Invalid(problem.to_owned())
 }
 
 pub fn is_set(value: &Value) -> bool {
@@ -30,31 +30,27 @@ pub fn is_set(value: &Value) -> bool {
 }
 
 /// The cluster and the user of a kubeconfig's context. An empty name means the current one, or else the only one.
-pub fn context(kubeconfig: &[u8], name: &str) -> Result<(Value, Value), Problem> {
-    let document: Value = decode(kubeconfig)
-        .ok()
-        .and_then(|text| serde_saphyr::from_str(&text).ok())
-        .ok_or_else(|| invalid("its kubeconfig does not parse"))?;
-    let entries = |section: &str| document[section].as_array().map_or(&[][..], Vec::as_slice);
-    let named = |section, name: &Value| entries(section).iter().find(|it| is_set(name) && it["name"] == *name);
+pub fn context(kubeconfig: &[u8], name: &str) -> Result<(Value, Value), NoCredential> {
+    let document = parse_document(kubeconfig).map_err(|_| invalid("its kubeconfig does not parse"))?;
     let name = if name.is_empty() { document["current-context"].clone() } else { name.into() };
-    let context = match entries("contexts") {
-        [only] if !is_set(&name) => only,
-        _ => named("contexts", &name).ok_or_else(|| invalid("its kubeconfig lacks the context to use"))?,
+    let context = match document["contexts"].as_array().map(Vec::len) {
+        Some(1) if !is_set(&name) => Some(0),
+        _ => find_entry(&document, "contexts", &name),
     };
-    let cluster = named("clusters", &context["context"]["cluster"])
-        .ok_or_else(|| invalid("its kubeconfig lacks the cluster of its context"))?;
-    let user = named("users", &context["context"]["user"]).map(|it| it["user"].clone());
-    Ok((cluster["cluster"].clone(), user.unwrap_or_default()))
+    let context = context.ok_or_else(|| invalid("its kubeconfig lacks the context to use"))?;
+    let entries = ContextEntries::of(&document, context);
+    let cluster = entries.cluster.ok_or_else(|| invalid("its kubeconfig lacks the cluster of its context"))?;
+    let user = entries.user.map(|user| document["users"][user]["user"].clone());
+    Ok((document["clusters"][cluster]["cluster"].clone(), user.unwrap_or_default()))
 }
 
-/// Fields that are not known to be harmless are left behind.
-pub fn kubeconfig(cluster: &Value, user: &Value) -> Result<String, Problem> {
+/// A kubeconfig of this cluster and user. Fields that are not known to be harmless are left behind.
+pub fn kubeconfig(cluster: &Value, user: &Value) -> Result<String, NoCredential> {
     if let Some(field) = REFUSED_FIELDS.iter().find(|&field| is_set(&user[field]) || is_set(&cluster[field])) {
-        return Err(Problem::Unsupported(format!("its kubeconfig uses {field}")));
+        return Err(NoCredential::Unsupported(format!("its kubeconfig uses {field}")));
     }
     if !["token", "client-certificate-data", "password"].iter().any(|field| is_set(&user[field])) {
-        return Err(Problem::Unsupported("it has neither a token nor a client certificate".to_owned()));
+        return Err(NoCredential::Unsupported("it has neither a token nor a client certificate".to_owned()));
     }
     // The registry allows plain HTTP to loopback, where the daemon's own ports are. That is not for tenants.
     let server = cluster["server"].as_str().unwrap_or_default().trim();
@@ -64,7 +60,7 @@ pub fn kubeconfig(cluster: &Value, user: &Value) -> Result<String, Problem> {
     let only = |fields: [&str; 5], from: &Value| -> Value {
         fields.into_iter().filter(|field| is_set(&from[field])).map(|field| (field, from[field].clone())).collect()
     };
-    Ok(crate::k8s::kubeconfig::document::yaml(&json!({
+    Ok(yaml(&json!({
         "apiVersion": "v1", "kind": "Config", "current-context": "imported",
         "contexts": [{"name": "imported", "context": {"cluster": "imported", "user": "imported"}}],
         "clusters": [{"name": "imported", "cluster": only(CLUSTER_FIELDS, cluster)}],
@@ -81,7 +77,7 @@ mod tests {
         clusters: [{name: c, cluster: {server: 'https://c', extensions: [unknown]}}]\n\
         users: [{name: a, user: {token: first}}, {name: b, user: {exec: {command: hunter2}}}]";
 
-    fn reduce(text: &str, name: &str) -> Result<String, Problem> {
+    fn reduce(text: &str, name: &str) -> Result<String, NoCredential> {
         context(text.as_bytes(), name).and_then(|(cluster, user)| kubeconfig(&cluster, &user))
     }
 
@@ -90,13 +86,13 @@ mod tests {
         let copy = reduce(TWO, "").unwrap();
         assert_eq!(context(copy.as_bytes(), ""), Ok((json!({"server": "https://c"}), json!({"token": "first"}))));
         assert!(!copy.contains("hunter2"));
-        assert_eq!(reduce(TWO, "b"), Err(Problem::Unsupported("its kubeconfig uses exec".to_owned())));
+        assert_eq!(reduce(TWO, "b"), Err(NoCredential::Unsupported("its kubeconfig uses exec".to_owned())));
     }
 
     #[test]
     fn broken_input_is_invalid_and_not_quoted() {
         for text in ["users: [{token: hunter2", "hunter2", "", &TWO.replace("https://c", "http://127.0.0.1/hunter2")] {
-            assert!(matches!(reduce(text, ""), Err(Problem::Invalid(it)) if !it.contains("hunter2")), "{text}");
+            assert!(matches!(reduce(text, ""), Err(NoCredential::Invalid(it)) if !it.contains("hunter2")), "{text}");
         }
     }
 }

@@ -16,27 +16,36 @@ use tracing::Instrument;
 use super::{config::Rule, sources::Tool};
 use crate::{
     api::keys::IMPORTER,
-    k8s::{object::Object, object_api::resource, store::Store},
+    k8s::{events::EventRecorder, object::Object, object_api::resource, store::Store},
 };
 
-const VERSION_CHECK_WHILE_WAITING: Duration = Duration::from_secs(5);
-const VERSION_CHECK: Duration = Duration::from_mins(1);
+const UNSYNCED_VERSION_CHECK_INTERVAL: Duration = Duration::from_secs(5);
+const VERSION_CHECK_INTERVAL: Duration = Duration::from_mins(1);
 
 pub struct Feed {
     pub tool: Tool,
     pub namespace: String,
     pub rule: Rule,
-    /// By namespace.
+    /// The Secrets that the objects may name, by namespace.
     pub secrets: BTreeMap<String, Store>,
-    /// One for each API version, the preferred first. Only the `current` one runs.
-    versions: Vec<Store>,
+    /// The objects in each API version, the preferred first. Only the `current` one is watched.
+    versions: Vec<VersionedObjects>,
     current: AtomicUsize,
+}
+
+/// A tool's objects in one API version, and the Events about them.
+struct VersionedObjects {
+    store: Store,
+    events: EventRecorder,
 }
 
 impl Feed {
     pub fn new(client: &Client, tool: Tool, namespace: &str, rule: &Rule) -> Self {
         let (versions, kind, filter) = tool.objects();
-        let objects = |version: &&str| Store::new(client, resource(version, kind), namespace, filter.clone());
+        let objects = |version: &&str| {
+            let store = Store::new(client, resource(version, kind), namespace, filter.clone());
+            VersionedObjects { events: EventRecorder::new(&store.api()), store }
+        };
         let secrets = |namespace: &str| {
             Some((namespace.to_owned(), Store::new(client, resource("v1", "Secret"), namespace, tool.secrets()?)))
         };
@@ -51,7 +60,11 @@ impl Feed {
     }
 
     pub fn objects(&self) -> &Store {
-        &self.versions[self.current.load(Relaxed)]
+        &self.versions[self.current.load(Relaxed)].store
+    }
+
+    pub fn events(&self) -> &EventRecorder {
+        &self.versions[self.current.load(Relaxed)].events
     }
 
     fn stores(&self) -> impl Iterator<Item = &Store> {
@@ -68,23 +81,23 @@ impl Feed {
         secret_changed: impl Fn(&Object) + Sync,
         sync_changed: impl Fn(bool) + Sync,
     ) -> Infallible {
-        let secrets = self.secrets.values().map(|store| watch(store, &secret_changed));
+        let secrets = self.secrets.values().map(|store| store.run_touched(&secret_changed));
         let objects = async {
             loop {
                 sync_changed(false);
                 let announce = async {
                     join_all(self.stores().map(|store| store.synced(|_| ()))).await;
                     sync_changed(true);
-                    self.other_version(VERSION_CHECK).await
+                    self.other_version(VERSION_CHECK_INTERVAL).await
                 };
                 let early = async {
                     tokio::select! {
-                        version = self.other_version(VERSION_CHECK_WHILE_WAITING) => version,
+                        version = self.other_version(UNSYNCED_VERSION_CHECK_INTERVAL) => version,
                         () = self.objects().synced(|_| ()) => pending().await,
                     }
                 };
                 let version = tokio::select! {
-                    never = watch(self.objects(), &object_changed) => return never,
+                    never = self.objects().run_touched(&object_changed) => return never,
                     version = announce => version,
                     version = early => version,
                 };
@@ -101,7 +114,7 @@ impl Feed {
             return pending().await;
         }
         loop {
-            for (index, store) in self.versions.iter().enumerate() {
+            for (index, VersionedObjects { store, .. }) in self.versions.iter().enumerate() {
                 // The selector only keeps the reply empty.
                 match store.api().search(&self.namespace, IMPORTER).await {
                     Err(not_served) if not_served.is_not_found() => {}
@@ -112,8 +125,4 @@ impl Feed {
             sleep(pause).await;
         }
     }
-}
-
-async fn watch(store: &Store, changed: &(impl Fn(&Object) + Sync)) -> Infallible {
-    store.run(|old, new| new.or(old).into_iter().for_each(changed)).await
 }

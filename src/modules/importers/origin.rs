@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use aws_lc_rs::digest::{SHA256, digest};
 use kube::ResourceExt;
 
 use super::{config::Rule, sources::Tool};
@@ -12,6 +11,7 @@ use crate::{
         keys::{IMPORTED_BY, IMPORTED_FROM, IMPORTER, JOINED, MANAGED_BY, SOURCE_NAMESPACE},
     },
     k8s::object::{Key, Object, ObjectExt, set},
+    util::digest::sha256,
 };
 
 /// The object that a member is made from.
@@ -28,7 +28,7 @@ impl fmt::Display for Origin {
 }
 
 impl Origin {
-    /// Of a member or Secret that the installation in the namespace `home` imported.
+    /// The origin of a member or Secret that the installation in the namespace `home` imported.
     pub fn of(imported: &Object, home: &str) -> Option<Self> {
         let (tool, key) = imported.annotation(IMPORTED_FROM)?.split_once('/')?;
         let (namespace, name) = key.split_once('/')?;
@@ -40,17 +40,17 @@ impl Origin {
         Self::of(object, home).as_ref() == Some(self)
     }
 
-    /// No two origins share a name: a plain one has `--` just once, and only one with a hash has `---`.
+    /// The member's name. No two origins share one:
+    /// a plain one has `--` just once, and only one with a hash has `---`.
     pub fn member_name(&self) -> String {
         let Key { namespace, name } = &self.key;
         let plain = format!("{}-{namespace}--{name}", self.tool.name());
         if is_dns_label(&plain) && !namespace.contains("--") && !name.contains("--") {
             return plain;
         }
-        let hash = digest(&SHA256, self.to_string().as_bytes());
-        let hash: String = hash.as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
-        let stem: String = plain.chars().map(|it| if it.is_ascii_alphanumeric() { it } else { '-' }).take(44).collect();
-        format!("{}---{hash}", stem.trim_end_matches('-').to_ascii_lowercase())
+        let hash = sha256(self.to_string().as_bytes());
+        let stem: String = plain.replace(|c: char| !c.is_ascii_alphanumeric(), "-").chars().take(44).collect();
+        format!("{}---{hash:.16}", stem.trim_end_matches('-').to_ascii_lowercase())
     }
 
     pub fn secret_name(&self) -> String {
@@ -64,7 +64,7 @@ impl Origin {
         object.set_annotation(IMPORTED_BY, Some(home));
     }
 
-    /// Labels that others set stay, and so do `spec.agent` and `spec.identity`.
+    /// Sets a member's labels and credential. Labels that others set stay, and so do `spec.agent` and `spec.identity`.
     pub fn fill_member(&self, member: &mut Object, source: &Object, rule: &Rule) {
         let copied = source.labels().iter().filter(|(key, _)| rule.copy_labels.matches(key) && !is_reserved(key));
         let labels: BTreeMap<_, _> =

@@ -4,7 +4,7 @@ use kube::Resource;
 
 use super::{
     Importers,
-    credential::Problem,
+    credential::NoCredential,
     feed::Feed,
     origin::{Origin, is_joined},
     sources::Secrets,
@@ -23,7 +23,7 @@ use crate::{
 
 impl Importers {
     pub(super) async fn reconcile(&self, origin: Origin) -> Result<RequeueAfter, CallError> {
-        // A feed marks everything of its own once it has synced. What no feed covers any more is left as it is.
+        // A feed enqueues everything of its own once it has synced. What no feed covers any more is left as it is.
         let feed = self.feeds.get(&(origin.tool, origin.key.namespace.clone()));
         let Some(feed) = feed.filter(|feed| feed.is_synced()) else { return Ok(None) };
         let outcome = match feed.objects().get(&origin.key).filter(|source| origin.tool.imports(source)) {
@@ -31,7 +31,7 @@ impl Importers {
             Some(source) => {
                 let outcome = self.import(&origin, feed, &source).await;
                 if let Some(error) = outcome.as_ref().err().filter(|error| !error.is_transient()) {
-                    feed.objects().api().warn(&source, "NotImported", &error.to_string()).await;
+                    feed.events().warn(&source, "NotImported", &error.to_string()).await;
                 }
                 outcome
             }
@@ -58,20 +58,17 @@ impl Importers {
             Some(member) if is_joined(member) => {
                 let is_unused = member.text("/spec/secretRef/name") != copy_key.name;
                 if let Some(copy) =
-                    self.copies.get(&copy_key).filter(|it| is_unused && origin.owns(it, &self.namespace))
+                    self.copies.get(&copy_key).filter(|copy| is_unused && origin.owns(copy, &self.namespace))
                 {
                     self.copies.api().delete(&copy).await?;
                 }
             }
             member => match self.credential(origin, feed, source) {
-                Err(Problem::Absent(problem)) if is_new => {
-                    feed.objects()
-                        .api()
-                        .inform(source, "WaitingForSecret", &format!("not imported yet: {problem}"))
-                        .await;
+                Err(NoCredential::Absent(problem)) if is_new => {
+                    feed.events().inform(source, "WaitingForSecret", &format!("not imported yet: {problem}")).await;
                     return Ok(());
                 }
-                Err(Problem::Absent(_)) if self.has_named_secret(origin, feed).await? => {}
+                Err(NoCredential::Absent(_)) if self.has_named_secret(origin, feed).await? => {}
                 credential => {
                     let fill = |copy: &mut Object| fill_copy(copy, origin, &credential, member);
                     self.keep(origin, &self.copies, "Secret", &copy_key, fill).await?;
@@ -81,22 +78,24 @@ impl Importers {
         let fill = |member: &mut Object| origin.fill_member(member, source, &feed.rule);
         self.keep(origin, &self.members, "MemberCluster", &member_key, fill).await?;
         if is_new {
-            feed.objects().api().inform(source, "Imported", &format!("it is the member {member_key}")).await;
+            feed.events().inform(source, "Imported", &format!("it is the member {member_key}")).await;
         }
         Ok(())
     }
 
-    fn credential(&self, origin: &Origin, feed: &Feed, source: &Object) -> Result<String, Problem> {
+    fn credential(&self, origin: &Origin, feed: &Feed, source: &Object) -> Result<String, NoCredential> {
         self.named_secrets.lock().remove(origin);
         let get = |key: &Key| {
             self.named_secrets.lock().entry(origin.clone()).or_default().push(key.clone());
             feed.secrets.get(&key.namespace)?.get(key)
         };
-        let (own_namespace, other_namespaces) = (&feed.namespace, &feed.rule.secret_namespaces);
-        origin.tool.kubeconfig(source, &Secrets { own_namespace, other_namespaces, get: &get })
+        let secrets =
+            Secrets { own_namespace: &feed.namespace, other_namespaces: &feed.rule.secret_namespaces, get: &get };
+        origin.tool.kubeconfig(source, &secrets)
     }
 
-    /// Asks the API server, since a watch that lags must not cost a member its credential.
+    /// Whether a Secret that the object names exists. It asks the API server, since a watch that lags must not cost a
+    /// member its credential.
     async fn has_named_secret(&self, origin: &Origin, feed: &Feed) -> Result<bool, CallError> {
         let keys = self.named_secrets.lock().get(origin).cloned().unwrap_or_default();
         for key in keys.iter().filter(|key| is_dns_name(&key.name)) {
@@ -163,12 +162,12 @@ impl Importers {
 }
 
 /// In place of a credential, the copy says why there is none. The registry shows that in the member's status.
-fn fill_copy(copy: &mut Object, origin: &Origin, credential: &Result<String, Problem>, member: Option<&Object>) {
+fn fill_copy(copy: &mut Object, origin: &Origin, credential: &Result<String, NoCredential>, member: Option<&Object>) {
     let explain = |problem| format!("{origin} has no credential that flagship can use: {}", truncate(problem, 400));
     let (key, value) = match credential {
         Ok(kubeconfig) => ("kubeconfig", kubeconfig.clone()),
-        Err(Problem::Invalid(problem) | Problem::Absent(problem)) => (INVALID_KEY, explain(problem)),
-        Err(Problem::Unsupported(problem)) => {
+        Err(NoCredential::Invalid(problem) | NoCredential::Absent(problem)) => (INVALID_KEY, explain(problem)),
+        Err(NoCredential::Unsupported(problem)) => {
             let join = format!("flagship join {} --member-context CONTEXT", origin.member_name());
             (UNSUPPORTED_KEY, format!("{}; run `{join}`", explain(problem)))
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use kube::runtime::watcher;
 use serde_json::{Value, json};
 
-use super::credential::{Problem, context, invalid, is_set, kubeconfig};
+use super::credential::{NoCredential, context, invalid, is_set, kubeconfig};
 use crate::{
     api::keys::{ARGOCD_AGENT_NAME, ARGOCD_SECRET_TYPE, MANAGED_BY, SHOOT},
     k8s::object::{Key, Object, ObjectExt},
@@ -30,7 +30,7 @@ pub struct Secrets<'a> {
 }
 
 impl Tool {
-    /// In the config, in labels and at the start of members' names.
+    /// The tool's name in the config, in labels and at the start of members' names.
     pub fn name(self) -> &'static str {
         match self {
             Self::Capi => "capi",
@@ -75,12 +75,16 @@ impl Tool {
         !is_flagships(object) && (self != Self::Argocd || is_cluster())
     }
 
-    pub fn kubeconfig(self, object: &Object, secrets: &Secrets) -> Result<String, Problem> {
+    pub fn kubeconfig(self, object: &Object, secrets: &Secrets) -> Result<String, NoCredential> {
         let (cluster, user) = match self {
             Self::Capi => context(&secrets.read("", &format!("{}-kubeconfig", object.key().name), "value")?, "")?,
             Self::Argocd => argocd(object)?,
             Self::Fleet => match object.text("/spec/kubeConfigSecret") {
-                "" => return Err(Problem::Unsupported("its Fleet agent registered it, without a kubeconfig".into())),
+                "" => {
+                    return Err(NoCredential::Unsupported(
+                        "its Fleet agent registered it, without a kubeconfig".into(),
+                    ));
+                }
                 name => context(&secrets.read(object.text("/spec/kubeConfigSecretNamespace"), name, "value")?, "")?,
             },
             Self::Profile => profile(object, secrets)?,
@@ -95,24 +99,25 @@ fn is_flagships(object: &Object) -> bool {
 
 impl Secrets<'_> {
     /// An empty `namespace` is the object's own. Nobody may borrow a credential by naming another tenant's, or ours.
-    fn read(&self, namespace: &str, name: &str, field: &str) -> Result<Vec<u8>, Problem> {
+    fn read(&self, namespace: &str, name: &str, field: &str) -> Result<Vec<u8>, NoCredential> {
         let key = Key::new(if namespace.is_empty() { self.own_namespace } else { namespace }, name);
         if key.namespace != self.own_namespace && !self.other_namespaces.contains(&key.namespace) {
-            return Err(Problem::Unsupported(format!("its Secret {key} is in none of the secret_namespaces")));
+            return Err(NoCredential::Unsupported(format!("its Secret {key} is in none of the secret_namespaces")));
         }
         if name.is_empty() {
             return Err(invalid("it names no Secret"));
         }
-        let secret = (self.get)(&key).ok_or_else(|| Problem::Absent(format!("its Secret {key} does not exist")))?;
+        let secret =
+            (self.get)(&key).ok_or_else(|| NoCredential::Absent(format!("its Secret {key} does not exist")))?;
         if is_flagships(&secret) {
-            return Err(Problem::Unsupported(format!("its Secret {key} is one that flagship wrote")));
+            return Err(NoCredential::Unsupported(format!("its Secret {key} is one that flagship wrote")));
         }
-        secret.secret(field).ok_or_else(|| Problem::Invalid(format!("its Secret {key} has no key {field:?}")))
+        secret.secret(field).ok_or_else(|| NoCredential::Invalid(format!("its Secret {key} has no key {field:?}")))
     }
 
     /// From the first namespace that has such a Secret, starting with the object's own.
-    fn find(&self, name: &str, field: &str) -> Result<Vec<u8>, Problem> {
-        let is_present = |read: &Result<_, _>| !matches!(read, Err(Problem::Absent(_)));
+    fn find(&self, name: &str, field: &str) -> Result<Vec<u8>, NoCredential> {
+        let is_present = |read: &Result<_, _>| !matches!(read, Err(NoCredential::Absent(_)));
         let own = self.read("", name, field);
         if is_present(&own) {
             return own;
@@ -121,13 +126,14 @@ impl Secrets<'_> {
     }
 }
 
-fn argocd(secret: &Object) -> Result<(Value, Value), Problem> {
+fn argocd(secret: &Object) -> Result<(Value, Value), NoCredential> {
     let config = secret.secret("config").filter(|config| !config.is_empty()).unwrap_or_else(|| b"{}".into());
     let config: Value = serde_json::from_slice(&config).map_err(|_| invalid("its key `config` is not JSON"))?;
     if let Some(field) = ["execProviderConfig", "awsAuthConfig"].iter().find(|&field| is_set(&config[field])) {
-        return Err(Problem::Unsupported(format!("it uses {field}")));
+        return Err(NoCredential::Unsupported(format!("it uses {field}")));
     }
-    let (server, tls) = (secret.secret("server").unwrap_or_default(), &config["tlsClientConfig"]);
+    let server = secret.secret("server").unwrap_or_default();
+    let tls = &config["tlsClientConfig"];
     let cluster = json!({
         "server": decode_lossy(&server).trim(), "proxy-url": config["proxyUrl"],
         "certificate-authority-data": tls["caData"], "tls-server-name": tls["serverName"],
@@ -141,14 +147,17 @@ fn argocd(secret: &Object) -> Result<(Value, Value), Problem> {
 }
 
 /// Providers are named after exec plugins. Two of those only read a Secret, which needs no plugin.
-fn profile(profile: &Object, secrets: &Secrets) -> Result<(Value, Value), Problem> {
+fn profile(profile: &Object, secrets: &Secrets) -> Result<(Value, Value), NoCredential> {
     let mut providers =
         profile.list("/status/accessProviders").iter().chain(profile.list("/status/credentialProviders"));
     let provider = providers
-        .find(|it| it["name"] == "secretreader" || it["name"] == "kubeconfig-secretreader")
-        .ok_or_else(|| Problem::Unsupported("it has no provider secretreader or kubeconfig-secretreader".to_owned()))?;
+        .find(|provider| provider["name"] == "secretreader" || provider["name"] == "kubeconfig-secretreader")
+        .ok_or_else(|| {
+            NoCredential::Unsupported("it has no provider secretreader or kubeconfig-secretreader".to_owned())
+        })?;
     let mut extensions = provider["cluster"]["extensions"].as_array().into_iter().flatten();
-    let settings = extensions.find(|it| it["name"] == EXEC_EXTENSION).map_or(&Value::Null, |it| &it["extension"]);
+    let settings =
+        extensions.find(|entry| entry["name"] == EXEC_EXTENSION).map_or(&Value::Null, |entry| &entry["extension"]);
     let setting = |name: &str| settings[name].as_str().unwrap_or_default();
     let user = if provider["name"] == "secretreader" {
         json!({"token": decode_lossy(&secrets.find(setting("clusterName"), "token")?).trim()})
@@ -167,7 +176,7 @@ mod tests {
     use super::*;
 
     /// For an object in `own`. Every namespace has the Secrets `tenants` and `ours`, and `shared` also has `extra`.
-    fn read(tool: Tool, object: &Object) -> Result<(Value, Value), Problem> {
+    fn read(tool: Tool, object: &Object) -> Result<(Value, Value), NoCredential> {
         let get = |key: &Key| {
             let mut secret = key.blank();
             secret.set_secret("token", format!("{key}\n"));
@@ -197,7 +206,7 @@ mod tests {
         assert_eq!(token(json!([provider("google", json!({})), reader("tenants")])), Ok(json!("own/tenants")));
         assert_eq!(token(json!([])), Ok(json!("shared/extra")));
         assert!(
-            matches!(token(json!([reader("ours")])), Err(Problem::Unsupported(it)) if it.contains("flagship wrote"))
+            matches!(token(json!([reader("ours")])), Err(NoCredential::Unsupported(it)) if it.contains("flagship wrote"))
         );
     }
 
@@ -206,7 +215,9 @@ mod tests {
         let fleet = json!({"spec": {"kubeConfigSecret": "tenants", "kubeConfigSecretNamespace": "other"}});
         let reader = provider("kubeconfig-secretreader", json!({"name": "tenants", "key": "k", "namespace": "other"}));
         for (tool, data) in [(Tool::Fleet, fleet), (Tool::Profile, json!({"status": {"accessProviders": [reader]}}))] {
-            assert!(matches!(read(tool, &object(data)), Err(Problem::Unsupported(it)) if it.contains("other/tenants")));
+            assert!(
+                matches!(read(tool, &object(data)), Err(NoCredential::Unsupported(it)) if it.contains("other/tenants"))
+            );
         }
     }
 

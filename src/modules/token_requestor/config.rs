@@ -1,10 +1,12 @@
+//! The `token_requestor` section of the config.
+//!
 //! Whoever can write a requesting Secret can obtain tokens, so each namespace gets only what is listed for it.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::request::Request;
+use super::request::TokenRequest;
 use crate::{
     api::is_dns_label,
     members::runner::HUB,
@@ -15,33 +17,44 @@ use crate::{
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub enabled: bool,
+    /// The value of the class label on the Secrets that this installation serves.
     pub class: String,
-    /// Empty means the API server's own.
+    /// The audiences of the tokens. Empty means the API server's own.
     pub audiences: Vec<String>,
     /// How often each token is shown to its cluster, to see that it still works.
     #[serde(with = "duration")]
     pub check_interval: Duration,
+    /// What the Secrets of each namespace may ask for.
     pub namespaces: BTreeMap<String, Grant>,
 }
 
+/// What the Secrets of one namespace may ask for.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Grant {
     pub members: Patterns,
     pub hub: bool,
-    /// As `namespace/name`.
+    /// ServiceAccounts, as `namespace/name`.
     pub accounts: Patterns,
     pub target_namespaces: Patterns,
-    /// For Secrets that name none. It counts as listed.
+    /// The member for Secrets that name none. It counts as listed.
     pub default_member: Option<String>,
+}
+
+/// A request that goes beyond its namespace's [`Grant`].
+#[derive(Debug, thiserror::Error)]
+#[error("this namespace may not ask for that; it needs {value} in token_requestor.namespaces.{namespace}.{field}")]
+pub struct NotPermitted {
+    namespace: String,
+    field: &'static str,
+    value: String,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        let class = "flagship".to_owned();
         Self {
             enabled: false,
-            class,
+            class: "flagship".to_owned(),
             audiences: Vec::new(),
             check_interval: Duration::from_mins(1),
             namespaces: BTreeMap::new(),
@@ -67,28 +80,29 @@ impl Config {
         Ok(())
     }
 
-    /// `is_home` is for `hub.namespace`, whose Secrets hold every member's credential anyway.
-    pub fn permits(&self, namespace: &str, is_home: bool, request: &Request) -> Result<(), String> {
-        let Request { cluster, account, target, .. } = request;
+    /// Checks that a Secret in `namespace` may make this request. The hub's own namespace may ask any member for
+    /// anything, since its Secrets hold every member's credential anyway.
+    pub fn permits(&self, namespace: &str, is_hub_namespace: bool, request: &TokenRequest) -> Result<(), NotPermitted> {
+        let TokenRequest { cluster, account, target, .. } = request;
         let grant = self.namespaces.get(namespace).cloned().unwrap_or_default();
-        let (field, value) = match cluster.as_str() {
-            HUB if !grant.hub => ("hub", "true".to_owned()),
-            member if member != HUB && is_home => return Ok(()),
-            member
-                if member != HUB
-                    && !grant.members.matches(member)
-                    && grant.default_member.as_ref() != Some(cluster) =>
-            {
-                ("members", member.to_owned())
+        let needs = |field, value: &str| Err(NotPermitted { namespace: namespace.into(), field, value: value.into() });
+        if cluster == HUB {
+            if !grant.hub {
+                return needs("hub", "true");
             }
-            _ if !grant.accounts.matches(&account.to_string()) => ("accounts", account.to_string()),
-            _ => match target.as_ref().filter(|target| !grant.target_namespaces.matches(&target.namespace)) {
-                Some(target) => ("target_namespaces", target.namespace.clone()),
-                None => return Ok(()),
-            },
-        };
-        Err(format!(
-            "this namespace may not ask for that; it needs {value} in token_requestor.namespaces.{namespace}.{field}"
-        ))
+        } else if is_hub_namespace {
+            return Ok(());
+        } else if !grant.members.matches(cluster) && grant.default_member.as_ref() != Some(cluster) {
+            return needs("members", cluster);
+        }
+        if !grant.accounts.matches(&account.to_string()) {
+            return needs("accounts", &account.to_string());
+        }
+        match target {
+            Some(target) if !grant.target_namespaces.matches(&target.namespace) => {
+                needs("target_namespaces", &target.namespace)
+            }
+            _ => Ok(()),
+        }
     }
 }

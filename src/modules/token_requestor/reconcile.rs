@@ -1,27 +1,28 @@
-//! One look at one Secret. A failure at any step leaves the old token where it is.
+//! Reconciling one Secret. A failure at any step leaves the old token where it is.
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
-    time::Duration,
+    sync::Arc,
 };
 
 use jiff::Timestamp;
-use k8s_openapi::api::{authentication::v1::TokenReview, core::v1::ServiceAccount};
-use kube::{Api, Client, api::PostParams};
-use serde_json::{Value, json};
+use parking_lot::{MappedMutexGuard, MutexGuard};
 use tokio::time::Instant;
 
 use super::{
     Requestor,
-    request::{Contents, Request, latest_renewal, renewal_delay},
+    config::NotPermitted,
+    contents::Contents,
+    issuer::Issuer,
+    request::{InvalidRequest, TokenRequest},
+    schedule::{latest_renewal, renewal_delay},
 };
 use crate::{
     api::keys::{GARDENER_RENEW_AT, MINTED_BY},
     k8s::{
-        error::{CallError, call},
-        object::{Key, Object, ObjectExt, set},
-        object_api::{ObjectApi, resource},
-        store::Store,
+        controller::Controller,
+        error::CallError,
+        object::{Key, Object, ObjectExt},
         work_queue::{RequeueAfter, until},
     },
     members::runner::HUB,
@@ -29,256 +30,241 @@ use crate::{
     util::{backoff::jitter, jwt},
 };
 
+/// What this process knows about one Secret's token.
 #[derive(Default)]
-pub struct Memory {
+pub struct TokenState {
+    /// Whether the last reconcile failed in a way that is retried.
     pub has_failed: bool,
-    /// A digest of the token and what it was asked for, and until when it is taken to work.
-    trusted: Option<(u64, Instant)>,
-    /// The digest of the last token that this process minted, whose schedule and subject need no second look.
-    minted: Option<u64>,
+    /// The token that was last seen to work, and until when it is not checked again.
+    trusted: Option<(Fingerprint, Instant)>,
+    /// The last token that this process minted, whose schedule and subject need no checking.
+    minted: Option<Fingerprint>,
     expiry: Option<Series>,
 }
 
-enum Problem {
-    /// Only a change to the Secret or the config can help.
-    Lasting(&'static str, String),
-    Passing(CallError),
-    /// No renewal was due, so there is nothing to report on the Secret.
-    Unchecked(CallError),
-}
+/// A digest of a token, and of the cluster and account that it was asked for.
+#[derive(Clone, Copy, PartialEq)]
+struct Fingerprint(u64);
 
-impl From<CallError> for Problem {
-    fn from(error: CallError) -> Self {
-        Self::Passing(error)
+impl Fingerprint {
+    fn of(request: &TokenRequest, token: &str) -> Self {
+        let mut hasher = DefaultHasher::new();
+        (&request.cluster, &request.account, token).hash(&mut hasher);
+        Self(hasher.finish())
     }
 }
 
-fn malformed(problem: String) -> Problem {
-    Problem::Lasting("InvalidRequest", problem)
+/// Why a Secret's token is not known to be current.
+#[derive(Debug, thiserror::Error)]
+enum TokenError {
+    #[error(transparent)]
+    Invalid(#[from] InvalidRequest),
+    #[error(transparent)]
+    NotPermitted(#[from] NotPermitted),
+    #[error(transparent)]
+    Renewal(#[from] CallError),
+    /// No renewal was due, but the cluster did not say whether the token still works.
+    #[error(transparent)]
+    Check(CallError),
 }
 
-/// The cluster on which a token is minted.
-struct Issuer {
-    client: Client,
-    /// Its name and address.
-    title: String,
-    /// Empty unless it is to be injected.
-    ca: String,
-    /// The Secret is what flagship itself reaches this member with.
-    is_own_credential: bool,
-    audiences: Vec<String>,
+impl TokenError {
+    /// The reason in Events and metrics. A failed check is not reported there, since the token may be fine.
+    fn reason(&self) -> Option<&'static str> {
+        match self {
+            Self::Invalid(_) => Some("InvalidRequest"),
+            Self::NotPermitted(_) => Some("NotPermitted"),
+            Self::Renewal(_) => Some("RenewalFailed"),
+            Self::Check(_) => None,
+        }
+    }
 }
 
 impl Requestor {
-    pub async fn reconcile(&self, key: Key) -> Result<RequeueAfter, CallError> {
-        let Some((store, secret)) = self.secrets.get(&key.namespace).and_then(|store| Some((store, store.get(&key)?)))
-        else {
-            self.memory.lock().remove(&key);
-            return Ok(None);
-        };
-        let outcome = if secret.is_terminating() { Ok(Duration::MAX) } else { self.pass(store, &secret).await };
-        self.memory.lock().entry(key).or_default().has_failed =
-            matches!(outcome, Err(Problem::Passing(_) | Problem::Unchecked(_)));
-        let (reason, message, outcome) = match outcome {
-            Ok(after) => return Ok(Some(after)),
-            Err(Problem::Unchecked(error)) => return Err(error),
-            Err(Problem::Lasting(reason, message)) => (reason, message, Ok(None)),
-            Err(Problem::Passing(error)) => ("RenewalFailed", error.to_string(), Err(error)),
-        };
-        metrics::counter!("flagship_token_failures_total", "reason" => reason).increment(1);
-        store.api().warn(&secret, reason, &message).await;
-        outcome
-    }
-
-    fn request(&self, secret: &Object) -> Result<Request, String> {
-        Request::read(
-            secret,
-            self.config.namespaces.get(&secret.key().namespace).and_then(|grant| grant.default_member.as_deref()),
-        )
-    }
-
-    /// Returns when to look again.
-    async fn pass(&self, store: &Store, secret: &Object) -> Result<Duration, Problem> {
-        let (key, request) = (secret.key(), self.request(secret).map_err(malformed)?);
-        let is_home = key.namespace == self.hub.namespace;
-        self.config
-            .permits(&key.namespace, is_home, &request)
-            .map_err(|problem| Problem::Lasting("NotPermitted", problem))?;
-        let mut held = Contents::default();
-        if request.target.is_none() {
-            held = Contents::read(secret).map_err(malformed)?;
-            self.show_expiry(&key, &held.token);
-        }
-        let issuer = self.issuer(&key, &request).await?;
-        let targets = ObjectApi::new(&issuer.client, resource("v1", "Secret"));
-        if let Some(target) = &request.target {
-            let fetched = targets
-                .fetch(target)
-                .await
-                .map_err(|error| error.in_step(format_args!("the target Secret {target}")))?;
-            held = fetched
-                .map(|target| Contents::read(&target))
-                .transpose()
-                .map_err(CallError::refused)?
-                .unwrap_or_default();
-            self.show_expiry(&key, &held.token);
-        }
-
-        let next_look = |renew_at: Timestamp| until(renew_at).min(jitter(self.config.check_interval));
-        let is_ours = self.memory.lock().get(&key).and_then(|it| it.minted) == Some(digest(&request, &held.token));
-        let latest = latest_renewal(&held.token, issuer.is_own_credential).filter(|_| !is_ours);
-        let renew_at = request.renew_at.map(|at| latest.map_or(at, |latest| at.min(latest)));
-        if let Some(renew_at) = renew_at.filter(|&at| at > Timestamp::now())
-            && (issuer.ca.is_empty() || held.ca == issuer.ca.as_bytes())
-            && (is_ours || jwt::claims(&held.token)["sub"] == request.subject())
-            // One cluster's token must not be shown to another.
-            && secret.annotation(MINTED_BY).is_none_or(|title| title == issuer.title)
-            && self.still_works(&key, &request, &issuer, &held.token).await.map_err(Problem::Unchecked)?
+    pub async fn reconcile(&self, controller: &Controller, secret: Arc<Object>) -> Result<RequeueAfter, CallError> {
+        let outcome = if secret.is_terminating() { Ok(None) } else { self.keep_current(controller, &secret).await };
+        self.state(&secret.key()).has_failed = matches!(outcome, Err(TokenError::Renewal(_) | TokenError::Check(_)));
+        if let Err(error) = &outcome
+            && let Some(reason) = error.reason()
         {
-            return Ok(next_look(renew_at));
+            metrics::counter!("flagship_token_failures_total", "reason" => reason).increment(1);
+            controller.events().warn(&secret, reason, &error.to_string()).await;
         }
-
-        let (token, granted) = mint(&issuer, &request).await?;
-        let renew_at = Timestamp::now() + renewal_delay(granted, issuer.is_own_credential, fastrand::f64());
-        let fresh = Contents { token, ca: issuer.ca.into_bytes() };
-        if let Some(target) = &request.target {
-            let fill = |current: Option<&Object>| {
-                let mut secret = current.cloned().unwrap_or_else(|| target.blank());
-                fresh.store(&mut secret).map(|()| Some(secret)).map_err(CallError::refused)
-            };
-            targets
-                .write(target, fill)
-                .await
-                .map_err(|error| error.in_step(format_args!("the target Secret {target}")))?;
-        }
-        let renew = |current: Option<&Object>| {
-            // A Secret that has come to ask for something else must not get this token.
-            let is_same =
-                |it: &&Object| it.metadata.uid == secret.metadata.uid && self.request(it).as_ref() == Ok(&request);
-            let Some(mut secret) = current.filter(is_same).cloned() else { return Ok(None) };
-            match request.target {
-                Some(_) => Contents::clear(&mut secret),
-                None => fresh.store(&mut secret).map_err(CallError::refused)?,
-            }
-            secret.set_annotation(GARDENER_RENEW_AT, Some(&format!("{renew_at:.0}")));
-            secret.set_annotation(MINTED_BY, Some(&issuer.title));
-            Ok(Some(secret))
-        };
-        store.api().write(&key, renew).await?;
-        self.memory.lock().entry(key.clone()).or_default().minted = Some(digest(&request, &fresh.token));
-        self.trust(&key, &request, &fresh.token);
-        metrics::counter!("flagship_tokens_minted_total").increment(1);
-        store
-            .api()
-            .inform(
-                secret,
-                "TokenRenewed",
-                &format!("minted a token for {} on {}; next at {renew_at:.0}", request.account, request.cluster),
-            )
-            .await;
-        Ok(next_look(renew_at))
-    }
-
-    async fn issuer(&self, key: &Key, request: &Request) -> Result<Issuer, Problem> {
-        let (client, title, ca, is_own_credential) = if request.cluster == HUB {
-            (self.hub.client.clone(), HUB.to_owned(), self.hub.ca.clone(), false)
-        } else {
-            let member = self.registry.fleet().and_then(|fleet| fleet.get(&request.cluster).cloned());
-            let member = member.ok_or_else(|| CallError::refused(format!("there is no member {}", request.cluster)))?;
-            let is_own = key.namespace == self.hub.namespace && member.secret.as_ref() == Some(&key.name);
-            let asked = async { if request.injects_ca { member.backend.ca().await } else { Ok(String::new()) } };
-            let ca =
-                tokio::time::timeout(Duration::from_secs(5), asked).await.ok().and_then(Result::ok).unwrap_or_default();
-            (member.backend.client(), format!("{} {}", member.name, member.backend.server()), ca, is_own)
-        };
-        if is_own_credential && request.target.is_some() {
-            return Err(malformed(
-                "a member's own Secret cannot have a target Secret: it would lose its token".to_owned(),
-            ));
-        } else if request.injects_ca && ca.is_empty() {
-            return Err(CallError::refused(format!("flagship has no CA for {} to inject", request.cluster)).into());
-        }
-        let audiences = if is_own_credential { Vec::new() } else { self.config.audiences.clone() };
-        Ok(Issuer {
-            client,
-            title,
-            ca: if request.injects_ca { ca } else { String::new() },
-            is_own_credential,
-            audiences,
+        outcome.or_else(|error| match error {
+            // Only a change to the Secret or the config can help.
+            TokenError::Invalid(_) | TokenError::NotPermitted(_) => Ok(None),
+            TokenError::Renewal(error) | TokenError::Check(error) => Err(error),
         })
     }
 
-    /// An error is no answer, and so no reason to mint.
-    async fn still_works(&self, key: &Key, request: &Request, issuer: &Issuer, token: &str) -> Result<bool, CallError> {
-        let trusted = self.memory.lock().get(key).and_then(|memory| memory.trusted);
+    /// Renews the token if it is due or no longer works.
+    async fn keep_current(&self, controller: &Controller, secret: &Object) -> Result<RequeueAfter, TokenError> {
+        let key = secret.key();
+        let request = self.read_request(secret)?;
+        self.config.permits(&key.namespace, key.namespace == self.hub.namespace, &request)?;
+
+        // A token in the Secret itself shows its expiry even while its cluster is away.
+        let mut held = Contents::default();
+        if request.target.is_none() {
+            held = Contents::read(secret).map_err(InvalidRequest::from)?;
+            self.export_expiry(&key, &held.token);
+        }
+        let issuer = self.issuer(&key, &request).await?;
+        if let Some(target) = &request.target {
+            held = read_target(&issuer, target).await?;
+            self.export_expiry(&key, &held.token);
+        }
+
+        let renew_at = match self.scheduled_renewal(secret, &request, &issuer, &held) {
+            Some(renew_at) if self.still_works(&key, &request, &issuer, &held.token).await? => renew_at,
+            _ => self.renew(controller, secret, &request, &issuer).await?,
+        };
+        Ok(Some(until(renew_at).min(jitter(self.config.check_interval))))
+    }
+
+    fn read_request(&self, secret: &Object) -> Result<TokenRequest, InvalidRequest> {
+        let grant = self.config.namespaces.get(&secret.key().namespace);
+        TokenRequest::read(secret, grant.and_then(|grant| grant.default_member.as_deref()))
+    }
+
+    async fn issuer(&self, key: &Key, request: &TokenRequest) -> Result<Issuer, TokenError> {
+        let issuer = if request.cluster == HUB {
+            Issuer::hub(&self.hub, request, &self.config.audiences)
+        } else {
+            let member = self.registry.fleet().and_then(|fleet| fleet.get(&request.cluster).cloned());
+            let member = member.ok_or_else(|| CallError::refused(format!("there is no member {}", request.cluster)))?;
+            let is_own_credential = key.namespace == self.hub.namespace && member.secret.as_ref() == Some(&key.name);
+            Issuer::member(&member, request, &self.config.audiences, is_own_credential).await
+        };
+        if issuer.is_own_credential && request.target.is_some() {
+            return Err(InvalidRequest::TargetForOwnCredential.into());
+        }
+        if request.injects_ca && issuer.ca.is_empty() {
+            return Err(CallError::refused(format!("flagship has no CA for {} to inject", request.cluster)).into());
+        }
+        Ok(issuer)
+    }
+
+    /// When the held token is to be renewed. `None` if that is now, or if it is not what the request asks for.
+    fn scheduled_renewal(
+        &self,
+        secret: &Object,
+        request: &TokenRequest,
+        issuer: &Issuer,
+        held: &Contents,
+    ) -> Option<Timestamp> {
+        let mut renew_at = request.renew_at?;
+        let is_ours = self.state(&secret.key()).minted == Some(Fingerprint::of(request, &held.token));
+        if !is_ours && let Some(latest) = latest_renewal(&held.token, issuer.is_own_credential) {
+            renew_at = renew_at.min(latest);
+        }
+        let has_ca = issuer.ca.is_empty() || held.ca == issuer.ca.as_bytes();
+        let has_subject = is_ours || jwt::claims(&held.token)["sub"] == request.subject();
+        // One cluster's token must not be shown to another.
+        let has_issuer = secret.annotation(MINTED_BY).is_none_or(|id| id == issuer.id);
+        (renew_at > Timestamp::now() && has_ca && has_subject && has_issuer).then_some(renew_at)
+    }
+
+    /// Whether the issuer still accepts a token. An error is no answer, and so no reason to mint.
+    async fn still_works(
+        &self,
+        key: &Key,
+        request: &TokenRequest,
+        issuer: &Issuer,
+        token: &str,
+    ) -> Result<bool, TokenError> {
+        let fingerprint = Fingerprint::of(request, token);
+        let trusted = self.state(key).trusted;
+        let is_trusted = trusted.is_some_and(|(trusted, until)| trusted == fingerprint && Instant::now() < until);
         // The member's health already says whether its own credential works, and a dead one could mint nothing.
-        if issuer.is_own_credential
-            || trusted.is_some_and(|(what, until)| what == digest(request, token) && Instant::now() < until)
-        {
+        if issuer.is_own_credential || is_trusted {
             return Ok(true);
         }
-        let mut review = TokenReview::default();
-        (review.spec.token, review.spec.audiences) = (token.to_owned().into(), Some(issuer.audiences.clone()));
-        let works = match call(Api::all(issuer.client.clone()).create(&PostParams::default(), &review)).await {
-            Ok(review) => review.status.is_some_and(|status| status.authenticated == Some(true)),
-            Err(not_allowed) if not_allowed.is_forbidden() => true,
-            Err(error) => return Err(error.in_step(format_args!("cannot check the token on {}", request.cluster))),
-        };
+        let works = issuer.accepts(token).await.map_err(|error| {
+            TokenError::Check(error.in_step(format_args!("cannot check the token on {}", request.cluster)))
+        })?;
         if works {
-            self.trust(key, request, token);
+            self.trust(key, fingerprint);
         }
         Ok(works)
     }
 
-    /// For half an interval, which keeps a cluster that rejects even new tokens from causing a loop.
-    fn trust(&self, key: &Key, request: &Request, token: &str) {
-        self.memory.lock().entry(key.clone()).or_default().trusted =
-            Some((digest(request, token), Instant::now() + self.config.check_interval / 2));
+    /// Mints and stores a token, and returns when that is to be renewed.
+    async fn renew(
+        &self,
+        controller: &Controller,
+        secret: &Object,
+        request: &TokenRequest,
+        issuer: &Issuer,
+    ) -> Result<Timestamp, CallError> {
+        let TokenRequest { account, cluster, .. } = request;
+        let minted = issuer.mint(request).await;
+        let minted = minted.map_err(|error| error.in_step(format_args!("ServiceAccount {account} on {cluster}")))?;
+        let renew_at = Timestamp::now() + renewal_delay(minted.lifetime, issuer.is_own_credential, fastrand::f64());
+        let fresh = Contents { token: minted.token, ca: issuer.ca.clone().into_bytes() };
+        if let Some(target) = &request.target {
+            write_target(issuer, target, &fresh).await?;
+        }
+
+        // A Secret that has come to ask for something else must not get this token.
+        let asks_the_same = |current: &&Object| {
+            current.metadata.uid == secret.metadata.uid && self.read_request(current).is_ok_and(|now| now == *request)
+        };
+        let decide = |current: Option<&Object>| {
+            let Some(mut renewed) = current.filter(asks_the_same).cloned() else { return Ok(None) };
+            match request.target {
+                Some(_) => Contents::clear(&mut renewed),
+                None => fresh.store(&mut renewed)?,
+            }
+            renewed.set_annotation(GARDENER_RENEW_AT, Some(&format!("{renew_at:.0}")));
+            renewed.set_annotation(MINTED_BY, Some(&issuer.id));
+            Ok(Some(renewed))
+        };
+        let key = secret.key();
+        controller.store().api().write(&key, decide).await?;
+
+        let fingerprint = Fingerprint::of(request, &fresh.token);
+        self.state(&key).minted = Some(fingerprint);
+        self.trust(&key, fingerprint);
+        metrics::counter!("flagship_tokens_minted_total").increment(1);
+        let message = format!("minted a token for {account} on {cluster}; next at {renew_at:.0}");
+        controller.events().inform(secret, "TokenRenewed", &message).await;
+        Ok(renew_at)
     }
 
-    fn show_expiry(&self, key: &Key, token: &str) {
+    fn state(&self, key: &Key) -> MappedMutexGuard<'_, TokenState> {
+        MutexGuard::map(self.tokens.lock(), |tokens| tokens.entry(key.clone()).or_default())
+    }
+
+    /// Takes a token to work for half an interval, so that a cluster which rejects even new tokens causes no loop.
+    fn trust(&self, key: &Key, token: Fingerprint) {
+        self.state(key).trusted = Some((token, Instant::now() + self.config.check_interval / 2));
+    }
+
+    fn export_expiry(&self, key: &Key, token: &str) {
         let labels = [("namespace", &*key.namespace), ("secret", &*key.name)];
         let series =
             |at: Timestamp| Series::new("flagship_token_expiry_timestamp_seconds", &labels, at.as_second() as f64);
-        self.memory.lock().entry(key.clone()).or_default().expiry = jwt::expiry(token).map(series);
+        self.state(key).expiry = jwt::expiry(token).map(series);
     }
 }
 
-fn digest(request: &Request, token: &str) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    (&request.cluster, &request.account, token).hash(&mut hasher);
-    hasher.finish()
+async fn read_target(issuer: &Issuer, target: &Key) -> Result<Contents, CallError> {
+    match issuer.secrets().fetch(target).await.map_err(|error| about_target(error, target))? {
+        Some(secret) => Ok(Contents::read(&secret)?),
+        None => Ok(Contents::default()),
+    }
 }
 
-/// Returns the token, and the lifetime that was granted, which may be less than was asked for.
-async fn mint(issuer: &Issuer, request: &Request) -> Result<(String, Duration), CallError> {
-    let about =
-        |error: CallError| error.in_step(format_args!("ServiceAccount {} on {}", request.account, request.cluster));
-    if !issuer.is_own_credential {
-        let ensure = |account: &mut Object| {
-            set(&mut account.data, &["automountServiceAccountToken"], false);
-            account.metadata.labels = request.labels.clone().or(account.metadata.labels.take());
-        };
-        // Where flagship may only ask for tokens, the account is somebody else's to keep.
-        match ObjectApi::new(&issuer.client, resource("v1", "ServiceAccount")).ensure(&request.account, ensure).await {
-            Err(error) if !error.is_forbidden() => return Err(about(error)),
-            _ => {}
-        }
-    }
-    let wanted = json!({"spec": {"expirationSeconds": request.lifetime(issuer.is_own_credential).as_secs(), "audiences": issuer.audiences}});
-    let accounts = Api::<ServiceAccount>::namespaced(issuer.client.clone(), &request.account.namespace);
-    let reply: Value =
-        call(accounts.create_subresource("token", &request.account.name, &PostParams::default(), &wanted))
-            .await
-            .map_err(about)?;
+async fn write_target(issuer: &Issuer, target: &Key, contents: &Contents) -> Result<(), CallError> {
+    let decide = |current: Option<&Object>| {
+        let mut secret = current.cloned().unwrap_or_else(|| target.blank());
+        contents.store(&mut secret)?;
+        Ok(Some(secret))
+    };
+    issuer.secrets().write(target, decide).await.map(drop).map_err(|error| about_target(error, target))
+}
 
-    let token = reply["status"]["token"].as_str().unwrap_or_default();
-    let expires = reply["status"]["expirationTimestamp"]
-        .as_str()
-        .and_then(|text| text.parse::<Timestamp>().ok())
-        .filter(|_| !token.is_empty());
-    let expires = expires.ok_or_else(|| about(CallError::pending("the reply has no token or no expiry")))?;
-    // Both by the issuer's clock, if it says, so that a difference from ours does not count.
-    let issued = jwt::claims(token)["iat"].as_i64().unwrap_or(Timestamp::now().as_second());
-    Ok((token.to_owned(), Duration::from_secs(expires.as_second().saturating_sub(issued).max(0).unsigned_abs())))
+fn about_target(error: CallError, target: &Key) -> CallError {
+    error.in_step(format_args!("the target Secret {target}"))
 }
