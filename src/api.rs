@@ -13,7 +13,7 @@ pub use enrolment::{Enrolment, EnrolmentToken};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
 pub use member_cluster::{
-    AgentMode, AgentStatus, ClusterIdentity, IdentityMapping, MemberCluster, MemberClusterSpec, MemberClusterStatus,
+    AgentMode, AgentStatus, ClusterIdentity, IdentityMapping, MemberCluster, MemberClusterStatus,
 };
 
 pub const GROUP: &str = "flagship.dev";

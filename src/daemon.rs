@@ -81,6 +81,7 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
             principal,
             &config.members.dial(),
             &hub,
+            &member_clusters,
             &registry,
             &mut supervisor,
             &leadership,

@@ -13,7 +13,7 @@ use tonic::{
 };
 use tonic_prost::ProstEncoder;
 
-#[allow(clippy::enum_variant_names, reason = "the names are the protocol's")]
+#[allow(clippy::enum_variant_names, clippy::too_many_lines, reason = "generated code")]
 mod generated {
     include!(concat!(env!("OUT_DIR"), "/wire.rs"));
 }

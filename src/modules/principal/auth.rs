@@ -1,197 +1,172 @@
 //! Which agent is calling.
+//!
+//! An agent logs in with a [certificate](certificates), a [password](passwords) or a proxy's header, and gets
+//! [`tokens`] for its other calls. [`enrolment`] gives our own agents their certificates.
 
+mod certificates;
+mod enrolment;
+mod error;
 mod passwords;
 mod tokens;
 
 use std::{
     net::{IpAddr, SocketAddr},
-    path::Path,
+    sync::Arc,
 };
 
+pub use certificates::{ClientCertificates, open_client_ca};
+pub use enrolment::{Enroller, EnrolmentCas};
+pub use error::AuthError;
+pub use passwords::open_password_file;
 use rustls::pki_types::CertificateDer;
-pub use tokens::{Purpose, Tokens};
-use tonic::{Status, metadata::MetadataMap};
+pub use tokens::{TokenKind, Tokens, VerifiedToken};
+use tonic::metadata::MetadataMap;
 
-use self::passwords::{Hashes, Passwords};
+use self::passwords::Passwords;
 use super::{
-    Config, Principal,
-    config::{AuthConfig, CertificateField, Method},
-    directory,
-    directory::Agent,
+    Config,
+    config::{AuthConfig, AuthMethod},
+    directory::{DeclaredAgent, Directory},
 };
 use crate::{
-    k8s::{hub::Hub, object::Key},
     link::proto::authapi::AuthRequest,
-    net::tls::{ClientCa, PeerCertificate},
-    util::{
-        config::{FileError, Pattern, Reloaded},
-        digest,
-        text::truncate,
-    },
+    util::{config::Pattern, text::truncate},
 };
 
-/// A ConfigMap beside Argo CD whose keys are the SHA-256 fingerprints of revoked certificates.
-pub const BLOCKLIST: &str = "argocd-agent-tls-blocklist";
+const MAX_NAME_BYTES: usize = 64;
+const MAX_VERSION_BYTES: usize = 64;
+const MAX_NAMESPACE_BYTES: usize = 63;
 
 /// The other end of one connection.
-pub struct Peer {
+pub struct GrpcPeer {
     pub address: SocketAddr,
+    /// The certificates that it presented, which nothing has verified yet.
     pub chain: Vec<CertificateDer<'static>>,
 }
 
 /// What an agent proved and said when it logged in.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Login {
-    pub agent: Agent,
+pub struct AgentLogin {
+    pub agent: DeclaredAgent,
     pub version: String,
-    /// Where its Argo CD lives. Agents before 0.9 do not say.
+    /// The namespace of its Argo CD. Agents before 0.9 do not say.
     pub namespace: String,
 }
 
-pub struct Auth {
-    pub tokens: Tokens,
+/// Checks logins, and the tokens that they lead to.
+pub struct Authenticator {
+    config: AuthConfig,
+    directory: Arc<Directory>,
+    tokens: Arc<Tokens>,
+    certificates: Arc<ClientCertificates>,
+    /// Set if the method is `userpass`.
     passwords: Option<Passwords>,
-    client_ca: Option<Reloaded<ClientCa>>,
 }
 
-pub fn open_client_ca(path: Option<&Path>) -> Result<Option<Reloaded<ClientCa>>, FileError> {
-    let parse = |pem: &str| ClientCa::from_pem(pem.as_bytes());
-    path.map(|path| Reloaded::open(path, parse)).transpose()
-}
-
-pub fn open_passwords(config: &Config) -> Result<Option<Reloaded<Hashes>>, FileError> {
-    let path = config.auth.userpass_file.as_deref().filter(|_| config.auth.method == Method::Userpass);
-    path.map(|path| Reloaded::open(path, passwords::parse)).transpose()
-}
-
-impl Auth {
-    pub fn new(config: &Config, hub: &Hub) -> anyhow::Result<Self> {
+impl Authenticator {
+    pub fn new(
+        config: &Config,
+        directory: &Arc<Directory>,
+        tokens: &Arc<Tokens>,
+        certificates: &Arc<ClientCertificates>,
+    ) -> anyhow::Result<Self> {
         Ok(Self {
-            tokens: Tokens::new(hub),
-            passwords: open_passwords(config).map_err(anyhow::Error::msg)?.map(Passwords::new),
-            client_ca: open_client_ca(config.tls.client_ca_file.as_deref()).map_err(anyhow::Error::msg)?,
+            config: config.auth.clone(),
+            directory: directory.clone(),
+            tokens: tokens.clone(),
+            certificates: certificates.clone(),
+            passwords: open_password_file(&config.auth)?.map(Passwords::new),
         })
     }
-}
 
-/// Stock agents retry without a pause after Canceled, InvalidArgument or FailedPrecondition, so none is used here.
-impl Principal {
-    pub async fn log_in(&self, peer: &Peer, metadata: &MetadataMap, request: &AuthRequest) -> Result<Login, Status> {
-        self.require_directory()?;
-        let method = self.config.auth.method;
-        let enrolled = self.enrolled(peer);
-        if request.method != method.as_str() && enrolled.is_none() {
-            return Err(Status::unauthenticated(format!("this principal takes only the method {}", method.as_str())));
-        }
-        let name = match &self.auth.passwords {
-            _ if let Some(name) = enrolled => name,
-            Some(passwords) => {
-                let [name, password] =
-                    ["clientid", "clientsecret"].map(|key| request.credentials.get(key).map_or("", String::as_str));
-                passwords.check(peer.address.ip(), name, password).await.map(|()| name.to_owned())?
-            }
-            None if method == Method::Header => name_in_header(&self.config.auth, peer.address.ip(), metadata)?,
-            None => self.name_in(&self.certificate(peer)?)?,
-        };
-        self.check_certificate(peer, &name)?;
-        let agent = self.agent(&name).ok_or_else(|| {
-            Status::unauthenticated(format!(
-                "{name:?} is not an agent here; create a MemberCluster of that name with spec.agent"
-            ))
-        })?;
+    /// Checks an agent's credential, and that it is declared in the mode that it runs in.
+    pub async fn log_in(
+        &self,
+        peer: &GrpcPeer,
+        metadata: &MetadataMap,
+        request: &AuthRequest,
+    ) -> Result<AgentLogin, AuthError> {
+        require_synced(&self.directory)?;
+        let name = self.proven_name(peer, metadata, request).await?;
+        self.certificates.check(peer, &name)?;
+        let agent = self.directory.agent(&name).ok_or(AuthError::UnknownAgent(name))?;
         if request.mode != agent.mode.as_str() {
-            return Err(Status::permission_denied(format!(
-                "the agent {name} must run in {} mode",
-                agent.mode.as_str()
-            )));
+            return Err(AuthError::WrongMode { agent: agent.name, mode: agent.mode });
         }
-        Ok(Login { agent, version: truncate(&request.version, 64), namespace: truncate(&request.agent_namespace, 63) })
+        Ok(AgentLogin {
+            agent,
+            version: truncate(&request.version, MAX_VERSION_BYTES),
+            namespace: truncate(&request.agent_namespace, MAX_NAMESPACE_BYTES),
+        })
     }
 
-    /// Also returns when the token expires.
-    pub fn admit(&self, peer: &Peer, token: &str, purpose: Purpose) -> Result<(Login, i64), Status> {
-        self.require_directory()?;
-        let (login, expires) = self.auth.tokens.verify(token, purpose)?;
-        self.still_admits(peer, &login).map(|()| (login, expires))
-    }
-
-    pub fn still_admits(&self, peer: &Peer, login: &Login) -> Result<(), Status> {
-        if self.agent(&login.agent.name).as_ref() != Some(&login.agent) {
-            return Err(Status::unauthenticated("the agent was removed or changed; log in again"));
+    /// An enrolled agent is known by its certificate, whatever method the others use.
+    async fn proven_name(
+        &self,
+        peer: &GrpcPeer,
+        metadata: &MetadataMap,
+        request: &AuthRequest,
+    ) -> Result<String, AuthError> {
+        if let Some(name) = self.certificates.enrolled_member(peer) {
+            return Ok(name);
         }
-        self.check_certificate(peer, &login.agent.name)
-    }
-
-    pub fn require_directory(&self) -> Result<(), Status> {
-        match self.needed_for_logins().all(|store| store.waiting_for().is_none()) {
-            true => Ok(()),
-            false => Err(Status::unavailable("the principal has not read the hub yet")),
+        let method = self.config.method;
+        if request.method != method.as_str() {
+            return Err(AuthError::WrongMethod(method));
         }
-    }
-
-    fn check_certificate(&self, peer: &Peer, agent: &str) -> Result<(), Status> {
-        let Config { tls, auth, .. } = &self.config;
-        if self.members.get(&Key::new("", agent)).is_some_and(|member| directory::enrolment(&member).is_some()) {
-            let refusal = || Status::unauthenticated("present the certificate of this member's current enrolment");
-            self.enrolled(peer).filter(|name| name == agent).ok_or_else(refusal)?;
-            return self.check_blocklist(peer);
-        } else if auth.method == Method::Mtls || tls.require_client_certificate || tls.match_client_certificate {
-            let certificate = self.certificate(peer)?;
-            if tls.match_client_certificate && self.name_in(&certificate)? != agent {
-                return Err(Status::unauthenticated("the client certificate is another agent's"));
+        match &self.passwords {
+            Some(passwords) => {
+                let credential = |key: &str| request.credentials.get(key).map_or("", String::as_str);
+                let name = credential("clientid");
+                passwords.check(peer.address.ip(), name, credential("clientsecret")).await?;
+                Ok(name.to_owned())
             }
+            None if method == AuthMethod::Header => name_in_header(&self.config, peer.address.ip(), metadata),
+            None => self.certificates.name_of(peer),
         }
-        Ok(())
     }
 
-    fn certificate(&self, peer: &Peer) -> Result<PeerCertificate, Status> {
-        let verified = self.auth.client_ca.as_ref().and_then(|ca| ca.get().verify(&peer.chain));
-        let certificate = verified.ok_or_else(|| {
-            Status::unauthenticated(
-                "present a current client certificate from an enrolment or principal.tls.client_ca_file",
-            )
-        })?;
-        self.check_blocklist(peer).map(|()| certificate)
+    pub fn issue_token(&self, login: &AgentLogin, kind: TokenKind) -> Result<String, AuthError> {
+        self.tokens.issue(login, kind)
     }
 
-    pub fn check_blocklist(&self, peer: &Peer) -> Result<(), Status> {
-        let fingerprint = peer.chain.first().map(|leaf| digest::sha256(leaf)).unwrap_or_default();
-        let blocklist = self.stores.config_maps.get(&Key::new(&self.config.argocd_namespace, BLOCKLIST));
-        let blocked = blocklist.as_ref().and_then(|list| list.data["data"].as_object());
-        if blocked.is_some_and(|all| all.keys().any(|key| key.eq_ignore_ascii_case(&fingerprint))) {
-            return Err(Status::unauthenticated(format!("the client certificate is listed in {BLOCKLIST}")));
+    /// Checks a token, and that its login still holds on this connection.
+    pub fn admit(&self, peer: &GrpcPeer, token: &str, kind: TokenKind) -> Result<VerifiedToken, AuthError> {
+        require_synced(&self.directory)?;
+        let token = self.tokens.verify(token, kind)?;
+        self.recheck(peer, &token.login)?;
+        Ok(token)
+    }
+
+    /// Checks that the agent is declared as it was at its login, and that its certificate is still good.
+    pub fn recheck(&self, peer: &GrpcPeer, login: &AgentLogin) -> Result<(), AuthError> {
+        if self.directory.agent(&login.agent.name).as_ref() != Some(&login.agent) {
+            return Err(AuthError::AgentChanged);
         }
-        Ok(())
-    }
-
-    fn name_in(&self, certificate: &PeerCertificate) -> Result<String, Status> {
-        let auth = &self.config.auth;
-        let pattern = auth.pattern.as_ref().filter(|_| auth.method != Method::Header);
-        let candidates = match auth.certificate_field {
-            CertificateField::CommonName => std::slice::from_ref(&certificate.common_name),
-            CertificateField::Subject => std::slice::from_ref(&certificate.subject),
-            CertificateField::Uri => &certificate.uris,
-        };
-        let name = candidates.iter().find_map(|text| captured(pattern, text));
-        name.ok_or_else(|| Status::unauthenticated("the client certificate does not match principal.auth.pattern"))
+        self.certificates.check(peer, &login.agent.name)
     }
 }
 
-fn name_in_header(auth: &AuthConfig, source: IpAddr, metadata: &MetadataMap) -> Result<String, Status> {
+fn require_synced(directory: &Directory) -> Result<(), AuthError> {
+    if directory.is_synced() { Ok(()) } else { Err(AuthError::NotSynced) }
+}
+
+fn name_in_header(auth: &AuthConfig, source: IpAddr, metadata: &MetadataMap) -> Result<String, AuthError> {
     let source = source.to_canonical();
     if !source.is_loopback() && !auth.trusted_proxies.iter().any(|network| network.contains(&source)) {
-        return Err(Status::unauthenticated(format!("{source} is not in principal.auth.trusted_proxies")));
+        return Err(AuthError::UntrustedProxy(source));
     }
     let value = metadata.get(auth.header.to_ascii_lowercase()).and_then(|value| value.to_str().ok());
-    let name = value.and_then(|text| captured(auth.pattern.as_ref(), text));
-    name.ok_or_else(|| {
-        Status::unauthenticated("the identity header is missing or does not match principal.auth.pattern")
-    })
+    value.and_then(|text| capture_name(auth.pattern.as_ref(), text)).ok_or(AuthError::NoNameInHeader)
 }
 
-fn captured(pattern: Option<&Pattern>, text: &str) -> Option<String> {
-    let name = pattern.map_or(Some(text), |Pattern(regex)| Some(regex.captures(text)?.get(1)?.as_str()))?;
-    Some(truncate(name, 64))
+/// The first group of `pattern` in `text`, or all of `text` if there is no pattern.
+fn capture_name(pattern: Option<&Pattern>, text: &str) -> Option<String> {
+    let name = match pattern {
+        Some(Pattern(regex)) => regex.captures(text)?.get(1)?.as_str(),
+        None => text,
+    };
+    Some(truncate(name, MAX_NAME_BYTES))
 }
 
 #[test]

@@ -1,3 +1,5 @@
+//! The `principal` section of the config.
+
 use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, time::Duration};
 
 use ipnet::IpNet;
@@ -21,13 +23,13 @@ pub struct Config {
     pub enabled: bool,
     #[serde(deserialize_with = "config::address::deserialize")]
     pub listen: SocketAddr,
-    /// Where agents reach it.
+    /// The URL at which agents reach the principal.
     pub public_url: Option<String>,
-    /// Where other replicas reach it.
+    /// The address on which it serves other replicas.
     #[serde(deserialize_with = "config::address::deserialize")]
     pub peer_listen: SocketAddr,
     pub tls: TlsConfig,
-    /// No TLS, for when a mesh or ingress in front provides it.
+    /// Turns TLS off, for when a mesh or ingress in front provides it.
     pub h2c: bool,
     pub websocket: bool,
     #[serde(with = "duration")]
@@ -60,10 +62,10 @@ pub struct Config {
 pub struct ResourceProxyConfig {
     #[serde(deserialize_with = "config::address::optional")]
     pub listen: Option<SocketAddr>,
-    /// Where Argo CD reaches it, if not at `flagship.NAMESPACE.svc:9090`.
+    /// The URL at which Argo CD reaches it, if that is not `flagship.NAMESPACE.svc:9090`.
     pub url: Option<String>,
     pub tls: serving::Config,
-    /// Vouches for the certificates in cluster Secrets that upstream's tools wrote.
+    /// The CA of the client certificates in cluster Secrets that upstream's tools wrote.
     pub client_ca_file: Option<PathBuf>,
 }
 
@@ -82,26 +84,27 @@ pub struct TlsConfig {
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct AuthConfig {
-    pub method: Method,
+    pub method: AuthMethod,
     pub userpass_file: Option<PathBuf>,
     pub certificate_field: CertificateField,
     pub header: String,
-    /// Its first group is the agent's name, in the certificate field or the header.
+    /// A regular expression whose first group is the agent's name, in the certificate field or the header.
     pub pattern: Option<Pattern>,
-    /// Who besides loopback may vouch for an agent with the header.
+    /// The networks, besides loopback, whose header is believed.
     pub trusted_proxies: Vec<IpNet>,
 }
 
+/// How agents without an enrolment prove their names.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Method {
+pub enum AuthMethod {
     #[default]
     Mtls,
     Userpass,
     Header,
 }
 
-impl Method {
+impl AuthMethod {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Mtls => "mtls",
@@ -111,6 +114,7 @@ impl Method {
     }
 }
 
+/// The part of a client certificate that names the agent.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CertificateField {
@@ -166,14 +170,14 @@ impl Config {
         check(self.keepalive_interval.as_millis() >= 100, "keepalive_interval", "must be at least 100ms")?;
 
         let needs_certificates =
-            auth.method == Method::Mtls || tls.require_client_certificate || tls.match_client_certificate;
+            auth.method == AuthMethod::Mtls || tls.require_client_certificate || tls.match_client_certificate;
         check(
             !self.h2c || !needs_certificates,
             "h2c",
             "rules out client certificates; set auth.method to userpass or header",
         )?;
         // Without it, mtls admits enrolled agents only.
-        let is_needed = needs_certificates && auth.method != Method::Mtls;
+        let is_needed = needs_certificates && auth.method != AuthMethod::Mtls;
         check(
             !is_needed || tls.client_ca_file.is_some(),
             "tls.client_ca_file",
@@ -183,25 +187,25 @@ impl Config {
         let has_redis = self.redis_proxy_listen.is_none() || self.redis.address.is_some();
         check(has_redis, "redis_proxy_listen", "needs redis.address beside it")?;
         for (key, url) in [("public_url", &self.public_url), ("resource_proxy.url", &self.resource_proxy.url)] {
-            url.iter()
-                .try_for_each(|url| check_url(url, self.h2c))
-                .map_err(config::invalid(format!("{section}.{key}")))?;
+            if let Some(url) = url {
+                check_url(url, self.h2c).map_err(config::invalid(format!("{section}.{key}")))?;
+            }
         }
         check(
-            auth.method != Method::Userpass || auth.userpass_file.is_some(),
+            auth.method != AuthMethod::Userpass || auth.userpass_file.is_some(),
             "auth.userpass_file",
             "is needed for the method userpass",
         )?;
         let is_header = auth.header.parse::<http::HeaderName>().is_ok();
         check(
-            auth.method != Method::Header || is_header,
+            auth.method != AuthMethod::Header || is_header,
             "auth.header",
             "must name the header that the proxy in front sets",
         )?;
         let has_group = auth
             .pattern
             .as_ref()
-            .map_or(auth.certificate_field == CertificateField::CommonName, |it| it.0.captures_len() > 1);
+            .map_or(auth.certificate_field == CertificateField::CommonName, |pattern| pattern.0.captures_len() > 1);
         check(
             has_group,
             "auth.pattern",
@@ -216,7 +220,7 @@ impl Config {
                 auth::open_client_ca(path.as_deref())
                     .map_err(config::invalid(format!("{section}.{key}.client_ca_file")))?;
             }
-            auth::open_passwords(self).map_err(config::invalid(format!("{section}.auth.userpass_file")))?;
+            auth::open_password_file(auth).map_err(config::invalid(format!("{section}.auth.userpass_file")))?;
         }
         Ok(())
     }

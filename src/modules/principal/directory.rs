@@ -1,77 +1,209 @@
-//! Which agents exist.
+//! Which agents exist, and what Argo CD calls their clusters.
+//!
+//! An agent is declared by a MemberCluster, or by a cluster Secret that upstream's tools wrote.
+
+use std::sync::Arc;
 
 use kube::ResourceExt;
-use serde::Deserialize;
 
-use super::Principal;
+use super::Config;
 use crate::{
     api::{
-        AgentMode, Enrolment, is_dns_label,
+        AgentMode, AgentStatus, Enrolment, MemberCluster, is_dns_label,
         keys::{ARGOCD_AGENT_NAME, ARGOCD_SECRET_TYPE, MANAGED_BY},
     },
-    k8s::object::{Key, Object, ObjectExt},
+    k8s::{
+        object::{Key, Object, ObjectExt},
+        store::{Decoded, Store},
+    },
+    link::argocd::Stores,
 };
 
+/// The ConfigMap beside Argo CD whose keys are the SHA-256 fingerprints of revoked certificates.
+pub const BLOCKLIST: &str = "argocd-agent-tls-blocklist";
+
+/// The daemon's store of MemberClusters.
+pub type MemberStore = Store<Decoded<MemberCluster>>;
+
+/// An agent that may log in.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Agent {
+pub struct DeclaredAgent {
     pub name: String,
     pub mode: AgentMode,
-    /// Of the object that admits it, and of its enrolment. Tokens carry it, so they do not outlive that object even if its name does.
+    /// The UID of the object that declares it, followed by its enrolment's id. Tokens carry it, so they do not outlive
+    /// that object even if its name does.
     pub uid: String,
 }
 
+/// What one MemberCluster says about its agent.
+#[derive(Debug, PartialEq)]
+pub enum Declaration {
+    Agent(DeclaredAgent),
+    /// It has no `spec.agent`, or is being deleted.
+    NoAgent,
+    /// It does not decode. Nobody may log in under its name, and nothing of its agent's is removed.
+    Unreadable,
+}
+
+impl Declaration {
+    pub fn of(member: &Decoded<MemberCluster>) -> Self {
+        match &member.0 {
+            Ok(member) => declared_agent(member).map_or(Self::NoAgent, Self::Agent),
+            Err(_) => Self::Unreadable,
+        }
+    }
+}
+
 /// The agent that a MemberCluster declares.
-pub fn declared(member: &Object) -> Option<Agent> {
-    let mode = AgentMode::deserialize(&member.data["spec"].get("agent")?["mode"]).unwrap_or_default();
-    let uid = member.uid()? + member.text("/spec/agent/enrolment/id");
-    Some(Agent { name: member.name_any(), mode, uid }).filter(|_| !member.is_terminating())
+pub fn declared_agent(member: &MemberCluster) -> Option<DeclaredAgent> {
+    let agent = member.spec.agent.as_ref().filter(|_| member.metadata.deletion_timestamp.is_none())?;
+    let enrolment_id = agent.enrolment.as_ref().map_or("", |enrolment| enrolment.id.as_str());
+    Some(DeclaredAgent { name: member.name_any(), mode: agent.mode, uid: member.uid()? + enrolment_id })
 }
 
-/// One that does not decode still counts, and admits nobody.
-pub fn enrolment(member: &Object) -> Option<Enrolment> {
-    Some(Enrolment::deserialize(member.data["spec"]["agent"].get("enrolment")?).unwrap_or_default())
+/// A MemberCluster's `spec.agent.enrolment`.
+pub fn enrolment(member: &MemberCluster) -> Option<&Enrolment> {
+    member.spec.agent.as_ref()?.enrolment.as_ref()
 }
 
+/// A MemberCluster's `status.agent`, which is blank until an agent has connected.
+pub fn agent_status(member: &Decoded<MemberCluster>) -> AgentStatus {
+    let status = member.0.as_ref().ok().and_then(|member| member.status.as_ref());
+    status.and_then(|status| status.agent.clone()).unwrap_or_default()
+}
+
+/// Whether flagship wrote this cluster Secret.
 pub fn is_ours(secret: &Object) -> bool {
     secret.label(MANAGED_BY) == Some("flagship")
 }
 
-impl Principal {
-    pub fn agent(&self, name: &str) -> Option<Agent> {
-        // That namespace holds everybody's projects and Secrets.
-        if !is_dns_label(name) || name == self.config.argocd_namespace {
-            return None;
+/// A read-only view of the objects on the hub that say who may log in.
+pub struct Directory {
+    members: MemberStore,
+    secrets: Store,
+    config_maps: Store,
+    /// Without Argo CD, `secrets` and `config_maps` stay empty.
+    argocd_enabled: bool,
+    argocd_namespace: String,
+    cluster_secret_mode: AgentMode,
+    resource_proxy_url: String,
+}
+
+impl Directory {
+    pub fn new(config: &Config, hub_namespace: &str, members: &MemberStore, stores: &Stores) -> Self {
+        Self {
+            members: members.clone(),
+            secrets: stores.secrets.clone(),
+            config_maps: stores.config_maps.clone(),
+            argocd_enabled: config.argocd_enabled,
+            argocd_namespace: config.argocd_namespace.clone(),
+            cluster_secret_mode: config.cluster_secret_mode,
+            resource_proxy_url: match &config.resource_proxy.url {
+                Some(url) => url.trim_end_matches('/').to_owned(),
+                None => format!("https://flagship.{hub_namespace}.svc:9090"),
+            },
         }
-        self.members.get(&Key::new("", name)).and_then(|member| declared(&member)).or_else(|| {
-            let uid = self.foreign_cluster_secret(name)?.uid()?;
-            Some(Agent { name: name.to_owned(), mode: self.config.cluster_secret_mode, uid })
-        })
     }
 
-    /// Our own Secrets follow from a MemberCluster, and must not admit its agent once that is gone.
-    pub fn foreign_cluster_secret(&self, agent: &str) -> Option<std::sync::Arc<Object>> {
-        let is_theirs = |secret: &Object| {
+    /// Whether everything has been listed once. Until then, an agent's absence proves nothing.
+    pub fn is_synced(&self) -> bool {
+        let has_argocd_objects = self.secrets.waiting_for().is_none() && self.config_maps.waiting_for().is_none();
+        (has_argocd_objects || !self.argocd_enabled) && self.members.waiting_for().is_none()
+    }
+
+    /// Waits until it [`is_synced`](Self::is_synced), telling `report` what is in the way meanwhile.
+    pub async fn synced(&self, report: impl Fn(&str)) {
+        if self.argocd_enabled {
+            self.secrets.synced(&report).await;
+            self.config_maps.synced(&report).await;
+        }
+        self.members.synced(&report).await;
+    }
+
+    pub fn member(&self, name: &str) -> Option<Arc<Decoded<MemberCluster>>> {
+        self.members.get(&Key::new("", name))
+    }
+
+    /// What the MemberCluster of this name says, which is [`Declaration::NoAgent`] if there is none.
+    pub fn declaration(&self, name: &str) -> Declaration {
+        self.member(name).map_or(Declaration::NoAgent, |member| Declaration::of(&member))
+    }
+
+    /// The agent that may log in under this name.
+    pub fn agent(&self, name: &str) -> Option<DeclaredAgent> {
+        // That namespace holds everybody's projects and Secrets.
+        if !is_dns_label(name) || name == self.argocd_namespace {
+            return None;
+        }
+        match self.declaration(name) {
+            Declaration::Agent(agent) => Some(agent),
+            Declaration::Unreadable => None,
+            Declaration::NoAgent => {
+                let uid = self.foreign_cluster_secret(name)?.uid()?;
+                Some(DeclaredAgent { name: name.to_owned(), mode: self.cluster_secret_mode, uid })
+            }
+        }
+    }
+
+    /// The current enrolment of the member of this name.
+    pub fn enrolment(&self, name: &str) -> Option<Enrolment> {
+        enrolment(self.member(name)?.0.as_ref().ok()?).cloned()
+    }
+
+    /// Every name that a MemberCluster or a cluster Secret has, whether or not it is an agent's.
+    pub fn names(&self) -> Vec<String> {
+        let mut names: Vec<String> = self.members.all().iter().map(|member| member.name_any()).collect();
+        let secrets = self.secrets.all();
+        names.extend(secrets.iter().filter_map(|secret| secret.label(ARGOCD_AGENT_NAME)).map(str::to_owned));
+        names
+    }
+
+    /// Whether the [`BLOCKLIST`] has this fingerprint.
+    pub fn is_blocklisted(&self, fingerprint: &str) -> bool {
+        let blocklist = self.config_maps.get(&Key::new(&self.argocd_namespace, BLOCKLIST));
+        let entries = blocklist.as_ref().and_then(|blocklist| blocklist.data["data"].as_object());
+        entries.is_some_and(|entries| entries.keys().any(|key| key.eq_ignore_ascii_case(fingerprint)))
+    }
+
+    /// The agent's cluster Secret, if somebody else wrote one. Ours follow from a MemberCluster, and must not admit its
+    /// agent once that is gone.
+    pub fn foreign_cluster_secret(&self, agent: &str) -> Option<Arc<Object>> {
+        let is_foreign = |secret: &Object| {
             secret.label(ARGOCD_AGENT_NAME) == Some(agent)
                 && secret.label(ARGOCD_SECRET_TYPE) == Some("cluster")
                 && !is_ours(secret)
         };
-        self.stores.secrets.matching(is_theirs).into_iter().min_by_key(|secret| secret.name_any())
+        self.secrets.matching(is_foreign).into_iter().min_by_key(|secret| secret.name_any())
     }
 
     /// The URL by which Argo CD knows the agent's cluster.
     pub fn cluster_server(&self, agent: &str) -> String {
-        let theirs =
-            self.foreign_cluster_secret(agent).and_then(|secret| String::from_utf8(secret.secret("server")?).ok());
-        theirs.unwrap_or_else(|| match &self.config.resource_proxy.url {
-            Some(url) => format!("{}?agentName={agent}", url.trim_end_matches('/')),
-            None => format!("https://flagship.{}.svc:9090?agentName={agent}", self.hub.namespace),
-        })
+        self.foreign_field(agent, "server").unwrap_or_else(|| format!("{}?agentName={agent}", self.resource_proxy_url))
     }
 
-    /// What Argo CD calls the agent's cluster.
+    /// The name by which Argo CD knows the agent's cluster.
     pub fn cluster_name(&self, agent: &str) -> String {
-        let named =
-            self.foreign_cluster_secret(agent).and_then(|secret| String::from_utf8(secret.secret("name")?).ok());
-        named.unwrap_or_else(|| agent.to_owned())
+        self.foreign_field(agent, "name").unwrap_or_else(|| agent.to_owned())
     }
+
+    fn foreign_field(&self, agent: &str, key: &str) -> Option<String> {
+        String::from_utf8(self.foreign_cluster_secret(agent)?.secret(key)?).ok()
+    }
+}
+
+#[test]
+fn a_member_declares_its_agent_unless_it_is_terminating_or_does_not_decode() {
+    use serde_json::{Value, json};
+
+    let declaration = |deleted_at: Option<&str>, spec: Value| {
+        let metadata = json!({"name": "east", "uid": "u-", "deletionTimestamp": deleted_at});
+        let member = json!({"metadata": metadata, "spec": spec});
+        Declaration::of(&serde_json::from_value(member).unwrap())
+    };
+    let enrolled = json!({"agent": {"enrolment": {"id": "id", "tokenHash": "", "expires": ""}}});
+    let east = DeclaredAgent { name: "east".to_owned(), mode: AgentMode::Managed, uid: "u-id".to_owned() };
+    assert_eq!(declaration(None, enrolled.clone()), Declaration::Agent(east));
+    assert_eq!(declaration(Some("2030-01-01T00:00:00Z"), enrolled), Declaration::NoAgent);
+    assert_eq!(declaration(None, json!({"secretRef": {"name": "east"}})), Declaration::NoAgent);
+    assert_eq!(declaration(None, json!({"agent": {"enrolment": {"id": 1}}})), Declaration::Unreadable);
 }

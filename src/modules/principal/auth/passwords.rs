@@ -3,90 +3,141 @@
 //! A password that was right once is known from then on, and costs nothing. A source that keeps failing for a name is
 //! not refused for that: it waits in a lane of its own, which makes a few checks a second.
 
-use std::{collections::HashMap, net::IpAddr, time::Duration};
+use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
 
-use aws_lc_rs::digest::{SHA256, digest};
 use quick_cache::sync::Cache;
 use tokio::{
     sync::Semaphore,
     time::{Instant, sleep, timeout},
 };
-use tonic::Status;
 
-use crate::{api::is_dns_label, util::config::Reloaded};
+use super::AuthError;
+use crate::{
+    api::is_dns_label,
+    modules::principal::config::{AuthConfig, AuthMethod},
+    util::{
+        config::{FileError, Reloaded},
+        digest,
+    },
+};
 
-const FREE_FAILURES: u32 = 3;
-const FAILURES_ARE_FORGOTTEN: Duration = Duration::from_mins(5);
-const SLOW_LANE_PAUSE: Duration = Duration::from_millis(250);
+/// How often a source may fail for one name before it has to use the slow lane.
+const MAX_FREE_FAILURES: u32 = 3;
+/// How long failures count after the last of them.
+const FAILURE_WINDOW: Duration = Duration::from_mins(5);
+const SLOW_LANE_DELAY: Duration = Duration::from_millis(250);
 const SLOW_LANE_TIMEOUT: Duration = Duration::from_secs(2);
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(10);
-const CAPACITY: usize = 16_384;
+const MAX_CONCURRENT_HASHES: usize = 2;
+const MAX_CACHE_ENTRIES: usize = 16_384;
 
 /// bcrypt hashes by agent name.
 pub type Hashes = HashMap<String, String>;
 
-pub fn parse(text: &str) -> Result<Hashes, String> {
+/// Reads `userpass_file`, if the method is `userpass`.
+pub fn open_password_file(auth: &AuthConfig) -> Result<Option<Reloaded<Hashes>>, FileError> {
+    let path = auth.userpass_file.as_deref().filter(|_| auth.method == AuthMethod::Userpass);
+    path.map(|path| Reloaded::open(path, parse)).transpose()
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("line {0} is not NAME:BCRYPT_HASH; `htpasswd -nBC 10 NAME` makes one")]
+struct MalformedLine(usize);
+
+fn parse(text: &str) -> Result<Hashes, MalformedLine> {
     let lines = text.lines().map(str::trim).zip(1..);
     let entries = lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#') && !line.starts_with("//"));
     let entry = |(line, number): (&str, usize)| match line.split_once(':') {
         Some((name, hash)) if is_dns_label(name) && hash.parse::<bcrypt::HashParts>().is_ok() => {
             Ok((name.to_owned(), hash.to_owned()))
         }
-        _ => Err(format!("line {number} is not NAME:BCRYPT_HASH; `htpasswd -nBC 10 NAME` makes one")),
+        _ => Err(MalformedLine(number)),
     };
     entries.map(entry).collect()
 }
 
+/// Whose failures are counted together.
+#[derive(Clone, Eq, Hash, PartialEq)]
+struct Claimant {
+    source: IpAddr,
+    /// `None` for all names that the file lacks.
+    name: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+struct RecentFailures {
+    count: u32,
+    last: Instant,
+}
+
+/// Checks passwords against the hashes in `principal.auth.userpass_file`.
 pub struct Passwords {
     hashes: Reloaded<Hashes>,
     /// Digests of a hash with the password that matched it, so a changed hash is checked afresh.
-    known: Cache<Vec<u8>, ()>,
-    failures: Cache<(IpAddr, String), (u32, Instant)>,
+    known: Cache<String, ()>,
+    failures: Cache<Claimant, RecentFailures>,
     slow_lane: Semaphore,
-    hashing: std::sync::Arc<Semaphore>,
+    hashing: Arc<Semaphore>,
 }
 
 impl Passwords {
     pub fn new(hashes: Reloaded<Hashes>) -> Self {
-        let (known, failures) = (Cache::new(CAPACITY), Cache::new(CAPACITY));
-        Self { hashes, known, failures, slow_lane: Semaphore::new(1), hashing: Semaphore::new(2).into() }
+        Self {
+            hashes,
+            known: Cache::new(MAX_CACHE_ENTRIES),
+            failures: Cache::new(MAX_CACHE_ENTRIES),
+            slow_lane: Semaphore::new(1),
+            hashing: Arc::new(Semaphore::new(MAX_CONCURRENT_HASHES)),
+        }
     }
 
-    pub async fn check(&self, source: IpAddr, name: &str, password: &str) -> Result<(), Status> {
+    pub async fn check(&self, source: IpAddr, name: &str, password: &str) -> Result<(), AuthError> {
         let hashes = self.hashes.get();
         let is_listed = hashes.contains_key(name);
         // An unknown name takes as long as a known one.
         let hash = hashes.get(name).or(hashes.values().next()).cloned().unwrap_or_default();
-        let pair = digest(&SHA256, format!("{hash}{password}").as_bytes()).as_ref().to_vec();
+        let pair = digest::sha256(format!("{hash}{password}").as_bytes());
         if is_listed && self.known.get(&pair).is_some() {
             return Ok(());
         }
 
         // Counted before the check, so that a burst of guesses cannot all be the first.
-        let who = (source, if is_listed { name.to_owned() } else { String::new() });
-        let failures = self
-            .failures
-            .get(&who)
-            .filter(|(_, at)| at.elapsed() < FAILURES_ARE_FORGOTTEN)
-            .map_or(0, |(count, _)| count);
-        self.failures.insert(who.clone(), (failures.saturating_add(1), Instant::now()));
-        let busy = |_| Status::resource_exhausted("too many logins are being checked; try again shortly");
+        let claimant = Claimant { source, name: is_listed.then(|| name.to_owned()) };
         let mut turn = None;
-        if failures >= FREE_FAILURES {
-            turn = Some(timeout(SLOW_LANE_TIMEOUT, self.slow_lane.acquire()).await.map_err(busy)?);
-            sleep(SLOW_LANE_PAUSE).await;
+        if self.count_failure(&claimant) >= MAX_FREE_FAILURES {
+            let waited = timeout(SLOW_LANE_TIMEOUT, self.slow_lane.acquire()).await;
+            turn = Some(waited.map_err(|_| AuthError::TooManyLogins)?);
+            sleep(SLOW_LANE_DELAY).await;
         }
-        let (permit, password) =
-            (timeout(QUEUE_TIMEOUT, self.hashing.clone().acquire_owned()).await.map_err(busy)?, password.to_owned());
-        let verified = tokio::task::spawn_blocking(move || (bcrypt::verify(password, &hash), permit).0).await;
+        let is_right = self.verify(password.to_owned(), hash).await?;
         drop(turn);
 
-        if !is_listed || !matches!(verified, Ok(Ok(true))) {
-            return Err(Status::unauthenticated("the name or password is wrong"));
+        if !is_listed || !is_right {
+            return Err(AuthError::WrongPassword);
         }
-        self.failures.remove(&who);
+        self.failures.remove(&claimant);
         self.known.insert(pair, ());
         Ok(())
+    }
+
+    /// Counts one more failure, and returns how many there were before it.
+    fn count_failure(&self, claimant: &Claimant) -> u32 {
+        let recent = self.failures.get(claimant).filter(|failures| failures.last.elapsed() < FAILURE_WINDOW);
+        let earlier = recent.map_or(0, |failures| failures.count);
+        let failures = RecentFailures { count: earlier.saturating_add(1), last: Instant::now() };
+        self.failures.insert(claimant.clone(), failures);
+        earlier
+    }
+
+    async fn verify(&self, password: String, hash: String) -> Result<bool, AuthError> {
+        let waited = timeout(QUEUE_TIMEOUT, self.hashing.clone().acquire_owned()).await;
+        let permit = waited.map_err(|_| AuthError::TooManyLogins)?;
+        let verified = tokio::task::spawn_blocking(move || {
+            // The permit is held here, since hashing goes on when the caller hangs up.
+            let _permit = permit;
+            bcrypt::verify(password, &hash)
+        });
+        Ok(matches!(verified.await, Ok(Ok(true))))
     }
 }
 
@@ -94,6 +145,6 @@ impl Passwords {
 fn comments_are_skipped_and_a_bad_line_is_named_but_not_quoted() {
     let hash = bcrypt::hash("a", 4).unwrap();
     assert_eq!(parse(&format!("# a\r\n// b\r\n\r\neast:{hash}\r\n")), Ok([("east".to_owned(), hash)].into()));
-    let problem = parse("\neast:hunter2").unwrap_err();
+    let problem = parse("\neast:hunter2").unwrap_err().to_string();
     assert!(problem.starts_with("line 2 ") && !problem.contains("hunter2"));
 }

@@ -6,11 +6,10 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
 use kube::runtime::watcher;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::sync::watch;
-use tonic::Status;
 
-use super::Login;
+use super::{AgentLogin, AuthError};
 use crate::{
     api::AgentMode,
     k8s::{
@@ -22,30 +21,55 @@ use crate::{
         work_queue::Queue,
     },
     link::unique_id,
-    modules::principal::directory::Agent,
+    modules::principal::directory::DeclaredAgent,
 };
 
 const ISSUER: &str = "argocd-agent-server";
-const LIVE_VIEW: &str = "argocd-agent-server-resource-proxy";
+const LIVE_VIEW_AUDIENCE: &str = "argocd-agent-server-resource-proxy";
 const SECRET: &str = "flagship-principal-jwt";
-/// Signs and verifies. To rotate, move it to [`PREVIOUS`], which only verifies; a new one appears.
+/// The key that signs and verifies. To rotate, move it to [`PREVIOUS`], which only verifies; a new one appears.
 const CURRENT: &str = "current";
 const PREVIOUS: &str = "previous";
 const MIN_KEY_BYTES: usize = 32;
 
+/// The two tokens that a login gives.
 #[derive(Clone, Copy)]
-pub enum Purpose {
+pub enum TokenKind {
+    /// Goes with every call.
     Access,
+    /// Obtains new access tokens.
     Refresh,
 }
 
-impl Purpose {
-    fn audience_and_lifetime(self) -> (String, Duration) {
+impl TokenKind {
+    fn audience(self) -> String {
         match self {
-            Self::Access => (format!("{ISSUER}-access"), Duration::from_mins(5)),
-            Self::Refresh => (format!("{ISSUER}-refresh"), Duration::from_hours(24)),
+            Self::Access => format!("{ISSUER}-access"),
+            Self::Refresh => format!("{ISSUER}-refresh"),
         }
     }
+
+    fn lifetime(self) -> Duration {
+        match self {
+            Self::Access => Duration::from_mins(5),
+            Self::Refresh => Duration::from_hours(24),
+        }
+    }
+}
+
+/// What a good token says.
+pub struct VerifiedToken {
+    pub login: AgentLogin,
+    /// When it ends, in seconds since the Unix epoch.
+    pub expires_at: i64,
+}
+
+/// The agent that a token for the live view was issued for.
+#[derive(Deserialize)]
+pub struct LiveViewClaims {
+    #[serde(rename = "sub")]
+    pub name: String,
+    pub uid: String,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -70,9 +94,11 @@ struct Subject {
     mode: AgentMode,
 }
 
+/// Signs and verifies tokens, with a key that all replicas share through a Secret.
 pub struct Tokens {
     secret: Store,
     key: Key,
+    /// Why there is no usable key, if there is none.
     problem: watch::Sender<Option<String>>,
 }
 
@@ -86,8 +112,10 @@ impl Tokens {
         }
     }
 
-    pub async fn has_key(&self, report: impl Fn(&str)) {
-        drop(self.problem.subscribe().wait_for(|problem| problem.as_deref().inspect(|it| report(it)).is_none()).await);
+    /// Waits until there is a key, telling `report` what is in the way meanwhile.
+    pub async fn wait_for_key(&self, report: impl Fn(&str)) {
+        let has_key = |problem: &Option<String>| problem.as_deref().inspect(|problem| report(problem)).is_none();
+        drop(self.problem.subscribe().wait_for(has_key).await);
     }
 
     /// Follows the Secret, and gives it a key whenever it has none.
@@ -125,66 +153,61 @@ impl Tokens {
         self.secret.get(&self.key)?.secret(name).filter(|key| key.len() >= MIN_KEY_BYTES)
     }
 
-    fn current(&self) -> Result<Vec<u8>, Status> {
-        self.stored(CURRENT).ok_or_else(|| Status::unavailable("the principal has no signing key yet"))
+    fn current(&self) -> Result<Vec<u8>, AuthError> {
+        self.stored(CURRENT).ok_or(AuthError::NoSigningKey)
     }
 
-    pub fn issue(&self, login: &Login, purpose: Purpose) -> Result<String, Status> {
-        let ((audience, lifetime), now) = (purpose.audience_and_lifetime(), jiff::Timestamp::now().as_second());
-        let Login { agent: Agent { name, mode, uid }, version, namespace } = login.clone();
-        let (sub, exp) = (json!(Subject { name, mode }).to_string(), now + lifetime.as_secs() as i64);
-        let claims = Claims {
+    pub fn issue(&self, login: &AgentLogin, kind: TokenKind) -> Result<String, AuthError> {
+        let now = jiff::Timestamp::now().as_second();
+        let AgentLogin { agent: DeclaredAgent { name, mode, uid }, version, namespace } = login.clone();
+        self.sign(&Claims {
             iss: ISSUER.to_owned(),
-            aud: [audience],
-            sub,
+            aud: [kind.audience()],
+            sub: json!(Subject { name, mode }).to_string(),
             jti: unique_id(),
             iat: now,
             nbf: now,
-            exp,
+            exp: now + kind.lifetime().as_secs() as i64,
             uid,
             version,
             namespace,
-        };
-        self.sign(&claims)
+        })
     }
 
-    fn sign(&self, claims: &impl Serialize) -> Result<String, Status> {
+    pub fn verify(&self, token: &str, kind: TokenKind) -> Result<VerifiedToken, AuthError> {
+        let Claims { sub, exp, uid, version, namespace, .. } =
+            self.decode(token, &kind.audience(), &["iss", "aud", "exp"])?;
+        let Subject { name, mode } = serde_json::from_str(&sub).map_err(|_| AuthError::InvalidToken)?;
+        let login = AgentLogin { agent: DeclaredAgent { name, mode, uid }, version, namespace };
+        Ok(VerifiedToken { login, expires_at: exp })
+    }
+
+    /// The token that Argo CD shows the resource proxy. It is the same for as long as the key and the agent are.
+    pub fn issue_for_live_view(&self, agent: &DeclaredAgent) -> Result<String, AuthError> {
+        self.sign(&json!({"iss": ISSUER, "aud": [LIVE_VIEW_AUDIENCE], "sub": agent.name, "uid": agent.uid}))
+    }
+
+    pub fn verify_for_live_view(&self, token: &str) -> Result<LiveViewClaims, AuthError> {
+        self.decode(token, LIVE_VIEW_AUDIENCE, &["iss", "aud"])
+    }
+
+    fn sign(&self, claims: &impl Serialize) -> Result<String, AuthError> {
         EncodingKey::from_secret(&self.current()?)
             .and_then(|key| jsonwebtoken::encode(&Header::new(Algorithm::HS256), claims, &key))
-            .map_err(|_| Status::unavailable("the token cannot be signed"))
+            .map_err(AuthError::Signing)
     }
 
-    fn read<T: DeserializeOwned>(&self, token: &str, audience: &str, required: &[&str]) -> Result<Option<T>, Status> {
+    /// The claims of a token that the current or the previous key has signed.
+    fn decode<T: DeserializeOwned>(&self, token: &str, audience: &str, required: &[&str]) -> Result<T, AuthError> {
         let mut validation = Validation::new(Algorithm::HS256);
         validation.set_issuer(&[ISSUER]);
         validation.set_audience(&[audience]);
         validation.set_required_spec_claims(required);
         validation.leeway = 0;
-        let read = |key: Vec<u8>| {
-            Some(jsonwebtoken::decode(token, &DecodingKey::from_secret(&key).ok()?, &validation).ok()?.claims)
+        let decode_with = |key: Vec<u8>| {
+            let key = DecodingKey::from_secret(&key).ok()?;
+            Some(jsonwebtoken::decode(token, &key, &validation).ok()?.claims)
         };
-        Ok(read(self.current()?).or_else(|| read(self.stored(PREVIOUS)?)))
-    }
-
-    /// What Argo CD shows the resource proxy. It is the same for as long as the key and the agent are.
-    pub fn issue_for_live_view(&self, agent: &Agent) -> Result<String, Status> {
-        self.sign(&json!({"iss": ISSUER, "aud": [LIVE_VIEW], "sub": agent.name, "uid": agent.uid}))
-    }
-
-    /// The agent's name and UID.
-    pub fn verify_for_live_view(&self, token: &str) -> Option<(String, String)> {
-        let claims: Value = self.read(token, LIVE_VIEW, &["iss", "aud"]).ok()??;
-        Some((claims["sub"].as_str()?.to_owned(), claims["uid"].as_str()?.to_owned()))
-    }
-
-    /// Also returns when the token expires.
-    pub fn verify(&self, token: &str, purpose: Purpose) -> Result<(Login, i64), Status> {
-        let claims = self.read(token, &purpose.audience_and_lifetime().0, &["iss", "aud", "exp"])?;
-        let verified = claims.and_then(|Claims { sub, exp, uid, version, namespace, .. }| {
-            let Subject { name, mode } = serde_json::from_str(&sub).ok()?;
-            Some((Login { agent: Agent { name, mode, uid }, version, namespace }, exp))
-        });
-        verified
-            .ok_or_else(|| Status::unauthenticated("the token is missing, expired or of the wrong kind; log in again"))
+        decode_with(self.current()?).or_else(|| decode_with(self.stored(PREVIOUS)?)).ok_or(AuthError::InvalidToken)
     }
 }

@@ -2,19 +2,21 @@
 
 use std::sync::Arc;
 
+use arc_swap::ArcSwapOption;
 use futures::{Stream, StreamExt, TryStreamExt};
 use http::uri::{Authority, Scheme};
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 use tonic::{Status, Streaming};
 
-use super::Session;
+use super::disconnected;
 use crate::{
     link::{
         proto::flagship::Chunk,
         tunnel::{Remote, Wire, pipe},
     },
-    modules::principal::{Principal, reach::disconnected},
     net::{
+        dial::DialConfig,
         error::{Reason, TransportError},
         http2::{Connection, MAX_TUNNELLED_STREAMS, Window},
         kube_http::{Request, Response},
@@ -26,7 +28,8 @@ impl Wire for Arc<Connection> {
     async fn send(&self, mut request: Request) -> Result<Response, TransportError> {
         // HTTP/2 needs these, and the agent ignores them.
         let mut url = std::mem::take(request.uri_mut()).into_parts();
-        (url.scheme, url.authority) = (Some(Scheme::HTTPS), Some(Authority::from_static("agent.invalid")));
+        url.scheme = Some(Scheme::HTTPS);
+        url.authority = Some(Authority::from_static("agent.invalid"));
         *request.uri_mut() =
             url.try_into().map_err(|_| TransportError::new(Reason::InvalidServer, "the URL has no path"))?;
         let full = || {
@@ -42,31 +45,55 @@ impl Wire for Arc<Connection> {
     }
 }
 
-impl Session {
-    pub fn tunnel(&self) -> Result<Arc<dyn Transport>, TransportError> {
-        match self.tunnel.load_full().filter(|tunnel| !tunnel.0.is_closed()) {
-            Some(tunnel) => Ok(tunnel),
-            None if self.terms.offers_tunnel => Err(disconnected()),
+/// One session's tunnel: an HTTP/2 connection to the agent, inside a gRPC call that the agent makes.
+pub struct AgentTunnel {
+    /// Whether the agent has said that it will make that call.
+    is_offered: bool,
+    connection: ArcSwapOption<Remote<Arc<Connection>>>,
+    session_closed: CancellationToken,
+}
+
+impl AgentTunnel {
+    pub fn new(is_offered: bool, session_closed: &CancellationToken) -> Self {
+        Self { is_offered, connection: ArcSwapOption::empty(), session_closed: session_closed.clone() }
+    }
+
+    pub fn is_offered(&self) -> bool {
+        self.is_offered
+    }
+
+    /// The way to the member's API server, if the tunnel is up.
+    pub fn transport(&self) -> Result<Arc<dyn Transport>, TransportError> {
+        match self.connection.load_full().filter(|connection| !connection.0.is_closed()) {
+            Some(connection) => Ok(connection),
+            None if self.is_offered => Err(disconnected()),
             None => Err(TransportError::new(Reason::NoTunnel, "its agent offers no tunnel; set tunnel.enabled there")),
         }
     }
 
-    /// Returns what is to be sent to the agent.
-    pub fn attach_tunnel(
+    /// Starts the tunnel on the agent's call, and returns what is to be sent on that. `on_ready` is called once the
+    /// tunnel carries requests.
+    pub fn attach(
         self: Arc<Self>,
-        principal: Arc<Principal>,
         incoming: Streaming<Chunk>,
+        dial: Arc<DialConfig>,
+        on_ready: impl FnOnce() + Send + 'static,
     ) -> impl Stream<Item = Result<Chunk, Status>> {
-        let ((writer, written), ended) = (pipe::channel_writer(), || self.closed.clone().cancelled_owned());
-        let io = pipe::join(Box::pin(incoming.map_ok(|chunk| chunk.data).take_until(ended())), writer);
-        let outgoing = written.map(|data| Ok(Chunk { data })).take_until(ended());
+        let closed = || self.session_closed.clone().cancelled_owned();
+        let (writer, written) = pipe::channel_writer();
+        let io = pipe::join(Box::pin(incoming.map_ok(|chunk| chunk.data).take_until(closed())), writer);
+        let outgoing = written.map(|data| Ok(Chunk { data })).take_until(closed());
         tokio::spawn(async move {
-            let handshake = Connection::handshake(io, &principal.dialling, MAX_TUNNELLED_STREAMS, Window::Wide);
-            if let Ok(Ok(connection)) = timeout(principal.dialling.timeout * 2, handshake).await {
-                self.tunnel.store(Some(Arc::new(Remote(connection))));
-                principal.registry.wake(self.agent());
+            let handshake = Connection::handshake(io, &dial, MAX_TUNNELLED_STREAMS, Window::Wide);
+            if let Ok(Ok(connection)) = timeout(dial.timeout * 2, handshake).await {
+                self.connection.store(Some(Arc::new(Remote(connection))));
+                on_ready();
             }
         });
         outgoing
+    }
+
+    pub fn detach(&self) {
+        self.connection.store(None);
     }
 }

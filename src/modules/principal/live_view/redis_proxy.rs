@@ -1,0 +1,226 @@
+//! A front for the hub's Redis that fetches what is about an agent's Application from that agent.
+//!
+//! Every command reaches the real Redis, so its password and the order of replies hold for all of them. A GET that is
+//! an agent's goes as an ECHO of a secret mark and the key, and the echo is replaced with the agent's value. A
+//! SUBSCRIBE goes as it is, and its confirmation starts one on the agent too.
+
+use std::{collections::HashMap, convert::Infallible, io, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures::{FutureExt, Stream, StreamExt};
+use tokio::{
+    io::AsyncWriteExt,
+    net::{
+        TcpStream,
+        tcp::{OwnedReadHalf, OwnedWriteHalf},
+    },
+    sync::{Semaphore, mpsc, oneshot},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::cache::{self, CacheError};
+use crate::{
+    k8s::{object::Key, store::Store},
+    link::argocd::{
+        live::ApplicationKey,
+        redis::{self, Frames, array, bulk, encode_bulk, first_words},
+    },
+    modules::principal::{directory::Directory, replicas::AgentRouter, session::AgentService, sync::Routing},
+    net::listener::{Listener, PreAuthLimiter, PreAuthPermit, PreAuthReadLimit},
+    runtime::supervisor::Supervisor,
+    util::{backoff::Backoff, digest::random_id},
+};
+
+const MAX_CONNECTIONS: usize = 1024;
+/// The most of those that Redis has not accepted a command from.
+const MAX_UNAUTHENTICATED: usize = 256;
+const MAX_UNSENT_PUSHES: usize = 16;
+const RESUBSCRIBE: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
+
+/// Serves `principal.redis_proxy_listen`.
+pub struct RedisProxy {
+    redis: redis::Config,
+    applications: Store,
+    routing: Arc<Routing>,
+    directory: Arc<Directory>,
+    router: Arc<AgentRouter>,
+}
+
+/// A key or channel that is about an Application which an agent has.
+struct AgentKey {
+    agent: String,
+    key: String,
+}
+
+impl RedisProxy {
+    pub fn new(
+        redis: &redis::Config,
+        applications: &Store,
+        routing: &Arc<Routing>,
+        directory: &Arc<Directory>,
+        router: &Arc<AgentRouter>,
+    ) -> Self {
+        Self {
+            redis: redis.clone(),
+            applications: applications.clone(),
+            routing: routing.clone(),
+            directory: directory.clone(),
+            router: router.clone(),
+        }
+    }
+
+    pub fn spawn(self, listener: Listener, supervisor: &mut Supervisor) {
+        let proxy = Arc::new(self);
+        supervisor.spawn("redis-proxy", move || proxy.clone().serve(listener.clone()));
+    }
+
+    async fn serve(self: Arc<Self>, listener: Listener) -> anyhow::Result<Infallible> {
+        let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        let pre_auth_limiter = PreAuthLimiter::new(MAX_UNAUTHENTICATED);
+        loop {
+            let permit = connections.clone().acquire_owned().await?;
+            let (socket, address) = listener.accept().await;
+            let connection = self.clone().serve_connection(socket, pre_auth_limiter.acquire());
+            tokio::spawn(async move {
+                let Err(error) = connection.await;
+                tracing::debug!(%address, %error, "a Redis connection ended");
+                drop(permit);
+            });
+        }
+    }
+
+    async fn serve_connection(self: Arc<Self>, client: TcpStream, pre_auth: PreAuthPermit) -> io::Result<Infallible> {
+        if self.redis.password_file.is_none() {
+            pre_auth.release();
+        }
+        let redis = self.redis.dial().await;
+        let redis = redis.inspect_err(|error| tracing::warn!(%error, "cannot reach principal.redis.address"))?;
+        let (commands, to_client) = client.into_split();
+        let (replies, to_redis) = redis.into_split();
+        let mark = random_id().map_err(io::Error::other)?;
+        tokio::select! {
+            ended = self.pass_commands(mark.as_bytes(), Frames::new(pre_auth.limit_reads(commands)), to_redis) => ended,
+            ended = self.pass_replies(mark.as_bytes(), Frames::new(replies), to_client, &pre_auth) => ended,
+            () = pre_auth.evicted.cancelled() => Err(io::Error::other("too many connections have not logged in")),
+        }
+    }
+
+    fn agent_key(&self, key: &[u8]) -> Option<AgentKey> {
+        let key = str::from_utf8(key).ok()?;
+        let ApplicationKey { namespace, name, .. } = ApplicationKey::parse(key)?;
+        let app = self.applications.get(&match namespace {
+            Some(namespace) => Key::new(namespace, name),
+            None => self.routing.in_argocd_namespace(name),
+        })?;
+        let agent = self.routing.concerned(&app).find_map(|name| self.directory.agent(name))?;
+        Some(AgentKey { agent: agent.name, key: key.to_owned() })
+    }
+
+    async fn pass_commands(
+        &self,
+        mark: &[u8],
+        mut commands: Frames<PreAuthReadLimit<OwnedReadHalf>>,
+        mut redis: OwnedWriteHalf,
+    ) -> io::Result<Infallible> {
+        let mut is_in_transaction = false;
+        loop {
+            let command = commands.next().await?;
+            let [verb, key] = first_words(&command);
+            match &*verb.to_ascii_uppercase() {
+                b"GET" if !is_in_transaction && self.agent_key(key).is_some() => {
+                    redis.write_all(&array(b'*', &[b"ECHO", &[mark, key].concat()])).await?;
+                    continue;
+                }
+                b"MULTI" => is_in_transaction = true,
+                b"EXEC" | b"DISCARD" | b"RESET" => is_in_transaction = false,
+                _ => {}
+            }
+            redis.write_all(&command).await?;
+        }
+    }
+
+    async fn pass_replies(
+        self: &Arc<Self>,
+        mark: &[u8],
+        mut replies: Frames<OwnedReadHalf>,
+        mut client: OwnedWriteHalf,
+        pre_auth: &PreAuthPermit,
+    ) -> io::Result<Infallible> {
+        let (pushes, mut pushed) = mpsc::channel::<Vec<u8>>(MAX_UNSENT_PUSHES);
+        let mut subscriptions = HashMap::new();
+        let mut null: &[u8] = b"$-1\r\n";
+        loop {
+            let reply = tokio::select! {
+                reply = replies.next() => reply?,
+                Some(push) = pushed.recv() => push.into(),
+            };
+            // RESET is the one command that succeeds without the password and leaves the connection open.
+            if !reply.starts_with(b"-") && !reply.starts_with(b"+RESET") {
+                pre_auth.release();
+            }
+            if let Some(key) = bulk(&reply).and_then(|(echo, _)| echo.strip_prefix(mark)) {
+                let answer = match self.fetch(key).await {
+                    Ok(value) => value.map_or(null.to_vec(), |value| encode_bulk(&value)),
+                    Err(error) => {
+                        format!("-ERR the agent: {}\r\n", error.to_string().replace(['\r', '\n'], " ")).into()
+                    }
+                };
+                client.write_all(&answer).await?;
+                continue;
+            }
+            match first_words(&reply) {
+                [b"subscribe", name] if let Some(channel) = self.agent_key(name) => {
+                    let (started, has_started) = oneshot::channel();
+                    let follow = self.clone().follow(channel, reply[0], pushes.clone(), started);
+                    subscriptions.insert(name.to_vec(), AbortOnDropHandle::new(tokio::spawn(follow)));
+                    drop(has_started.await);
+                }
+                [b"unsubscribe", name] => drop(subscriptions.remove(name)),
+                // Only RESP3 has maps, and a client that asks for it is answered with one.
+                _ if reply.starts_with(b"%") => null = b"_\r\n",
+                _ => {}
+            }
+            client.write_all(&reply).await?;
+        }
+    }
+
+    async fn fetch(&self, key: &[u8]) -> Result<Option<Bytes>, CacheError> {
+        let Some(AgentKey { agent, key }) = self.agent_key(key) else { return Ok(None) };
+        cache::get(&*self.router.transport(&agent, AgentService::LiveView)?, &key).await
+    }
+
+    async fn subscribe(
+        &self,
+        channel: &AgentKey,
+    ) -> Result<impl Stream<Item = Result<Bytes, axum::Error>> + use<>, CacheError> {
+        cache::subscribe(&*self.router.transport(&channel.agent, AgentService::LiveView)?, &channel.key).await
+    }
+
+    /// Pushes a channel's notifications, as frames of this `kind`, across the agent's sessions. After a gap it notifies
+    /// once, since something may have been missed. `started` is dropped after the first attempt.
+    async fn follow(
+        self: Arc<Self>,
+        channel: AgentKey,
+        kind: u8,
+        pushes: mpsc::Sender<Vec<u8>>,
+        started: oneshot::Sender<()>,
+    ) {
+        let mut backoff = RESUBSCRIBE;
+        let mut started = Some(started);
+        let notify = || pushes.send(array(kind, &[b"message", channel.key.as_bytes(), b""])).map(drop);
+        loop {
+            let subscribed = self.subscribe(&channel).await;
+            let is_first = started.take().is_some();
+            if let Ok(mut notifications) = subscribed {
+                backoff.reset();
+                if !is_first {
+                    notify().await;
+                }
+                while let Some(Ok(_)) = notifications.next().await {
+                    notify().await;
+                }
+            }
+            backoff.sleep().await;
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! The Secrets by which Argo CD's UI and ApplicationSets know each agent's cluster.
+
+use std::sync::Arc;
+
+use kube::ResourceExt;
+use serde_json::json;
+
+use crate::{
+    api::{
+        AgentMode,
+        keys::{ARGOCD_AGENT_NAME, ARGOCD_SECRET_TYPE, ARGOCD_SKIP_RECONCILE, MANAGED_BY},
+    },
+    k8s::{
+        error::CallError,
+        object::{Key, Object, ObjectExt},
+        store::Store,
+    },
+    modules::principal::{
+        Config,
+        auth::Tokens,
+        directory::{Declaration, DeclaredAgent, Directory, agent_status, is_ours},
+    },
+    runtime::certificates::shared_ca::SharedCa,
+};
+
+/// Keeps a cluster Secret for each agent that a MemberCluster declares.
+pub struct ClusterSecrets {
+    secrets: Store,
+    directory: Arc<Directory>,
+    namespace: String,
+    /// The issuer of tokens for the resource proxy, if that is on.
+    tokens: Option<Arc<Tokens>>,
+    /// The CA of the resource proxy, if that is on and has no certificate file.
+    ca: Option<Arc<SharedCa>>,
+}
+
+impl ClusterSecrets {
+    pub fn new(
+        config: &Config,
+        secrets: &Store,
+        directory: &Arc<Directory>,
+        tokens: &Arc<Tokens>,
+        resource_proxy_ca: &Arc<SharedCa>,
+    ) -> Self {
+        let has_proxy = config.resource_proxy.listen.is_some();
+        Self {
+            secrets: secrets.clone(),
+            directory: directory.clone(),
+            namespace: config.argocd_namespace.clone(),
+            tokens: has_proxy.then(|| tokens.clone()),
+            ca: (has_proxy && config.resource_proxy.tls.cert_file.is_none()).then(|| resource_proxy_ca.clone()),
+        }
+    }
+
+    pub async fn reconcile(&self, name: &str) -> Result<(), CallError> {
+        let key = Key::new(&self.namespace, &format!("cluster-{name}"));
+        match self.directory.declaration(name) {
+            Declaration::Agent(agent) if self.directory.foreign_cluster_secret(name).is_none() => {
+                self.write(&key, &agent).await
+            }
+            Declaration::Unreadable => Ok(()),
+            Declaration::Agent(_) | Declaration::NoAgent => match self.secrets.get(&key) {
+                Some(secret) if is_ours(&secret) => self.secrets.api().delete(&secret).await,
+                _ => Ok(()),
+            },
+        }
+    }
+
+    /// A value that changes whenever the key or the CA does, and with them every Secret.
+    pub fn credentials_fingerprint(&self) -> Option<String> {
+        self.argocd_config(&DeclaredAgent { name: String::new(), mode: AgentMode::Managed, uid: String::new() }).ok()
+    }
+
+    async fn write(&self, key: &Key, agent: &DeclaredAgent) -> Result<(), CallError> {
+        let has_synced = self.directory.member(&agent.name).is_some_and(|member| agent_status(&member).argocd);
+        let config = self.argocd_config(agent)?;
+        let decide = |current: Option<&Object>| match current {
+            Some(foreign) if !is_ours(foreign) => Ok(None),
+            // One that exists stays although a restore has lost the status: ApplicationSets would delete without it.
+            Some(ours) => Ok(Some(self.filled(ours.clone(), &agent.name, &config))),
+            None => Ok(has_synced.then(|| self.filled(key.blank(), &agent.name, &config))),
+        };
+        self.secrets.api().write(key, decide).await.map(drop)
+    }
+
+    fn filled(&self, mut secret: Object, agent: &str, config: &str) -> Object {
+        let labels = [(ARGOCD_SECRET_TYPE, "cluster"), (ARGOCD_AGENT_NAME, agent), (MANAGED_BY, "flagship")];
+        secret.labels_mut().extend(labels.map(|(key, value)| (key.to_owned(), value.to_owned())));
+        // This keeps the hub's own controller off the cluster.
+        secret.set_annotation(ARGOCD_SKIP_RECONCILE, Some("true"));
+        secret.set_secret("name", agent);
+        secret.set_secret("server", self.directory.cluster_server(agent));
+        secret.set_secret("config", config);
+        secret
+    }
+
+    /// The Secret's `config`, which says how Argo CD logs in to the resource proxy.
+    fn argocd_config(&self, agent: &DeclaredAgent) -> Result<String, CallError> {
+        let mut config = json!({"tlsClientConfig": {"insecure": false}});
+        if let Some(tokens) = &self.tokens {
+            let token = tokens.issue_for_live_view(agent).map_err(|error| CallError::pending(error.to_string()))?;
+            config["bearerToken"] = token.into();
+        }
+        if let Some(ca) = &self.ca {
+            let ca = ca.current().map_err(|problem| CallError::pending(format!("waiting for {problem}")))?;
+            config["tlsClientConfig"]["caData"] = json!(k8s_openapi::ByteString(ca.bundle_pem().into()));
+        }
+        Ok(config.to_string())
+    }
+}

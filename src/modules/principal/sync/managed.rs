@@ -1,0 +1,185 @@
+//! Managed mode: the hub's objects go down, and Applications' status comes up.
+//!
+//! [`copies`] is what the session knows about the agent's objects, and [`reports`] writes their status to the hub.
+//! [`deletion`] withdraws an Application, as [`withdrawal`] decides.
+
+mod copies;
+mod deletion;
+mod reports;
+mod scope;
+mod withdrawal;
+
+use std::{convert::Infallible, sync::Arc};
+
+pub use self::deletion::ReleasedApplications;
+use self::{
+    copies::{Copies, CopyPresence, RemoteObjectState},
+    deletion::Withdrawals,
+    reports::{Report, Reports},
+    scope::Scope,
+};
+use super::{HubState, SyncSession, requests::Requests, routing};
+use crate::{
+    api::keys::ARGOCD_REMAPPED,
+    k8s::{
+        error::CallError,
+        object::{Key, Object, ObjectExt},
+        work_queue::RequeueAfter,
+    },
+    link::{
+        argocd::{self, Action, Event, Kind, MAX_IN_FLIGHT, ObjectId, Reference, operation},
+        event_stream::{Ack, Refusal},
+    },
+    util::text::truncate,
+};
+
+const MAX_MESSAGE_BYTES: usize = 1024;
+
+/// One session's sync in managed mode.
+pub struct Managed<'a> {
+    hub: &'a HubState,
+    session: &'a SyncSession,
+    scope: Scope<'a>,
+    requests: Requests<'a>,
+    copies: Copies<'a>,
+    reports: Reports<'a>,
+    withdrawals: Withdrawals<'a>,
+}
+
+impl<'a> Managed<'a> {
+    /// Enqueues everything, which also answers the list that a stock agent asks for as it starts.
+    pub(super) fn start(
+        hub: &'a HubState,
+        session: &'a SyncSession,
+        requests: Requests<'a>,
+        orphans_changed: &'a (dyn Fn() + Sync),
+    ) -> Self {
+        for kind in Kind::ALL {
+            let ids = match kind {
+                Kind::Application => hub.index.of(&session.agent).into_iter().map(|key| ObjectId(kind, key)).collect(),
+                _ => hub.stores.items(kind, |_| true),
+            };
+            for id in ids {
+                session.to_agent.enqueue(id);
+            }
+        }
+        Self {
+            hub,
+            session,
+            scope: Scope::new(hub, session),
+            requests,
+            copies: Copies::new(hub, session),
+            reports: Reports::new(hub, session),
+            withdrawals: Withdrawals::new(hub, session, orphans_changed),
+        }
+    }
+
+    pub(super) async fn run(&self) -> Infallible {
+        tokio::select! {
+            never = self.session.to_agent.run(MAX_IN_FLIGHT, |id| self.push(id)) => never,
+            never = self.session.to_hub.run(MAX_IN_FLIGHT, |id| self.reports.write(id.1, &self.requests)) => never,
+            never = self.session.events.send_until_acked(Event::RequestResync) => never,
+        }
+    }
+
+    pub(super) fn handle_event(&self, event: Event, ack: &mut Option<Ack>) -> Result<(), Refusal> {
+        let key = event.key().unwrap_or_else(|| Key::new("", ""));
+        let is_remapped = |copy: &Object| copy.annotation(ARGOCD_REMAPPED).map(|remapped| remapped == "true");
+        match event {
+            Event::Object(Kind::Application, Action::StatusUpdate, app) => {
+                let id = self.scope.locate(Kind::Application, &key, is_remapped(&app).or(Some(false)));
+                self.handle_report(id, Report::Status(app), ack)
+            }
+            Event::Error(error) => {
+                let id = self.scope.locate(Kind::Application, &key, None);
+                self.handle_report(id, Report::Refused(truncate(&error.message, MAX_MESSAGE_BYTES)), ack)
+            }
+            // The hub's object says whether this ends a deletion, or is drift to be undone.
+            Event::Object(kind, Action::Delete, copy) => {
+                let id = self.scope.locate(kind, &key, is_remapped(&copy));
+                if self.copies.mark_unknown(&id) {
+                    self.session.to_agent.enqueue(id);
+                }
+                Ok(())
+            }
+            Event::RequestUpdate(reference) => self.handle_reference(reference),
+            Event::RequestList | Event::Ping => Ok(()),
+            _ => Err(Refusal::Forbidden),
+        }
+    }
+
+    /// Takes in the agent's word on which copy it has, if any.
+    fn handle_reference(&self, reference: Reference) -> Result<(), Refusal> {
+        let id = self.scope.locate(reference.kind, &reference.key(), None);
+        let original = match id.0 {
+            Kind::Application => self.hub.stores.get(&id),
+            _ => self.scope.shared_object(&id).map(Arc::new),
+        };
+        let checksums = original.zip(reference.checksum);
+        let is_current = checksums.is_some_and(|(original, theirs)| argocd::checksum(id.0, &original) == theirs.0);
+        self.copies.record_answer(&id, &reference.uid, is_current)?;
+        self.session.to_agent.enqueue(id);
+        Ok(())
+    }
+
+    fn handle_report(&self, id: ObjectId, report: Report, ack: &mut Option<Ack>) -> Result<(), Refusal> {
+        let app = self.hub.stores.applications.get(&id.1);
+        let presence = self.copies.get(&id).presence;
+        // A stale report, or a copy that was made too late. The agent will be asked which.
+        if presence != CopyPresence::Present
+            && let Some(original) = self.withdrawals.deleted_original(&id.1)
+            && app.as_ref().is_none_or(|app| app.is_terminating() && app.metadata.uid == original.metadata.uid)
+        {
+            self.copies.insert(&id, RemoteObjectState::sent(&original, CopyPresence::Unknown));
+            self.session.to_agent.enqueue(id);
+            return Ok(());
+        }
+        if !app.is_some_and(|app| self.scope.is_mine(&app)) {
+            // An orphan goes on reporting.
+            return if presence == CopyPresence::Unknown { Err(Refusal::Forbidden) } else { Ok(()) };
+        }
+        if let Report::Status(status) = &report {
+            self.requests.observe(&id.1, status);
+        }
+        self.reports.insert(&id.1, report, ack);
+        self.session.to_hub.enqueue(id);
+        Ok(())
+    }
+
+    /// Brings the agent's copy of one object in line with the hub.
+    async fn push(&self, id: ObjectId) -> Result<RequeueAfter, CallError> {
+        if id.0 == Kind::Application {
+            return self.push_application(&id).await;
+        }
+        match self.scope.shared_object(&id) {
+            Some(payload) => self.copies.upsert(&id, payload).await?,
+            None => {
+                let copy = self.copies.get(&id);
+                if copy.presence == CopyPresence::Present {
+                    self.session.events.deliver(Event::stub(id.0, Action::Delete, &id.1, &copy.uid)).await?;
+                }
+                self.copies.forget(&id).await?;
+            }
+        }
+        Ok(None)
+    }
+
+    async fn push_application(&self, id: &ObjectId) -> Result<RequeueAfter, CallError> {
+        let finalizer = routing::finalizer(&self.session.agent);
+        let is_live = |app: &Object| self.scope.is_mine(app) && !app.is_terminating();
+        let prepare = |app: &mut Object| {
+            if is_live(app) {
+                app.set_finalizer(&finalizer, true);
+                operation::stamp(app);
+            }
+        };
+        match self.hub.stores.applications.api().edit(&id.1, prepare).await? {
+            Some(app) if is_live(&app) => {
+                self.withdrawals.set_orphaned(&id.1, false);
+                self.copies.upsert(id, routing::payload(&app)).await?;
+                self.requests.send(&app).await.map(|()| None)
+            }
+            app => self.withdrawals.withdraw(id, app.as_deref(), &self.copies, &self.requests).await,
+        }
+    }
+}
