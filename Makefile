@@ -1,18 +1,17 @@
-.PHONY: demo test test-tunnel test-node chaos soak bench crds lint tools
-
-# Most of a test's time goes to waiting for API servers, so run more of them than there are cores.
-TEST_THREADS ?= 6
+.PHONY: demo test test-tunnel test-upgrade test-node chaos soak bench crds lint tools
 
 demo: tools
 	cargo build --locked --bin flagship --example demo
 	@cargo run --locked --quiet --example demo -- $(if $(ONCE),--once)
 
-test: tools
-	cargo test --locked -- --test-threads=$(TEST_THREADS)
+test:
+	@scripts/test.sh $(ONLY)
 
-test-tunnel: tools
-	FLAGSHIP_TEST_TUNNEL=1 cargo test --locked --test e2e -- --test-threads=$(TEST_THREADS) \
-		proxy:: token_requestor:: gardener:: acr_pull:: csr_approver::
+test-tunnel:
+	@FLAGSHIP_TEST_TUNNEL=1 scripts/test.sh $(or $(ONLY),proxy token_requestor gardener acr_pull csr_approver)
+
+test-upgrade:
+	@scripts/test.sh upgrade::$(ONLY)
 
 test-node: tools
 	@scripts/tools.sh node >/dev/null

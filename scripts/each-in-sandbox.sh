@@ -1,7 +1,7 @@
 #!/bin/sh
 # Runs each of a test program's ignored tests in a sandbox of its own, since each needs a whole container runtime.
 set -eu
-tests=$("$1" --list --ignored | sed -n "/${ONLY:-.}/s/: test\$//p")
+tests=$("$1" --list --ignored --skip upgrade:: | sed -n "/${ONLY:-.}/s/: test\$//p")
 [ -n "$tests" ] || { echo "error: no test matches" >&2; exit 1; }
 for name in $tests; do
     "$(dirname "$0")/sandbox.sh" "$1" --ignored --exact "$name"

@@ -1,8 +1,9 @@
 #!/bin/sh
-# Obtains the Kubernetes programs that the tests and the demo run, and prints the directory that holds them.
+# Obtains the programs that the tests and the demo run, and prints the directory that holds them.
 #
-#   tools.sh        kube-apiserver, etcd and kubectl
-#   tools.sh node   kubelet, helm, k9s and stern, from conda-forge only
+#   tools.sh          kube-apiserver, etcd and kubectl
+#   tools.sh node     kubelet, helm, k9s and stern, from conda-forge only
+#   tools.sh extras   curl, openssl and redis-server, from conda-forge only, for a machine that lacks them
 #
 # The first set comes from $KUBEBUILDER_ASSETS, else conda-forge, else the projects' own releases. Progress goes to
 # standard error. A set appears in the cache only once it is whole, so an interrupted run is simply repeated.
@@ -72,7 +73,9 @@ if [ ! -d "$target" ]; then
         control-plane:*) from_conda "kubernetes-server=$kubernetes" "kubernetes-client=$kubernetes" etcd ;;
         node:) die "the node tests take kubelet, helm, k9s and stern from conda-forge; install micromamba" ;;
         node:*) from_conda "kubernetes-node=$kubernetes" kubernetes-helm k9s stern ;;
-        *) die "usage: tools.sh [node]" ;;
+        extras:) die "install curl, openssl and redis-server, or micromamba" ;;
+        extras:*) from_conda curl openssl redis-server ;;
+        *) die "usage: tools.sh [node | extras]" ;;
     esac
     [ -d "$target" ] || mv "$work" "$target"
 fi

@@ -19,7 +19,8 @@ jobs:
       options: --init --privileged
     steps:
       - uses: actions/checkout@v4
-        with: {persist-credentials: false}
+        # The upgrade test builds the release from history.
+        with: {persist-credentials: false, fetch-depth: 0}
       - uses: mamba-org/setup-micromamba@v2
         with: {micromamba-binary-path: /usr/local/bin/micromamba, init-shell: none}
       - name: Trust the checkout, which belongs to the runner's user

@@ -20,7 +20,7 @@ use testbed::{
 };
 use tokio::sync::OnceCell;
 
-use crate::world::{DAEMON_ACCOUNT, MEMBERS, Site, Stage, flagship, linger, servers};
+use crate::world::{DAEMON_ACCOUNT, MEMBERS, Site, Stage, flagship, servers};
 
 pub const AGENT_ACCOUNT: &str = "system:serviceaccount:flagship-system:flagship-agent";
 const SOURCE_UID: &str = "argocd.argoproj.io/source-uid";
@@ -199,6 +199,42 @@ impl Fleet {
         let ((original, copy), created) = (self.paths(name), self.create_on_hub(name, metadata).await);
         self.east.until(&copy, |it| it["metadata"]["annotations"][SOURCE_UID] == created["metadata"]["uid"]).await;
         (original, copy)
+    }
+
+    /// Takes a new Application from creation to deletion, with a change in each direction. It follows all earlier
+    /// changes through both ends' watches and the stream, so whatever those were to cause has had its turn.
+    async fn pass_sentinel(&self) {
+        let name = testbed::unique("sentinel");
+        let (on_hub, on_member) = self.paths(&name);
+        if self.mode == "managed" {
+            self.synced(&name, json!({})).await;
+            self.east.patch(&on_member, &health("Healthy")).await;
+            self.hub.until(&on_hub, has_health("Healthy")).await;
+            self.hub.delete(&on_hub).await;
+        } else {
+            self.mirrored(&name).await;
+            self.hub.patch(&on_hub, &json!({"metadata": {"annotations": {REFRESH: "normal"}}})).await;
+            self.east.until(&on_member, |app| app["metadata"]["annotations"][REFRESH] == "normal").await;
+            self.east.delete(&on_member).await;
+        }
+        tokio::join!(self.hub.until_gone(&on_hub), self.east.until_gone(&on_member));
+    }
+
+    /// Has another agent come and go, which follows all earlier changes to agents' status and cluster Secrets.
+    async fn pass_sentinel_agent(&self) {
+        let name = testbed::unique("sentinel");
+        let secret = self.in_argo(&format!("secrets/cluster-{name}"));
+        self.create_own(MEMBERS, "MemberCluster", &name, json!({"agent": {}})).await;
+        let _call = self.subscribe(&name, "managed").await;
+        self.hub.until(&secret, |_| true).await;
+        self.hub.delete(&format!("{MEMBERS}/{name}")).await;
+        self.hub.until_gone(&secret).await;
+    }
+
+    /// Creates an Application on an autonomous member, and waits until the hub has it.
+    async fn mirrored(&self, name: &str) {
+        self.east.create(&applications(&self.ns), &argocd::application(name)).await;
+        self.hub.until(&self.paths(name).0, |_| true).await;
     }
 
     /// A path in the core group and the hub's Argo CD namespace.

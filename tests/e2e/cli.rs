@@ -1,6 +1,6 @@
 //! Commands that need no cluster.
 
-use std::process::Command;
+use std::{path::Path, process::Command};
 
 use testbed::{Output, free_port, scratch};
 
@@ -8,7 +8,13 @@ use crate::world::flagship;
 
 /// Runs flagship in a directory that holds `files`.
 pub async fn run(arguments: &str, files: &[(&str, &str)], variables: &[(&str, &str)]) -> Output {
-    let (directory, mut command) = (scratch("cli"), Command::new(flagship()));
+    run_build(flagship(), arguments, files, variables).await
+}
+
+/// Like [`run`], with any build of flagship.
+pub async fn run_build(binary: &Path, arguments: &str, files: &[(&str, &str)], variables: &[(&str, &str)]) -> Output {
+    let directory = scratch("cli");
+    let mut command = Command::new(binary);
     files.iter().for_each(|(name, content)| std::fs::write(directory.join(name), content).unwrap());
     command.args(arguments.split(' ')).current_dir(directory).env_clear().envs(variables.iter().copied());
     Output::of(command, "").await

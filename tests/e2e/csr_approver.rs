@@ -5,13 +5,13 @@ use std::ops::Deref;
 use rcgen::{DnType, IsCa, SanType};
 use serde_json::{Value, json};
 use testbed::{
-    Client, Cluster, Daemon, Etcd, Node, base64, free_port, node,
+    Client, Cluster, Daemon, Etcd, Node, base64, eventually, expect, free_port, node,
     proxmox::{Proxmox, REQUESTS, as_node, signing_request},
     scratch,
 };
 use tokio::sync::{Mutex, MutexGuard};
 
-use crate::world::{Site, Stage, linger, text};
+use crate::world::{Site, Stage, text};
 
 const RBAC: &str = include_str!("../../manifests/components/csr-approver/rbac.yaml");
 
@@ -219,7 +219,11 @@ async fn only_a_kubelets_own_request_passes_and_an_outage_never_denies() {
     // Meanwhile its ticket lapses, and the request is replaced by a bad one of the same name.
     pve.state().is_down = true;
     pve.state().tickets.clear();
-    tokio::time::sleep(std::time::Duration::from_secs(5)).await;
+    eventually("its earlier answers to go stale", async || {
+        let event = hub.event("default", &it.file(&node, good()).await, "").await;
+        expect(event.contains("InventoryUnavailable"), event)
+    })
+    .await;
     let (waiting, swapped) = (it.file(&node, good()).await, it.file(&node, good()).await);
     stays_pending(hub, &waiting, "InventoryUnavailable").await;
     hub.delete(&format!("{REQUESTS}/{swapped}")).await;
@@ -264,7 +268,6 @@ async fn a_dry_run_only_reports() {
     let rules = "csr_approver.rules={name_pattern: a, ip_prefixes: [10.0.0.0/24], resolve: false}";
     let it = Approver::start(&[rules, "csr_approver.dry_run=true", "csr_approver.deny=true"]).await;
     let (good, bad) = (it.ask(&it.east, "a", &["a"]).await, it.ask(&it.east, "a", &["b"]).await);
-    linger().await;
     tokio::join!(
         stays_pending(&it.east, &good, "it would be approved"),
         stays_pending(&it.east, &bad, "it would be denied")

@@ -136,6 +136,7 @@ async fn a_drain_finishes_requests_ends_watches_and_keeps_its_deadline() {
     let (code, reason) = world.daemon.admin("/readyz", "").await.unwrap();
     assert!(code == 503 && reason.contains("drain"), "{reason}");
     assert!(world.proxy.try_send("GET", "/healthz", "").await.is_err(), "the port is closed");
+    // Time for the drain to cut the request off, if it wrongly would.
     tokio::time::sleep(Duration::from_millis(300)).await;
     finish.send_replace(true);
     assert_eq!(Reply::read(finishing).await.unwrap().ok(), json!({}));

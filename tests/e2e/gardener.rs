@@ -9,10 +9,11 @@ use tokio::sync::OnceCell;
 
 use crate::{
     token_requestor::{self, PREFIX, renew_in},
-    world::{DAEMON_ACCOUNT, MEMBERS, Stage, key, linger, restart, servers, text, until_code, version},
+    world::{DAEMON_ACCOUNT, MEMBERS, Stage, key, restart, servers, text, until_code, until_older, version},
 };
 
 const OPERATION: &str = "gardener.cloud/operation";
+const TOKEN_EXPIRY: &str = "flagship_gardener_token_expiry_timestamp_seconds";
 
 /// A shoot `web` of the project `my-$ns`. Its Extension has the type `$ns`, which keeps other tests' daemons off it.
 struct Seed {
@@ -182,6 +183,14 @@ impl Seed {
         self.hub.patch(&self.extension(), &json!({"metadata": {"annotations": {OPERATION: operation}}})).await;
     }
 
+    /// Has a new Extension answered, which follows all earlier changes through the watch and the queue.
+    async fn pass_sentinel(&self) {
+        let name = testbed::unique("sentinel");
+        let path = format!("/apis/extensions.gardener.cloud/v1alpha1/namespaces/{}/extensions/{name}", self.ns);
+        self.create_at(&path, "Extension", json!({"type": self.ns})).await;
+        self.hub.until(&path, |extension| extension["status"]["lastOperation"].is_object()).await;
+    }
+
     async fn fleet_kubeconfig(&self, holds: impl Fn(&Value) -> bool) -> Value {
         let read = |secret: &Value| serde_saphyr::from_str::<Value>(&unbase64(&secret["data"]["value"])).unwrap();
         read(&self.west.until(&self.in_fleet("oneweb").1, |secret| holds(&read(secret))).await)
@@ -216,7 +225,8 @@ async fn an_extension_alone_leads_to_fleet_and_the_merged_list_and_its_deletion_
     // The shoot is also the member on which its tokens are minted, and of two such the older is in views.
     seed.hub.delete(&seed.fill(&format!("{MEMBERS}/$east"))).await;
     seed.hub.send("DELETE", &seed.fill(&seed.path("secrets/$east")), &Value::Null).await;
-    linger().await;
+    seed.daemon.until_metric(&seed.fill("flagship_member_up{member=\"$east\"}"), None).await;
+    until_older(&seed.hub.get(&seed.member()).await.ok()).await;
     seed.register(&seed.east).await;
     let (all, pods) = (
         seed.daemon.client(&seed.hub).await.under("/clusters/*"),
@@ -252,7 +262,12 @@ async fn an_extension_alone_leads_to_fleet_and_the_merged_list_and_its_deletion_
     };
     let before = versions(&seed).await;
     restart(&mut seed.daemon).await;
-    linger().await;
+    // An Extension's reconciles do not overlap, so the second repair shows that the first one has ended.
+    for round in ["first", "second"] {
+        seed.west.patch(&cluster, &json!({"metadata": {"labels": {"corebundle": null}}})).await;
+        seed.hub.patch(&seed.cluster(), &json!({"metadata": {"annotations": {"round": round}}})).await;
+        seed.west.until(&cluster, |cluster| cluster["metadata"]["labels"]["corebundle"] == "true").await;
+    }
     assert_eq!(versions(&seed).await, before);
 
     seed.west.relay.cut();
@@ -307,10 +322,13 @@ async fn what_is_missing_is_reported_and_a_timeout_does_not_end_the_waiting() {
     let mut kubeconfig: Value = serde_saphyr::from_str(&unbase64(&secret["data"]["kubeconfig"])).unwrap();
     assert_eq!(kubeconfig["users"][1]["user"], json!({}));
     seed.apply_rights().await;
-    for (expires_in, code) in [(-1, 404), (3600, 200)] {
-        kubeconfig["users"][1]["user"]["token"] = jwt(&json!({"exp": now() + expires_in})).into();
+    // That the second expired token has been read shows that all is done about the first.
+    for (expires_in, code) in [(-2, 404), (-1, 404), (3600, 200)] {
+        let expires = now() + expires_in;
+        kubeconfig["users"][1]["user"]["token"] = jwt(&json!({"exp": expires})).into();
         seed.hub.patch(&access, &json!({"stringData": {"kubeconfig": kubeconfig.to_string()}})).await;
-        linger().await;
+        let series = format!("{TOKEN_EXPIRY}{{namespace=\"{}\"}}", seed.namespace);
+        seed.daemon.until_metric(&series, Some(expires as f64)).await;
         // With no seed, the name is the shoot's alone.
         until_code(&seed.west, &seed.in_fleet("web").0, code).await;
     }
@@ -355,7 +373,10 @@ async fn hibernation_migration_and_restore_follow_the_protocol() {
     .await;
     seed.hub.until(&seed.member(), |_| true).await;
     seed.ask("reconcile").await;
-    linger().await;
+    // Its registration is still kept, so a later change shows that the request has been seen.
+    let relabelled = json!({"spec": {"providerConfig": {"defaultConfig": {"labels": {"tier": "gold"}}}}});
+    seed.hub.patch(&seed.extension(), &relabelled).await;
+    seed.west.until(&seed.in_fleet("oneweb").0, |cluster| cluster["metadata"]["labels"]["tier"] == "gold").await;
     assert_eq!(
         seed.hub.get(&seed.extension()).await.ok()["metadata"]["annotations"][OPERATION],
         "reconcile",
@@ -369,7 +390,8 @@ async fn hibernation_migration_and_restore_follow_the_protocol() {
     seed.hub.patch(&seed.cluster(), &json!({"spec": {"seed": {"metadata": {"name": "two"}}}})).await;
     for ignored in ["reconcile", "wait-for-state"] {
         seed.ask(ignored).await;
-        linger().await;
+        seed.pass_sentinel().await;
+        assert_eq!(seed.hub.get(&seed.extension()).await.ok()["metadata"]["finalizers"], Value::Null);
         assert_eq!(
             (seed.hub.get(&seed.member()).await.code, seed.west.get(&seed.in_fleet("oneweb").1).await.code),
             (404, 200)

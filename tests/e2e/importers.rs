@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use testbed::{Client, Cluster, Daemon, Etcd, base64, eventually, expect, unbase64};
 use tokio::sync::OnceCell;
 
-use crate::world::{DAEMON_ACCOUNT, MEMBERS, Site, Stage, flagship, linger, restart, servers, text, version};
+use crate::world::{DAEMON_ACCOUNT, MEMBERS, Site, Stage, flagship, restart, servers, text, until_older, version};
 
 const RBAC: &str = include_str!("../../manifests/components/importers/rbac.yaml");
 const TOOLS: [&str; 4] = ["capi", "argocd", "fleet", "profile"];
@@ -85,6 +85,15 @@ impl Tenants {
 
     fn secrets(&self, tenant: &str) -> String {
         format!("/api/v1/namespaces/{tenant}-{}/secrets", self.ns)
+    }
+
+    /// Has a new source imported and removed, which follows all earlier changes through the importer's watches.
+    async fn pass_sentinel(&self) {
+        let member = self.member("argocd-a-$ns--sentinel");
+        self.hub.create(&self.secrets("a"), &argocd_for("sentinel", &self.west)).await;
+        self.hub.until(&member, |member| member["status"]["conditions"].is_array()).await;
+        self.hub.delete(&format!("{}/sentinel", self.secrets("a"))).await;
+        self.hub.until_gone(&member).await;
     }
 
     /// Creates a custom object in `a-$ns`, and returns its path.
@@ -186,7 +195,7 @@ async fn namespaces_stay_apart_and_a_restart_only_removes_what_went_meanwhile() 
     it.daemon.restart().await;
     it.hub.until_gone(&it.member(second)).await;
     it.hub.until_gone(&it.copy(second)).await;
-    linger().await;
+    it.pass_sentinel().await;
     assert_eq!(versions(&it.hub).await, before);
 
     it.hub.delete(&it.member(first)).await;
@@ -268,7 +277,7 @@ async fn what_flagship_wrote_is_skipped_and_what_others_made_is_left_alone() {
     it.hub.create(&it.secrets("a"), &argocd_for("taken", &it.east)).await;
     it.assert_has(&it.hub.event(&it.fill("a-$ns"), "taken", "NotImported").await, "left alone");
     it.hub.delete(&format!("{}/taken", it.secrets("a"))).await;
-    linger().await;
+    it.pass_sentinel().await;
     assert_eq!(it.hub.get(&it.member(&taken)).await.ok(), before);
     for path in [it.member("argocd-a-$ns--ours"), it.member("fleet-a-$ns--shoot"), it.copy(&taken)] {
         assert_eq!(it.hub.get(&path).await.code, 404, "{path}");
@@ -306,7 +315,9 @@ async fn a_missing_crd_or_right_stops_no_other_importer_and_deletes_nothing() {
     hub.delete(&binding).await;
     restart(&mut daemon).await;
     daemon.until_metric(&synced("argocd"), Some(1.0)).await;
-    linger().await;
+    // The other importer goes on deleting meanwhile.
+    hub.delete(&format!("{secrets}/web")).await;
+    hub.until_gone(&format!("{MEMBERS}/argocd-a--web")).await;
     assert_eq!(daemon.metric(&synced("capi")).await, Some(0.0));
     assert_eq!(hub.get(&member).await.ok()["metadata"]["uid"], uid);
 }
@@ -317,8 +328,8 @@ async fn a_duplicate_is_in_no_view_on_any_replica_even_while_the_original_is_dow
     stage.register(&stage.east).await;
     stage.put(&stage.east, &["a"]).await;
     let leader = stage.lead(&["members.probe_interval=1s"]).await;
-    // Creation times are whole seconds, and this name would win a tie.
-    linger().await;
+    // This name would win a tie.
+    until_older(&stage.hub.get(&format!("{MEMBERS}/{}", stage.east.name)).await.ok()).await;
     let secret = json!({"token": stage.east.token, "ca.crt": stage.east.ca.pem()});
     let again = stage.add_member("again", json!({"server": stage.east.url()}), secret).await;
     stage.assert_has(&stage.reason(&again, "Duplicate").await, "older member $east");
@@ -334,7 +345,9 @@ async fn a_duplicate_is_in_no_view_on_any_replica_even_while_the_original_is_dow
     let follower = stage.spawn(&[]);
     follower.ready().await;
     follower.client(&stage.hub).await.get(&format!("/clusters/{again}/version")).await.ok();
-    linger().await;
+    // A member that comes later is probed later.
+    stage.register(&stage.west).await;
+    follower.until_metric(&stage.fill("flagship_member_up{member=\"$west\"}"), Some(1.0)).await;
     assert!(listed_by(&follower).await.is_empty() && listed_by(&leader).await.is_empty());
     stage.reason(&again, "Duplicate").await;
 

@@ -13,16 +13,17 @@ use crate::world::{MEMBERS, flagship};
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// A new user's machine: a copy of the manifests, and admin contexts for three clusters.
-struct Newcomer {
-    hub: Cluster,
-    east: Cluster,
-    edge: Cluster,
+pub struct Newcomer {
+    pub hub: Cluster,
+    pub east: Cluster,
+    pub edge: Cluster,
     home: Kubectl,
-    ports: [u16; 3],
+    /// Of the proxy, the principal, and the principal for its peers.
+    pub ports: [u16; 3],
 }
 
 impl Newcomer {
-    async fn start() -> Self {
+    pub async fn start() -> Self {
         let etcd = Etcd::start();
         let start = |name| Cluster::start(name, &etcd, &[]);
         let (hub, east, edge) = tokio::join!(start("hub"), start("east"), start("edge"));
@@ -43,7 +44,7 @@ impl Newcomer {
         it
     }
 
-    async fn shell(&self, script: &str) -> Output {
+    pub async fn shell(&self, script: &str) -> Output {
         let mut shell = self.home.command("bash", "-euo pipefail -c \"$SCRIPT\"");
         let directories = [flagship().parent().unwrap().to_owned(), tool("kubectl").parent().unwrap().to_owned()];
         let path = std::env::join_paths(
@@ -69,13 +70,18 @@ impl Newcomer {
 
     /// Keeps the clusters' Deployments running meanwhile.
     async fn live(&self, story: impl Future<Output = ()>) {
+        self.live_with(|_| flagship(), story).await;
+    }
+
+    /// Like [`live`](Self::live), where images differ in the program that they hold.
+    pub async fn live_with(&self, binary_in: fn(&str) -> &'static Path, story: impl Future<Output = ()>) {
         let keys = ["proxy.listen", "principal.listen", "principal.peer_listen"];
         let settings: Vec<String> =
             keys.iter().zip(self.ports).map(|(key, port)| format!("{key}=127.0.0.1:{port}")).collect();
         tokio::select! {
             () = story => {}
-            never = deployments::run(&self.hub, flagship(), &settings) => match never {},
-            never = deployments::run(&self.edge, flagship(), &[]) => match never {},
+            never = deployments::run(&self.hub, binary_in, &settings) => match never {},
+            never = deployments::run(&self.edge, binary_in, &[]) => match never {},
         }
     }
 }

@@ -1,10 +1,11 @@
 //! flagship's binary against real API servers. One test program, so that it links once and the servers start once.
 //!
-//! Tests that need the real kubelet are marked `ignore` and run by `make test-node`.
+//! Tests marked `ignore` need more: `make test-node` gives them a real kubelet, and `make test-upgrade` the release.
 
 mod acr_pull;
 mod argocd;
 mod cli;
+mod compatibility;
 mod csr_approver;
 mod daemon;
 mod gardener;
@@ -17,4 +18,5 @@ mod status_page;
 mod token_requestor;
 mod tools;
 mod tunnel;
+mod upgrade;
 mod world;

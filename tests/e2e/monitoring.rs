@@ -17,6 +17,7 @@ use testbed::{
 };
 
 use crate::{
+    compatibility::released_metrics,
     token_requestor::PREFIX,
     world::{MEMBERS, flagship, text, until_code},
 };
@@ -108,7 +109,7 @@ fn documented() -> Vec<(Vec<&'static str>, BTreeSet<&'static str>)> {
 }
 
 /// Metrics' names are the only string literals that start with `flagship_`.
-fn emitted(path: &Path) -> BTreeSet<String> {
+pub fn emitted(path: &Path) -> BTreeSet<String> {
     if path.is_dir() {
         return fs::read_dir(path).unwrap().flat_map(|entry| emitted(&entry.unwrap().path())).collect();
     }
@@ -258,6 +259,9 @@ async fn every_metric_and_label_that_a_query_names_is_served() {
         let row = rows.iter().find(|row| row.0.contains(&family));
         for label in labels.keys().filter(|label| !["job", "le", "pod"].contains(&label.as_str())) {
             assert!(row.is_some_and(|row| row.1.contains(label.as_str())), "the manual lacks {name}'s label {label}");
+        }
+        for label in released_metrics().filter(|(metric, _)| *metric == family).flat_map(|(_, labels)| labels) {
+            assert!(labels.contains_key(label), "{name} has lost the label {label}, which the release had");
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::world::{MEMBERS, Stage, World, text};
 const HOSTILE: &str = "</td><img src=x onerror=\"window.hacked=1\"><script>window.hacked=1</script>";
 const SHOWN: &str = "[...document.querySelectorAll('#members tbody tr')].filter(row => row.checkVisibility())";
 
-async fn overview(daemon: &Daemon, headers: &str) -> Value {
+pub async fn overview(daemon: &Daemon, headers: &str) -> Value {
     serde_json::from_str(&daemon.admin("/status.json", headers).await.unwrap().1).unwrap()
 }
 

@@ -2,7 +2,7 @@
 
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
-use testbed::{Client, Cluster, Daemon, Etcd, base64, eventually, expect, grpc::claims, now, unbase64};
+use testbed::{Client, Cluster, Daemon, Etcd, base64, grpc::claims, now, unbase64};
 use tokio::sync::OnceCell;
 
 use crate::world::{DAEMON_ACCOUNT, MEMBER_ACCOUNT, Stage, linger, restart, servers, text, version};
@@ -276,12 +276,7 @@ async fn a_restart_with_500_current_secrets_mints_and_writes_nothing() {
     };
     stream::iter(0..500).for_each_concurrent(4, create).await;
     let all_seen = async |daemon: &Daemon| {
-        eventually("every token's expiry", async || {
-            let count =
-                daemon.admin("/metrics", "").await?.1.matches("\nflagship_token_expiry_timestamp_seconds{").count();
-            expect(count == 500, count)
-        })
-        .await;
+        daemon.until_series("flagship_token_expiry_timestamp_seconds", 500).await;
         linger().await;
         (
             stage.hub.get(&secrets).await.ok()["items"].take(),

@@ -363,7 +363,14 @@ pub async fn restart(daemon: &mut Daemon) {
     daemon.restart().await;
 }
 
-/// Time enough for something that must not happen to happen.
+/// Waits until whatever is created next counts as younger than `object`. Creation times are whole seconds.
+pub async fn until_older(object: &Value) {
+    let created: jiff::Timestamp = text(&object["metadata"]["creationTimestamp"]).parse().unwrap();
+    eventually("the next second", async || expect(testbed::now() > created.as_second(), created)).await;
+}
+
+/// Time for something that must not happen to happen. A last resort, as it shows little on a slow machine: use it only
+/// where flagship gives no sign of having finished, and after any sign of its having begun.
 pub async fn linger() {
     tokio::time::sleep(std::time::Duration::from_millis(1500)).await;
 }

@@ -3,11 +3,14 @@
 use serde_json::json;
 use testbed::{
     azure::{CLIENT_ID, binding, jwt},
-    base64, now,
+    base64, eventually, expect, now,
 };
 
 use super::*;
-use crate::world::{MEMBERS, linger, restart, version};
+use crate::{
+    status_page::overview,
+    world::{MEMBERS, restart, version},
+};
 
 const ANY_IDENTITY: &str = "acr_pull.identities=[{ids: ['*'], clusters: {hub: true, selector: ''}, namespaces: ['*']}]";
 const USER: &str = "00000000-0000-0000-0000-000000000000";
@@ -82,7 +85,8 @@ async fn both_versions_get_a_secret_that_is_attached_repaired_and_cleaned_up() {
 
     let before = it.hub.get(&it.path("secrets/acr-pull-web")).await.ok();
     restart(&mut it.daemon).await;
-    linger().await;
+    // Each of the three bindings that are left gets its series at the end of its turn.
+    it.daemon.until_series("flagship_acr_token_expiry_timestamp_seconds", 3).await;
     assert_eq!((it.hub.get(&it.path("secrets/acr-pull-web")).await.ok(), it.azure.state().calls.len()), (before, 5));
 }
 
@@ -91,7 +95,11 @@ async fn upstreams_secrets_are_taken_over_as_they_are() {
     let it = Registry::start(&[ANY_IDENTITY]).await;
     let member = it.fill(&format!("{MEMBERS}/$east"));
     it.hub.patch(&member, &json!({"metadata": {"labels": {"off": ""}}})).await;
-    linger().await;
+    eventually("the daemon to see the label", async || {
+        let members = overview(&it.daemon, "").await["members"].take();
+        expect(members[0]["name"] == *it.east.name && members[0]["labels"]["off"] == "", members)
+    })
+    .await;
     let (password, time) = (jwt(&json!({"exp": now() + 9000})), |offset| {
         jiff::Timestamp::from_second(now() + offset).unwrap().to_string()
     });

@@ -159,7 +159,7 @@ async fn upstreams_cluster_secret_admits_in_the_configured_mode_and_ours_admits_
         fleet.create_own(MEMBERS, "MemberCluster", &name, json!({"agent": {}})).await;
         fleet.subscribe(&name, "managed").await;
         fleet.hub.delete(&format!("{MEMBERS}/{name}")).await;
-        linger().await;
+        fleet.pass_sentinel_agent().await;
         assert_eq!(fleet.hub.get(&fleet.in_argo(&format!("secrets/cluster-{name}"))).await.ok(), created);
     }
 }
@@ -197,7 +197,11 @@ async fn passwords_are_reloaded_and_guessing_locks_nobody_out() {
     until_code(UNAUTHENTICATED, async || attempt("pass:word").await).await;
     std::fs::write(&users, "half-written").unwrap();
     std::fs::write(&own, format!("{}:changed\r\n", fleet.east.name)).unwrap();
-    linger().await;
+    eventually("the broken file to be read", async || {
+        attempt("changed").await;
+        expect(fleet.daemon.log().contains("keeping the last good content"), "not in the log")
+    })
+    .await;
     let agent = fleet.our_agent(&["auth.userpass_file=$files/own"]).await;
     assert!(!(fleet.daemon.log() + &agent.log()).contains(":changed"));
 }

@@ -56,7 +56,7 @@ async fn objects_are_mirrored_and_the_hub_cannot_change_them(make: Make) {
     let agent = fleet.agent(make).await;
     fleet.hub.until_gone(&doomed_mirror).await;
     fleet.hub.until(&mirror, has_health("Progressing")).await;
-    linger().await;
+    fleet.mirrored("sentinel").await;
     assert_eq!(fleet.hub.get(&mirrored_project).await.ok()["spec"], expected);
 
     fleet.east.delete(&format!("{}/shop", projects(&fleet.ns))).await;
@@ -99,15 +99,16 @@ async fn an_agent_cannot_write_over_what_is_not_its_mirror() {
 
 #[tokio::test]
 async fn mirrors_never_go_down_even_after_a_change_of_mode() {
-    let fleet = Fleet::start("autonomous", &[]).await;
+    let mut fleet = Fleet::start("autonomous", &[]).await;
     let own = fleet.east.create(&applications(&fleet.ns), &application("web")).await;
     let (agent, (mirror, source)) = (fleet.our_agent(&[]).await, fleet.paths("web"));
     fleet.hub.until(&mirror, |_| true).await;
     drop(agent);
     fleet.hub.patch(&fleet.member(), &json!({"spec": {"agent": {"mode": "managed"}}})).await;
-    let _agent = fleet.our_agent(&["argocd.mode=managed"]).await;
+    fleet.mode = "managed";
+    let _agent = fleet.our_agent(&[]).await;
     fleet.synced("new", json!({})).await;
     fleet.hub.delete(&mirror).await;
-    linger().await;
+    fleet.pass_sentinel().await;
     assert_eq!(fleet.east.get(&source).await.ok(), own);
 }

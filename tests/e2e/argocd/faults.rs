@@ -151,7 +151,7 @@ async fn a_replica_that_has_lost_the_hub_sends_nothing_old() {
     agent.logged("no link to the principal").await;
     fleet.hub.relay.restore();
     agent.ready().await;
-    linger().await;
+    fleet.pass_sentinel().await;
     assert_eq!(fleet.east.get(&copy).await.ok()["metadata"]["generation"], newer["metadata"]["generation"]);
 }
 
@@ -174,7 +174,7 @@ async fn an_offline_sync_runs_once(make: Make) {
         "the spec goes first"
     );
     // It runs and ends unseen, so the hub still has the request when the link is back.
-    linger().await;
+    fleet.pass_sentinel().await;
     fleet.go_offline().await;
     fleet.begin_operation(&copy, "2026-01-01T00:00:00Z").await;
     fleet.end_operation(&copy).await;
@@ -183,7 +183,7 @@ async fn an_offline_sync_runs_once(make: Make) {
     }
     fleet.network.restore();
     fleet.hub.until(&original, |app| app["operation"].is_null()).await;
-    linger().await;
+    fleet.pass_sentinel().await;
     assert_eq!(fleet.east.get(&copy).await.ok()["operation"], Value::Null);
     agent.finish();
 }
@@ -213,7 +213,7 @@ async fn our_agent_never_starts_an_id_twice_and_waits_for_a_running_operation() 
     fleet.hub.patch(&original, &sync_request("third")).await;
     fleet.network.restore();
     fleet.until_connected(true).await;
-    linger().await;
+    fleet.pass_sentinel().await;
     assert_eq!(fleet.begin_operation(&copy, "2026-01-01T00:05:00Z").await["sync"]["revision"], "automatic");
     fleet.end_operation(&copy).await;
     fleet.east.until(&copy, |app| app["operation"]["sync"]["revision"] == "third").await;
@@ -274,11 +274,12 @@ async fn a_restored_hub_deletes_nothing(make: Make) {
     }
     // First it cannot read the hub, then the hub is empty, then it has an old backup with new UIDs.
     fleet.hub.relay.cut();
-    let regain = async |stage: &Stage| {
-        linger().await;
+    let regain = async |stage: &Stage, network: &Relay| {
+        stage.hub.relay.until_dialled().await;
+        network.until_dialled().await;
         stage.hub.relay.restore();
     };
-    tokio::join!(fleet.daemon.restart(), regain(&fleet.stage));
+    tokio::join!(fleet.daemon.restart(), regain(&fleet.stage, &fleet.network));
     fleet.create_own(MEMBERS, "MemberCluster", &fleet.east.name, json!({"agent": {}})).await;
     let orphans_are = |names: Value| move |member: &Value| member["status"]["agent"]["orphanedApplications"] == names;
     fleet
@@ -291,7 +292,7 @@ async fn a_restored_hub_deletes_nothing(make: Make) {
         .daemon
         .until_metric(&fleet.fill("flagship_principal_orphaned_applications{agent=\"$east\"}"), Some(1.0))
         .await;
-    linger().await;
+    fleet.pass_sentinel().await;
     assert_eq!(uids(&fleet).await, before);
     agent.finish();
 }
@@ -330,7 +331,7 @@ async fn a_deletion_that_hangs_can_be_terminated_and_unstuck() {
     fleet.hub.until(&original, |app| app["status"]["operationState"]["phase"] == "Running").await;
     fleet.hub.delete(&original).await;
     fleet.east.until(&copy, |app| app["metadata"]["deletionTimestamp"].is_string()).await;
-    linger().await;
+    fleet.pass_sentinel().await;
 
     fleet.hub.patch(&original, &json!({"status": {"operationState": {"phase": "Terminating"}}})).await;
     fleet.east.until(&copy, |app| app["status"]["operationState"]["phase"] == "Terminating").await;

@@ -1,7 +1,5 @@
 //! The stream itself, and what the hub shows about it.
 
-use std::time::Duration;
-
 use serde_json::{Value, json};
 use testbed::{
     base64,
@@ -100,7 +98,8 @@ async fn an_old_stream_closing_after_its_replacement_opened_changes_nothing() {
     assert_eq!(old.ending().await.0, UNAVAILABLE);
     fleet.create_on_hub("web", json!({})).await;
     new.until(|event| event.name() == "application/create").await;
-    linger().await;
+    fleet.daemon.logged("agent disconnected").await;
+    fleet.pass_sentinel_agent().await;
     assert_eq!(fleet.hub.get(&fleet.member()).await.ok()["status"]["agent"]["connected"], true);
     assert_eq!(
         fleet.daemon.metric(&fleet.fill("flagship_principal_agent_connected{agent=\"$east\"}")).await,
@@ -139,7 +138,8 @@ async fn status_follows_the_connection_and_removal_leaves_nothing_behind() {
     let (original, copy) = fleet.synced("web", json!({})).await;
     let connected = fleet.until_connected(true).await;
     assert_eq!(connected["status"]["agent"]["version"], concat!("flagship-", env!("CARGO_PKG_VERSION")));
-    tokio::time::sleep(Duration::from_secs(2)).await;
+    // Nothing else is left to send, so these are keepalives.
+    fleet.daemon.until_counted("flagship_argocd_events_sent_total", 4.0).await;
     assert_eq!(version(&fleet.hub.get(&fleet.member()).await.ok()), version(&connected));
 
     let secret = fleet.hub.until(&fleet.fill(&fleet.in_argo("secrets/cluster-$east")), |_| true).await;

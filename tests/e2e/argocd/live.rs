@@ -46,7 +46,8 @@ impl Live {
         let config: Value = unbase64(&secret["data"]["config"]).parse().unwrap();
         let argo = Client::new(port, &unbase64(&config["tlsClientConfig"]["caData"]))
             .with_token(config["bearerToken"].as_str().unwrap());
-        linger().await;
+        // The agent's session refuses a list without asking the agent, so this shows that the way to it is open.
+        until_code(&argo, &fleet.path("configmaps"), 403).await;
         (Self { fleet, argo, redis, redis_proxy, _front: front }, agent)
     }
 

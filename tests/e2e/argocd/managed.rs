@@ -46,7 +46,7 @@ async fn spec_goes_down_status_comes_up_and_nothing_echoes(make: Make) {
     let shown = fleet.hub.until(&original, has_health("Healthy")).await;
     assert_eq!(shown["spec"], changed["spec"]);
     fleet.network.reset();
-    linger().await;
+    fleet.pass_sentinel().await;
     assert_eq!(version(&fleet.hub.get(&original).await.ok()), version(&shown));
     assert_eq!(version(&fleet.east.get(&copy).await.ok()), version(&reported));
     agent.finish();
@@ -140,7 +140,7 @@ pub async fn requests_are_carried_out(fleet: &Fleet, original: &str, copy: &str)
     fleet.hub.until(original, |app| app["operation"]["sync"]["revision"] == "automatic").await;
     fleet.end_operation(copy).await;
     fleet.hub.until(original, |app| app["operation"].is_null()).await;
-    linger().await;
+    fleet.pass_sentinel().await;
     let at_rest = fleet.east.get(copy).await.ok();
     assert_eq!((&at_rest["operation"], &at_rest["metadata"]["annotations"][REFRESH]), (&Value::Null, &Value::Null));
 }
@@ -194,7 +194,7 @@ async fn deletion_waits_for_the_members_pruning(make: Make) {
         assert_eq!(fleet.hub.get(&cascading.0).await.code, 200, "it waits for the pruning");
         fleet.east.patch(&cascading.1, &json!({"metadata": {"finalizers": null}})).await;
         fleet.hub.until_gone(&cascading.0).await;
-        linger().await;
+        fleet.pass_sentinel().await;
         assert_eq!(fleet.east.get(&applications(&fleet.ns)).await.ok()["items"], json!([]));
     }
     agent.finish();
@@ -223,7 +223,7 @@ async fn an_ignored_application_is_let_go_but_not_deleted(make: Make) {
         .await;
     fleet.hub.delete(&original).await;
     fleet.east.patch(&copy, &revision("local")).await;
-    linger().await;
+    fleet.pass_sentinel().await;
     assert!(has_revision("local")(&fleet.east.get(&copy).await.ok()));
     assert_eq!(fleet.east.get(&fleet.paths("hidden").1).await.code, 404);
     agent.finish();
@@ -304,7 +304,7 @@ async fn what_argo_cd_tidies_is_no_drift_and_an_adopted_project_is_given_back() 
     fleet.hub.patch(&original, &json!({"spec": {"syncPolicy": {"automated": {}}, "source": {"directory": {"recurse": false}, "targetRevision": "v2"}}})).await;
     assert_eq!(fleet.east.until(&copy, has_revision("v2")).await["spec"]["syncPolicy"], json!({"automated": {}}));
     let tidied = fleet.east.patch(&copy, &json!({"spec": {"source": {"directory": null}}})).await;
-    linger().await;
+    fleet.pass_sentinel().await;
     assert_eq!(version(&fleet.east.get(&copy).await.ok()), version(&tidied));
 
     let is_copy = |project: &Value| project["metadata"]["annotations"][SOURCE_UID].is_string();

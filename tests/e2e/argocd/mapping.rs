@@ -79,11 +79,13 @@ async fn no_agent_reads_or_changes_anothers_applications() {
         let request =
             json!({"kind": "Application", "name": "web", "namespace": fleet.east.name, "uid": "", "checksum": null});
         call.tell("resourceResync/request-update", &request).await;
-        let leak = tokio::time::timeout(
-            std::time::Duration::from_secs(2),
-            call.until(|event| event.name().starts_with("application/")),
-        );
-        assert!(leak.await.is_err());
+        // Anything that leaked would come before west's own Application.
+        let mut own = application("sentinel");
+        own["spec"]["destination"]["name"] = fleet.west.name.clone().into();
+        fleet.hub.create_namespace(&fleet.west.name).await;
+        fleet.hub.create(&applications(&fleet.west.name), &own).await;
+        let first = call.until(|event| event.name().starts_with("application/")).await;
+        assert_eq!(first.payload()["metadata"]["name"], "sentinel", "{first:?}");
         assert_eq!(fleet.hub.get(&path).await.ok(), victim);
     }
 }

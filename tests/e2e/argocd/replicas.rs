@@ -1,19 +1,20 @@
 //! Losing one of two replicas under load.
 
-use std::{
-    cell::Cell,
-    time::{Duration, Instant},
-};
+use std::{cell::Cell, time::Duration};
 
 use super::*;
-use crate::world::{change, until_code, version};
+use crate::world::{change, linger, until_code, version};
 
-const BACK_WITHIN: Duration = Duration::from_secs(10);
+/// Both outlast the test's patience, so it fails if recovery waits for a missed keepalive or for a new leader.
+const RARE_KEEPALIVES: &str = "principal.keepalive_interval=10m";
+const LONG_LEASE: &str = "leader_election.lease_duration=10m";
 
 async fn one_of_two_is_killed(holds_the_agent: bool) {
-    let fleet = Fleet::start("managed", &["proxy.enabled=true"]).await;
-    let (second, _agent) =
-        (fleet.replica(&["proxy.enabled=true"]).await, fleet.our_agent(&["tunnel.enabled=true"]).await);
+    let settings = ["proxy.enabled=true", RARE_KEEPALIVES, LONG_LEASE];
+    let fleet = Fleet::start("managed", &settings).await;
+    fleet.daemon.until_metric("flagship_leader", Some(1.0)).await;
+    let second = fleet.replica(&settings).await;
+    let _agent = fleet.our_agent(&["tunnel.enabled=true", RARE_KEEPALIVES]).await;
     fleet.network.also(second.1);
     let (victim, survivor) = if holds_the_agent { (&fleet.daemon, &second.0) } else { (&second.0, &fleet.daemon) };
     let (proxy, path) = (survivor.client(&fleet.hub).await, fleet.path("configmaps"));
@@ -41,10 +42,11 @@ async fn one_of_two_is_killed(holds_the_agent: bool) {
         };
         watch_until(10).await;
         victim.signal("KILL");
-        let (killed, later) = (Instant::now(), written.get() + 2);
+        let later = written.get() + 2;
         let copy = fleet.paths(&format!("n{later}")).1;
         tokio::join!(until_code(&one, &path, 200), watch_until(later + 1), fleet.east.until(&copy, |_| true));
-        assert!(killed.elapsed() < BACK_WITHIN, "it took {:?}", killed.elapsed());
+        let leads = survivor.metric("flagship_leader").await == Some(1.0);
+        assert_eq!(leads, !holds_the_agent, "the Lease has changed hands");
         is_done.set(true);
         watch_until(written.get()).await;
     };
@@ -75,6 +77,7 @@ async fn an_unread_reply_delays_no_event() {
     let unread =
         futures::future::join_all((0..4).map(async |_| one.open("GET", &fleet.path("secrets"), "").await.unwrap()))
             .await;
+    // For the replies to fill every buffer on their way.
     linger().await;
     fleet.synced("web", json!({})).await;
     for reply in unread {

@@ -191,8 +191,8 @@ async fn without_the_hub_streams_go_on_and_new_callers_get_503() {
     until_code(&world.all, &path, 503).await.failure(503);
     world.all.with_token("never-seen").get(&path).await.failure(503);
     in_grace.with_token("never-seen").get(&path).await.failure(503);
-    // Long enough for the open watch's access to be checked again.
-    tokio::time::sleep(std::time::Duration::from_millis(2500)).await;
+    // Only the open watch asks now. That it asks a second time shows that the first failure did not end it.
+    world.daemon.until_counted("flagship_proxy_hub_reviews_total{kind=\"TokenReview\"}", 2.0).await;
     in_grace.get(&path).await.ok();
     world.put(&world.east, &["a"]).await;
     assert_eq!(change(&watch.next().await), "ADDED east/a");

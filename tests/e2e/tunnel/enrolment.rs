@@ -107,7 +107,9 @@ async fn a_restored_hub_has_its_agents_back_and_a_new_member_of_the_same_name_ha
     }
     it.replica.daemon.exited().await;
     it.replica.daemon.restart().await;
-    linger().await;
+    // Neither leading nor an agent's visit may have it make new CAs.
+    it.replica.daemon.until_metric("flagship_leader", Some(1.0)).await;
+    it.network.until_dialled().await;
     it.hub.create(MEMBERS, &restored(&member)).await;
     it.replica.daemon.logged("restore it").await;
     // These would conflict if the hub had made new ones.

@@ -19,8 +19,12 @@ async fn any_replica_reaches_the_agent_without_writing_and_a_draining_one_hands_
     let before = it.hub.get(&it.member()).await.ok();
     forwarding.under(&it.fill("/clusters/$east")).create(&path, &json!({"metadata": {"name": "a"}})).await;
     assert_eq!(change(&events.next_change().await), "ADDED east/a");
-    // Longer than two roll calls.
-    tokio::time::sleep(std::time::Duration::from_secs(11)).await;
+    // It takes the leader two checks of every replica to give up on one that is gone.
+    let sentinel = it.fill("sentinel-$ns");
+    it.create_own(MEMBERS, "MemberCluster", &sentinel, json!({"agent": {}})).await;
+    let claim = json!({"connected": true, "replica": "gone", "address": format!("127.0.0.1:{}", free_port())});
+    it.hub.patch(&format!("{MEMBERS}/{sentinel}/status"), &json!({"status": {"agent": claim}})).await;
+    it.hub.until(&format!("{MEMBERS}/{sentinel}"), |member| member["status"]["agent"]["connected"] == false).await;
     assert_eq!(it.hub.get(&it.member()).await.ok(), before);
 
     it.network.also(other.port);

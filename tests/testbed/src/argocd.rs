@@ -28,7 +28,8 @@ pub fn project(name: &str, spec: Value) -> Value {
     json!({"apiVersion": "argoproj.io/v1alpha1", "kind": "AppProject", "metadata": {"name": name}, "spec": spec})
 }
 
-async fn install(cluster: &Cluster) {
+/// Adds the namespace `argocd` and the CRDs.
+pub async fn install_crds(cluster: &Cluster) {
     tokio::join!(
         cluster.apply("apiVersion: v1\nkind: Namespace\nmetadata: {name: argocd}"),
         cluster.install_crd("argocd-application", "argoproj.io/v1alpha1/Application", "Namespaced", false),
@@ -37,14 +38,14 @@ async fn install(cluster: &Cluster) {
 }
 
 pub async fn prepare_hub(hub: &Cluster) {
-    install(hub).await;
+    install_crds(hub).await;
     hub.apply(include_str!("../../../manifests/components/principal/rbac.yaml")).await;
     hub.apply(include_str!("../../../manifests/components/argocd/rbac.yaml")).await;
 }
 
 /// Returns the agent's token.
 pub async fn prepare_member(member: &Cluster) -> String {
-    install(member).await;
+    install_crds(member).await;
     // The live view's role is left unbound, as it would hide any right that the others lack.
     let live_view =
         include_str!("../../../manifests/agent/components/live-view/rbac.yaml").split_once("---").unwrap().0;

@@ -106,6 +106,25 @@ impl Daemon {
         .await;
     }
 
+    /// Waits until a counter has grown by at least `amount`. One that is not served yet counts as zero.
+    pub async fn until_counted(&self, series: &str, amount: f64) {
+        let wanted = self.metric(series).await.unwrap_or_default() + amount;
+        eventually(series, async || {
+            let value = self.metric(series).await.unwrap_or_default();
+            expect(value >= wanted, value)
+        })
+        .await;
+    }
+
+    /// Waits until a metric has this many series.
+    pub async fn until_series(&self, metric: &str, wanted: usize) {
+        eventually(metric, async || {
+            let count = self.admin("/metrics", "").await?.1.matches(&format!("\n{metric}{{")).count();
+            expect(count == wanted, count)
+        })
+        .await;
+    }
+
     /// A client for the proxy that trusts the daemon's own CA and is the hub's admin.
     pub async fn client(&self, hub: &Cluster) -> Client {
         let secret = hub.get(&format!("/api/v1/namespaces/{}/secrets/flagship-proxy-ca", self.namespace)).await.ok();

@@ -18,8 +18,8 @@ fn text(value: &Value) -> &str {
     value.as_str().unwrap()
 }
 
-/// `settings` are added to the daemon's, to give it free ports.
-pub async fn run(cluster: &Cluster, binary: &Path, settings: &[String]) -> Infallible {
+/// `binary_in` gives the program that an image holds. `settings` are added to the daemon's, to give it free ports.
+pub async fn run(cluster: &Cluster, binary_in: fn(&str) -> &'static Path, settings: &[String]) -> Infallible {
     let mut running = HashMap::<String, (Value, Process, u16)>::new();
     loop {
         let list = cluster.get(DEPLOYMENTS).await.ok();
@@ -29,6 +29,7 @@ pub async fn run(cluster: &Cluster, binary: &Path, settings: &[String]) -> Infal
             let wanted = json!([pod, files(cluster, &pod["volumes"][0]).await]);
             if running.get(name).is_none_or(|(started, ..)| *started != wanted) {
                 running.remove(name);
+                let binary = binary_in(text(&pod["containers"][0]["image"]));
                 let (process, port) = start(cluster, binary, pod, &wanted[1], settings).await;
                 running.insert(name.to_owned(), (wanted, process, port));
             }

@@ -65,7 +65,7 @@ pub fn now() -> i64 {
 }
 
 /// Makes a name that no other call returns.
-fn unique(name: &str) -> String {
+pub fn unique(name: &str) -> String {
     static COUNT: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
     format!("{name}-{}", COUNT.fetch_add(1, std::sync::atomic::Ordering::Relaxed))
 }

@@ -12,6 +12,8 @@ use tokio::{
     task::JoinSet,
 };
 
+use crate::{eventually, expect};
+
 #[derive(Clone, Copy, PartialEq)]
 enum Mode {
     Open,
@@ -68,6 +70,12 @@ impl Relay {
     /// How many connections have ever been made.
     pub fn connections(&self) -> usize {
         self.connections.load(Relaxed)
+    }
+
+    /// Waits for the next attempt to connect, which a cut relay counts too.
+    pub async fn until_dialled(&self) {
+        let before = self.connections();
+        eventually("a new connection", async || expect(self.connections() > before, before)).await;
     }
 
     /// Holds all bytes, like a frozen server or a route that drops packets.
