@@ -122,7 +122,8 @@ mod tests {
 
     #[test]
     fn a_claim_holds_for_one_origin_and_one_installation() {
-        let (web, mut member) = (origin("a", "web"), Key::new("", "any").blank());
+        let web = origin("a", "web");
+        let mut member = Key::new("", "any").blank();
         assert!(!web.owns(&member, "home"));
         web.claim(&mut member, "home");
         assert!(web.owns(&member, "home") && !web.owns(&member, "other") && !origin("b", "web").owns(&member, "home"));

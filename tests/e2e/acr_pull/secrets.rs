@@ -85,8 +85,8 @@ async fn both_versions_get_a_secret_that_is_attached_repaired_and_cleaned_up() {
 
     let before = it.hub.get(&it.path("secrets/acr-pull-web")).await.ok();
     restart(&mut it.daemon).await;
-    // Each of the three bindings that are left gets its series at the end of its turn.
-    it.daemon.until_series("flagship_acr_token_expiry_timestamp_seconds", 3).await;
+    // Each of the two bindings that are left gets its series at the end of its turn.
+    it.daemon.until_series("flagship_acr_token_expiry_timestamp_seconds", 2).await;
     assert_eq!((it.hub.get(&it.path("secrets/acr-pull-web")).await.ok(), it.azure.state().calls.len()), (before, 5));
 }
 
