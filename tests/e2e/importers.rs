@@ -274,6 +274,8 @@ async fn what_flagship_wrote_is_skipped_and_what_others_made_is_left_alone() {
     it.hub.register(&it.ns, it.metadata(&taken), &it.west, it.west.token).await;
     it.reason(&taken, "Connected").await;
     let before = it.hub.get(&it.member(&taken)).await.ok();
+    // The sentinel is the same cluster, and its name would win a tie.
+    until_older(&before).await;
     it.hub.create(&it.secrets("a"), &argocd_for("taken", &it.east)).await;
     it.assert_has(&it.hub.event(&it.fill("a-$ns"), "taken", "NotImported").await, "left alone");
     it.hub.delete(&format!("{}/taken", it.secrets("a"))).await;
