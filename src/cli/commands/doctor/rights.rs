@@ -45,17 +45,23 @@ pub async fn check(hub: &HubClient, installation: &Installation) -> anyhow::Resu
             }
             Some(_) => continue,
         };
-        findings.push(match denied(hub, user, &groups, granted_requests(yaml, namespace_of)?).await {
-            Ok(denied) if denied.is_empty() => Finding::ok(check, format!("{user} has all its rights")),
-            Ok(denied) => Finding::failed(
-                check,
-                format!("{user} may not {}", Vec::from_iter(denied).join(", ")),
-                format!("apply manifests/{directory}/rbac.yaml"),
-            ),
+        let (optional, needed) = granted_requests(yaml, namespace_of)?.into_iter().partition(is_optional);
+        let problem = |denied: BTreeSet<String>| format!("{user} may not {}", Vec::from_iter(denied).join(", "));
+        let remedy = format!("apply manifests/{directory}/rbac.yaml");
+        let denied = tokio::try_join!(denied(hub, user, &groups, needed), denied(hub, user, &groups, optional));
+        findings.push(match denied {
+            Ok((needed, _)) if !needed.is_empty() => Finding::failed(check, problem(needed), remedy),
+            Ok((_, optional)) if !optional.is_empty() => Finding::warning(check, problem(optional), remedy),
+            Ok(_) => Finding::ok(check, format!("{user} has all its rights")),
             Err(error) => Finding::unchecked(check, error),
         });
     }
     Ok(findings)
+}
+
+/// Whether the daemon runs without this right, which the manifests of an older release lack.
+fn is_optional(request: &Value) -> bool {
+    request["group"] == "events.k8s.io"
 }
 
 /// Whether the daemon uses a component. All but Argo CD sync are modules.
