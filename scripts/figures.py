@@ -46,7 +46,7 @@ def replace_table(path: Path, name: str, rows: list[Row]) -> None:
 
 def update_page(report: str) -> None:
     page: str = PAGE.read_text(encoding="utf-8")
-    measured: dict[str, Table] = {name: read_table(report, name) for name in ("Work", "Simulated load")}
+    measured: dict[str, Table] = {name: read_table(report, name) for name in ("Work", "Simulated load", "Overload")}
     missing: list[str] = [title for name in measured for title in read_table(page, name) if title not in measured[name]]
     if missing:
         sys.exit("\n  ".join(["The report lacks these rows. Run their parts, or delete them from the page:", *missing]))

@@ -139,13 +139,13 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Serve(sources) => {
             let config = Config::load(&sources.layers()?)?;
-            config.log.install();
+            let _logs = config.log.install()?;
             config.runtime.clone().block_on(daemon::serve(config))?;
         }
         #[cfg(feature = "agent")]
         Command::Agent(sources) => {
             let config = daemon::agent::load(&sources.layers()?)?;
-            config.log.install();
+            let _logs = config.log.install()?;
             block_on(daemon::agent::run(config))?;
         }
         #[cfg(feature = "proxy")]

@@ -16,14 +16,20 @@ use futures::FutureExt;
 pub use signals::Signals;
 
 use crate::{
-    api::installation::Installation,
-    k8s::hub::Hub,
+    api::{MemberCluster, installation::Installation},
+    k8s::{
+        hub::Hub,
+        store::{Decoded, Store},
+    },
     members::{Registry, sources::hub::HubSource},
     net::listener::Listener,
     runtime::{
-        admin::Admin,
+        admin::{Admin, Collector},
+        control::ControlPlane,
         election::Election,
         leadership::Leadership,
+        memory,
+        metrics::Series,
         supervisor::{ShutdownConfig, Supervisor},
     },
 };
@@ -45,10 +51,12 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     let mut supervisor = Supervisor::default();
     let registry = Registry::default();
     let leadership = Leadership::default();
+    let budget = config.memory.budget();
+    let control = ControlPlane::start()?;
 
-    let members = registry.clone();
-    let admin = Admin::install(&config.admin, supervisor.health().clone(), vec![Box::new(move || members.metrics())])?;
-    let admin_listener = Listener::bind("admin.listen", config.admin.listen).await?;
+    let collectors = vec![members_metrics(&registry, &member_clusters), memory::collector(&budget)];
+    let admin = Admin::install(&config.admin, supervisor.health().clone(), collectors, &control)?;
+    let admin_listener = control.run(Listener::bind("admin.listen", config.admin.listen)).await?;
 
     let installation = Installation {
         version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -68,8 +76,9 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
 
     #[cfg(feature = "proxy")]
     if config.proxy.enabled {
-        publisher.proxy =
-            Some(crate::modules::proxy::spawn(&config.proxy, &hub, &registry, &mut supervisor, &leadership).await?);
+        publisher.proxy = Some(
+            crate::modules::proxy::spawn(&config.proxy, &hub, &registry, &budget, &mut supervisor, &leadership).await?,
+        );
         publisher.installation.proxy.url = config.proxy.public_url.clone();
         publisher.installation.reserved_prefixes = config.proxy.auth.reserved_prefixes.clone();
         publisher.keeps_api_service = config.proxy.api_service;
@@ -77,16 +86,15 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     #[cfg(feature = "principal")]
     if config.principal.enabled {
         let principal = &config.principal;
-        let (transports, certificate) = crate::modules::principal::spawn(
-            principal,
-            &config.members.dial(),
-            &hub,
-            &member_clusters,
-            &registry,
-            &mut supervisor,
-            &leadership,
-        )
-        .await?;
+        let host = crate::modules::principal::Host {
+            hub: &hub,
+            members: &member_clusters,
+            registry: &registry,
+            dial: &config.members.dial(),
+            budget: &budget,
+            leadership: &leadership,
+        };
+        let (transports, certificate) = crate::modules::principal::spawn(principal, host, &mut supervisor).await?;
         // Without TLS of its own, it is behind something whose certificate the system's roots vouch for.
         publisher.installation.principal.trust = certificate.is_none().then(Default::default);
         publisher.installation.principal.url = principal.public_url.clone();
@@ -119,21 +127,40 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     HubSource::new(&hub, member_clusters, &config.members, &registry, tunnels).spawn(&mut supervisor, &leadership);
     let publisher = Arc::new(publisher);
     supervisor.spawn_on_leader("publisher", &leadership, move || publisher.clone().run());
-    let election = Election::new(&hub, &config.leader_election, leadership);
-    supervisor.spawn_server("leader-election", move |draining| election.clone().run(draining));
-    run_until_stopped(supervisor, admin, admin_listener, signals, &config.shutdown).await;
+    // A connection of its own, which the workers' load cannot delay.
+    let hub_config = config.hub.clone();
+    let lease_hub = control.run(async move { Hub::connect(&hub_config).await }).await?;
+    let election = Election::new(&lease_hub, &config.leader_election, leadership, &control);
+    supervisor.on_control_plane(&control, |supervisor| {
+        supervisor.spawn_server("leader-election", move |draining| election.clone().run(draining));
+    });
+    run_until_stopped(supervisor, &control, admin, admin_listener, signals, &config.shutdown).await;
     Ok(())
+}
+
+/// The members' gauges, and whether this replica's knowledge of them is current.
+fn members_metrics(registry: &Registry, member_clusters: &Store<Decoded<MemberCluster>>) -> Collector {
+    let registry = registry.clone();
+    let member_clusters = member_clusters.clone();
+    Box::new(move || {
+        let mut series = registry.metrics();
+        series.push(Series::new("flagship_hub_stale", &[], member_clusters.is_behind().into()));
+        series
+    })
 }
 
 async fn run_until_stopped(
     mut supervisor: Supervisor,
+    control: &ControlPlane,
     admin: Arc<Admin>,
     listener: Listener,
     mut signals: Signals,
     shutdown: &ShutdownConfig,
 ) {
     // Last, so that /readyz never answers before every gate exists.
-    supervisor.spawn("admin", move || admin.clone().serve(listener.clone()));
+    supervisor.on_control_plane(control, |supervisor| {
+        supervisor.spawn("admin", move || admin.clone().serve(listener.clone()));
+    });
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "started");
 
     signals.next().await;

@@ -62,6 +62,7 @@ impl Config {
 }
 
 /// One cluster of the fleet, as modules see it.
+#[derive(Clone, PartialEq)]
 pub struct Member {
     /// A DNS label.
     pub name: String,

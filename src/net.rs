@@ -1,5 +1,6 @@
-//! Connections in both directions: dialling, pools, listeners, TLS, and Kubernetes over HTTP.
+//! Connections in both directions: dialling, pools, listeners, TLS, Kubernetes over HTTP, and the memory budget.
 
+pub mod body;
 mod coalesced_reads;
 pub mod connect;
 pub mod dial;
@@ -9,6 +10,7 @@ pub mod error;
 pub mod http2;
 pub mod kube_http;
 pub mod listener;
+pub mod memory;
 mod pool;
 pub mod rest_client;
 pub mod tls;

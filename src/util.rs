@@ -1,6 +1,7 @@
 //! Small helpers that know nothing of Kubernetes.
 
 pub mod backoff;
+pub mod cache;
 pub mod config;
 pub mod digest;
 pub mod error;
@@ -8,6 +9,7 @@ pub mod jwt;
 pub mod selector;
 pub mod single_flight;
 pub mod text;
+pub mod tree;
 
 /// The settings of every property test, which make it quick and repeat exactly.
 #[cfg(test)]

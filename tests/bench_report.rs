@@ -81,3 +81,23 @@ fn a_miss_at_either_size_is_a_miss() {
     );
     assert_eq!(growth.missed().collect::<Vec<_>>(), ["tenth", "whole", "one size"]);
 }
+
+#[test]
+fn an_overload_is_missed_by_memory_by_a_probe_or_by_any_fault_at_either_size() {
+    use report::{Overloads, Strain};
+
+    let strain = |peak_mebibytes, milliseconds, faults: &[&str]| Strain {
+        peak_mebibytes,
+        slowest_probe: Duration::from_millis(milliseconds),
+        served: 1,
+        refused: 0,
+        faults: faults.iter().map(ToString::to_string).collect(),
+    };
+    let mut overloads = Overloads::default();
+    overloads.add("met", &[strain(400.0, 250, &[]), strain(1.0, 1, &[])]);
+    overloads.add("memory", &[strain(1.0, 1, &[]), strain(400.1, 1, &[])]);
+    overloads.add("probe", &[strain(1.0, 251, &[]), strain(1.0, 1, &[])]);
+    overloads.add("fault", &[strain(1.0, 1, &[]), strain(1.0, 1, &["1 failed"])]);
+    assert_eq!(overloads.missed().collect::<Vec<_>>(), ["memory", "probe", "fault"]);
+    assert_eq!(overloads.to_string().matches("MISSED").count(), 3);
+}

@@ -9,6 +9,7 @@ mod gets;
 mod lists;
 mod measure;
 mod memory;
+mod overload;
 mod reconcilers;
 mod report;
 mod scale;
@@ -21,11 +22,12 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{
     fleet::Fleet,
-    report::{Growth, Report},
+    report::{Growth, Overloads, Report},
 };
 
 /// The parts of the benchmark, in the order in which they run.
-const PARTS: [&str; 10] = ["list", "memory", "get", "watch", "tunnel", "argocd", "acr", "csr", "scale", "agents"];
+const PARTS: [&str; 11] =
+    ["list", "memory", "get", "watch", "tunnel", "argocd", "acr", "csr", "scale", "agents", "overload"];
 const PARTS_THAT_READ_PODS: [&str; 5] = ["list", "memory", "get", "watch", "tunnel"];
 
 #[tokio::main]
@@ -43,23 +45,24 @@ async fn main() -> ExitCode {
     let fleet = Fleet::start(PARTS_THAT_READ_PODS.iter().any(is_wanted)).await;
     let mut report = Report::default();
     let mut growth = Growth::default();
+    let mut overloads = Overloads::default();
     for part in PARTS.into_iter().filter(is_wanted) {
         let started = Instant::now();
-        run(part, &fleet, &mut report, &mut growth).await;
+        run(part, &fleet, &mut report, &mut growth, &mut overloads).await;
         eprintln!("  the part `{part}` took {} s", started.elapsed().as_secs());
     }
     drop(fleet);
     testbed::clean_up();
 
-    println!("\n{report}\n{growth}");
-    let missed: Vec<&str> = report.missed().chain(growth.missed()).collect();
+    println!("\n{report}\n{growth}\n{overloads}");
+    let missed: Vec<&str> = report.missed().chain(growth.missed()).chain(overloads.missed()).collect();
     for row in &missed {
         eprintln!("Missed its budget: {row}");
     }
     if missed.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-async fn run(part: &str, fleet: &Fleet, report: &mut Report, growth: &mut Growth) {
+async fn run(part: &str, fleet: &Fleet, report: &mut Report, growth: &mut Growth, overloads: &mut Overloads) {
     match part {
         "list" => lists::run(fleet, report).await,
         "memory" => memory::run(fleet, report).await,
@@ -71,6 +74,7 @@ async fn run(part: &str, fleet: &Fleet, report: &mut Report, growth: &mut Growth
         "csr" => reconcilers::certificates(fleet, report).await,
         "scale" => scale::members(fleet, growth).await,
         "agents" => scale::agents(fleet, growth).await,
+        "overload" => overload::run(fleet, growth, overloads).await,
         _ => unreachable!("{part} is in PARTS, but nothing runs it"),
     }
 }

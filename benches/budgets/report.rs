@@ -1,4 +1,4 @@
-//! The two Markdown tables that the benchmark prints, and the verdict on each row.
+//! The Markdown tables that the benchmark prints, and the verdict on each row.
 
 use std::{fmt, time::Duration};
 
@@ -171,6 +171,56 @@ impl Column<'_> {
         let row = &mut self.rows[index];
         row.figures[self.size as usize] = shown;
         row.is_met &= budget.allows(value);
+    }
+}
+
+/// What was seen of a replica while it was overloaded.
+pub struct Strain {
+    pub peak_mebibytes: f64,
+    pub slowest_probe: Duration,
+    pub served: usize,
+    pub refused: usize,
+    /// Whatever else must not happen, in words.
+    pub faults: Vec<String>,
+}
+
+/// The figures from loads that are meant to take a replica down, each at its own size and at ten times that.
+#[derive(Default)]
+pub struct Overloads(Vec<Row<4>>);
+
+impl Overloads {
+    const MAX_PEAK_MEBIBYTES: f64 = 400.0;
+    const MAX_PROBE_TIME: Duration = Duration::from_millis(250);
+
+    pub fn add(&mut self, load: &str, strains: &[Strain; 2]) {
+        let both = |figure: fn(&Strain) -> String| strains.each_ref().map(figure).join(" / ");
+        let faults =
+            |strain: &Strain| if strain.faults.is_empty() { "none".to_owned() } else { strain.faults.join(", ") };
+        let figures = [
+            both(|strain| format!("{:.0}", strain.peak_mebibytes)),
+            both(|strain| format!("{:.0}", milliseconds(strain.slowest_probe))),
+            both(|strain| format!("{} of {}", strain.served, strain.served + strain.refused)),
+            both(faults),
+        ];
+        eprintln!("  {load}: {}", figures.join(" | "));
+        let is_met = strains.iter().all(|strain| {
+            strain.peak_mebibytes <= Self::MAX_PEAK_MEBIBYTES
+                && strain.slowest_probe <= Self::MAX_PROBE_TIME
+                && strain.faults.is_empty()
+        });
+        let budget = Budget::AtMost(Self::MAX_PEAK_MEBIBYTES);
+        self.0.push(Row { title: load.to_owned(), figures, budget, unit: "MiB, 250 ms", is_met });
+    }
+
+    /// The titles of the rows that missed their budgets.
+    pub fn missed(&self) -> impl Iterator<Item = &str> {
+        missed(&self.0)
+    }
+}
+
+impl fmt::Display for Overloads {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        table(out, &["Overload", "Peak MiB", "Slowest probe, ms", "Served", "Faults", "Budget"], &self.0)
     }
 }
 

@@ -4,7 +4,7 @@
 
 use std::io::Write;
 
-use flagship::fuzzing::{Columns, Envelope, EventReader, ListReader, Response, Scan, Splice, Stamp, TypeMeta};
+use flagship::fuzzing::{AddedColumns, Columns, Envelope, EventReader, ListReader, Response, Scan, Splice, Stamp, TypeMeta, unlimited};
 use flagship_fuzz::{Tree, finish, model, trickle};
 use flate2::{Compression, write::GzEncoder};
 use serde_json::{Deserializer, Value, json};
@@ -39,7 +39,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         let again = finish(read_list(pieces, &stamp, 2));
         assert_eq!(list.as_ref().map(List::summary), again.as_ref().map(List::summary));
         if let Some(list) = &list {
-            let skipped = finish(async { ListReader::open(whole()).await?.skip(u64::MAX).await });
+            let skipped = finish(async { ListReader::open(whole(), unlimited()).await?.skip(u64::MAX).await });
             assert_eq!(skipped.ok(), Some(list.count));
         }
         check_list(json, &stamp, list);
@@ -63,8 +63,8 @@ fn earlier_columns() -> [Value; 2] {
 fn editor(stamp: &Stamp<'_>, own: &[Value], is_row: bool) -> impl Fn(&mut Splice<'_, '_>) -> Scan<()> {
     let layout = is_row.then(|| {
         let mut columns = Columns::default();
-        columns.extend(&earlier_columns());
-        columns.extend(own);
+        columns.extend(&earlier_columns(), &mut AddedColumns::default()).unwrap();
+        columns.extend(own, &mut AddedColumns::default()).unwrap();
         columns.layout(own)
     });
     move |json| match &layout {
@@ -100,7 +100,7 @@ impl List {
 }
 
 async fn read_list(response: Response, stamp: &Stamp<'_>, batch: u64) -> Option<List> {
-    let mut reader = ListReader::open(response).await.ok()?;
+    let mut reader = ListReader::open(response, unlimited()).await.ok()?;
     let Envelope { columns, is_table, .. } = reader.envelope().clone();
     let mut items = Vec::new();
     let mut count = 0;
@@ -143,7 +143,7 @@ fn check_list(json: &[u8], stamp: &Stamp<'_>, list: Option<List>) {
 type Events = Vec<Option<model::Event<Vec<u8>>>>;
 
 async fn read_watch(response: Response) -> Events {
-    let mut reader = EventReader::new(response);
+    let mut reader = EventReader::new(response, unlimited());
     let mut events = Events::new();
     while let Some(event) = reader.next().await.transpose() {
         events.push(event.ok().map(|event| {

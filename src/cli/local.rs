@@ -42,9 +42,7 @@ pub fn run(
     let layers = sources.layers()?;
     let config = Config::load(&layers)?;
     // The terminal belongs to the command, and problems with members reach it as warnings.
-    if layers.sets("log.level") {
-        config.log.install();
-    }
+    let _logs = layers.sets("log.level").then(|| config.log.install()).transpose()?;
     let options = Options { kubeconfig, contexts: context, write_kubeconfig, command };
     config.runtime.block_on(local::run(&config, options, announce)).map(ExitCode::from)
 }

@@ -9,7 +9,8 @@ use crate::{
     k8s::hub,
     members,
     runtime::{
-        admin, election::ElectionConfig, executor::RuntimeConfig, logging::LogConfig, supervisor::ShutdownConfig,
+        admin, election::ElectionConfig, executor::RuntimeConfig, logging::LogConfig, memory::MemoryConfig,
+        supervisor::ShutdownConfig,
     },
     util::config::Invalid,
 };
@@ -21,6 +22,7 @@ pub struct Config {
     pub admin: admin::Config,
     pub log: LogConfig,
     pub leader_election: ElectionConfig,
+    pub memory: MemoryConfig,
     pub runtime: RuntimeConfig,
     pub shutdown: ShutdownConfig,
     pub members: members::Config,
@@ -70,6 +72,7 @@ impl Config {
         self.admin.validate()?;
         self.log.validate()?;
         self.leader_election.validate()?;
+        self.memory.validate()?;
         self.runtime.validate()?;
         self.members.validate()?;
         self.acr_pull.validate("acr_pull")?;

@@ -63,7 +63,7 @@ pub async fn run(
     let registry = Registry::default();
     let wanted = |context: &str| patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(context));
     let source = KubeconfigSource::publish(&kubeconfig, wanted, &[ALL, QUALIFIED_VIEW], &config.members, &registry);
-    let access = proxy::spawn_local(&config.proxy, &registry, &mut supervisor).await?;
+    let access = proxy::spawn_local(&config.proxy, &registry, &config.memory.budget(), &mut supervisor).await?;
     let written = PrivateFile::write(options.write_kubeconfig, &render(&access, &source.members))?;
     if options.command.is_empty() {
         announce(written.path(), &source.members);

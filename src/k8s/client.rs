@@ -10,8 +10,12 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
 
-use super::{error::CALL_TIMEOUT, kubeconfig::embedded};
+use super::{
+    error::CALL_TIMEOUT,
+    kubeconfig::{embedded, login::own_cluster},
+};
 use crate::net::{
+    dial::DialConfig,
     direct::Direct,
     error::TransportError,
     kube_http::{Body, Request, Response},
@@ -33,17 +37,35 @@ where
 /// A client that acts as flagship's account on a member, from that member's Secret.
 pub fn client_from_secret(server: Option<&str>, data: &BTreeMap<String, ByteString>) -> Result<Client, TransportError> {
     let (endpoint, credential) = embedded::from_secret(server, data)?;
-    let transport = Arc::new(Direct::new(endpoint, Arc::new(credential), Arc::default()));
-    Ok(client_over(move |request| {
+    Ok(client_over_transport(Arc::new(Direct::new(endpoint, Arc::new(credential), Arc::default()))))
+}
+
+fn client_over_transport(transport: Arc<dyn Transport>) -> Client {
+    client_over(move |request| {
         let transport = transport.clone();
         async move { transport.send(request).await }
-    }))
+    })
 }
 
 /// A client from a kubeconfig, or else for the cluster that this process belongs to. `key` is the setting that chose
 /// `kubeconfig`.
 pub async fn client_from_path(kubeconfig: Option<&Path>, key: &str) -> anyhow::Result<Client> {
-    Client::try_from(client_config(kubeconfig, key).await?).with_context(|| format!("cannot build a client from {key}"))
+    own_client(&client_config(kubeconfig, key).await?, kubeconfig)
+}
+
+/// The client for the cluster that this process belongs to. `config` is what [`client_config`] made of `kubeconfig`.
+///
+/// It pings its connections, since a watch on one that has fallen silent looks like a cluster in which nothing changes.
+pub fn own_client(config: &kube::Config, kubeconfig: Option<&Path>) -> anyhow::Result<Client> {
+    let dial = DialConfig { denied_networks: Vec::new(), ..DialConfig::default() };
+    match own_cluster(kubeconfig, dial) {
+        Ok(transport) => Ok(client_over_transport(transport)),
+        // kube takes some kubeconfigs that are refused for members, such as one for plain HTTP.
+        Err(error) => {
+            tracing::warn!(%error, "connections to this cluster get no pings, so a silent one may go unnoticed");
+            Client::try_from(config.clone()).context("cannot build a client from the kubeconfig")
+        }
+    }
 }
 
 pub async fn client_config(kubeconfig: Option<&Path>, key: &str) -> anyhow::Result<kube::Config> {

@@ -2,7 +2,6 @@
 
 use std::{fmt::Debug, path::PathBuf, time::Duration};
 
-use anyhow::Context;
 use kube::{
     Api, Client, Resource, ResourceExt,
     api::{Patch, PatchParams},
@@ -11,7 +10,7 @@ use kube::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
-    client::client_config,
+    client::{client_config, own_client},
     error::call,
     object_api::{ObjectApi, resource},
     store::{Decoded, Store},
@@ -59,13 +58,13 @@ impl Hub {
     pub async fn connect(config: &Config) -> anyhow::Result<Self> {
         let access = client_config(config.kubeconfig.as_deref(), "hub.kubeconfig").await?;
         let ca = crate::net::tls::to_pem(access.root_cert.iter().flatten());
-        let client = Client::try_from(access).context("cannot build a client for the hub")?;
+        let client = own_client(&access, config.kubeconfig.as_deref())?;
         Ok(Self { client, ca, namespace: config.namespace.clone(), selector: config.selector.to_string() })
     }
 
     /// A new store of this installation's MemberClusters. The daemon makes one, and shares it.
     pub fn member_cluster_store(&self) -> Store<Decoded<MemberCluster>> {
-        Store::typed(Api::all(self.client.clone()), self.ours(), |_| ())
+        Store::typed(Api::all(self.client.clone()), self.ours(), |_| ()).strict()
     }
 
     /// The API for writing whole MemberClusters, which keeps the fields that this version does not know.

@@ -64,6 +64,7 @@ pub struct SyncStatus {
     waiting_for: Option<String>,
     /// Whether the watch of a strict store has failed since its last list.
     is_behind: bool,
+    is_forbidden: bool,
 }
 
 impl Store<Object> {
@@ -138,7 +139,7 @@ impl<K: Cached> Store<K> {
         origin: &'static str,
     ) -> Self {
         let waiting_for = Some(format!("the first list of {}{origin}", K::plural(&kind)));
-        let status = watch::Sender::new(SyncStatus { waiting_for, is_behind: false });
+        let status = watch::Sender::new(SyncStatus { waiting_for, ..SyncStatus::default() });
         let cache = Arc::new(Cache::new(kind));
         Self { cache, watched, filter, trim, origin, is_strict: false, status, observers: Arc::default() }
     }
@@ -179,6 +180,16 @@ impl<K: Cached> Store<K> {
     /// What the first whole list is waiting for. Until this is `None`, absence proves nothing.
     pub fn waiting_for(&self) -> Option<String> {
         self.status.borrow().waiting_for.clone()
+    }
+
+    /// Whether the watch of a [`strict`](Self::strict) store has failed, and no list has succeeded since.
+    pub fn is_behind(&self) -> bool {
+        self.status.borrow().is_behind
+    }
+
+    /// Whether the API server has refused the first list.
+    pub fn is_forbidden(&self) -> bool {
+        self.status.borrow().is_forbidden
     }
 
     /// Signals each change of the objects, or of what the store is waiting for.
@@ -278,7 +289,7 @@ impl<K: Cached> Store<K> {
         let changes = self.cache.apply(event);
         match event {
             Event::Init | Event::InitApply(_) => return,
-            Event::InitDone => self.status.send_modify(|status| status.waiting_for = None),
+            Event::InitDone => self.status.send_modify(|status| *status = SyncStatus::default()),
             Event::Apply(_) | Event::Delete(_) => {}
         }
         for change in changes {
@@ -293,9 +304,8 @@ impl<K: Cached> Store<K> {
     fn report(&self, error: &watcher::Error, last_problem: &mut Option<String>) {
         let plural = K::plural(&self.cache.kind);
         let group = K::group(&self.cache.kind);
-        let is_unknown_kind =
-            matches!(error, watcher::Error::InitialListFailed(kube::Error::Api(status)) if status.code == 404);
-        let problem = if !is_unknown_kind {
+        let list_failed_with = |code: u16| matches!(error, watcher::Error::InitialListFailed(kube::Error::Api(status)) if status.code == code);
+        let problem = if !list_failed_with(404) {
             format!("a list of {plural}{}: {}", self.origin, describe_kube(error))
         } else if group == GROUP {
             format!("the {plural} CRD; install it with `flagship crds | kubectl apply -f -`")
@@ -307,6 +317,7 @@ impl<K: Cached> Store<K> {
         }
         self.status.send_if_modified(|status| {
             status.is_behind = self.is_strict;
+            status.is_forbidden = status.waiting_for.is_some() && list_failed_with(403);
             status.waiting_for.as_mut().map(|waiting_for| *waiting_for = problem).is_some()
         });
     }

@@ -36,13 +36,14 @@ const MAX_TEXT_BYTES: usize = 1 << 20;
 const MAX_ERROR_BYTES: usize = 1024;
 
 /// The reasons that a client takes from the server. Any other reads as `Unreachable`, and keeps its message.
-const REASONS: [Reason; 6] = [
+const REASONS: [Reason; 7] = [
     Reason::Unreachable,
     Reason::AgentDisconnected,
     Reason::NoTunnel,
     Reason::InvalidCredential,
     Reason::UntrustedCertificate,
     Reason::Unhealthy,
+    Reason::Overloaded,
 ];
 
 /// Removes the tunnel's own headers, which neither callers nor what runs on a member may set.
@@ -129,14 +130,23 @@ mod tests {
 
     #[tokio::test]
     async fn reasons_keep_their_names_on_the_wire_and_an_unknown_one_keeps_its_message() {
-        let names =
-            ["Unreachable", "AgentDisconnected", "NoTunnel", "InvalidCredential", "UntrustedCertificate", "Unhealthy"];
+        let names = [
+            "Unreachable",
+            "AgentDisconnected",
+            "NoTunnel",
+            "InvalidCredential",
+            "UntrustedCertificate",
+            "Unhealthy",
+            "Overloaded",
+        ];
         for (name, reason) in names.into_iter().zip(REASONS) {
             let error = TransportError::new(reason, "the cause");
             assert_eq!(server::error_response(error.clone()).headers()[FAILURE], name);
             assert_eq!(Remote(Failing(name)).ca().await, Err(error));
         }
-        let unknown = Remote(Failing("FromALaterRelease")).ca().await;
-        assert_eq!(unknown, Err(TransportError::new(Reason::Unreachable, "the cause")));
+        // The other end's lack of memory must never pass for ours, which would fail a whole merged request.
+        for name in ["FromALaterRelease", "Exhausted"] {
+            assert_eq!(Remote(Failing(name)).ca().await, Err(TransportError::new(Reason::Unreachable, "the cause")));
+        }
     }
 }

@@ -52,6 +52,13 @@ pub struct Backend {
     closed: CancellationToken,
 }
 
+/// A backend has connections of its own, so it equals only itself.
+impl PartialEq for Backend {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
 impl Backend {
     pub(super) fn new(server: String, transport: Box<dyn Transport>) -> Arc<Self> {
         Arc::new(Self {
@@ -212,6 +219,8 @@ impl Backend {
             (Ok(Health::Ready { version, cluster_uid: None }), Health::Ready { cluster_uid, .. }) => {
                 Health::Ready { version, cluster_uid }
             }
+            // The replica or agent in between had no memory for it, which says nothing about the member.
+            (Err(TransportError { reason: Reason::Overloaded, .. }), known @ Health::Ready { .. }) => known,
             (Err(TransportError { reason: Reason::Unauthorized, .. }), _)
                 if let Some(at) = transport.expires().filter(|&at| at <= jiff::Timestamp::now()) =>
             {

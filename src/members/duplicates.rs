@@ -86,12 +86,12 @@ impl Duplicates {
         Exclusions { originals: originals(&claims), newcomers }
     }
 
-    /// Takes the duplicates of a fleet that has just been built, and is not shared yet, out of routing.
+    /// Takes the duplicates of a fleet that is about to be published out of routing.
     pub fn mark(&mut self, mut fleet: Fleet, clusters: &ByName<MemberCluster>) -> Fleet {
         self.published = self.exclusions(&fleet, clusters);
         let Exclusions { originals, newcomers } = &self.published;
         for name in originals.keys().chain(newcomers) {
-            if let Some(member) = fleet.get_mut(name).and_then(Arc::get_mut) {
+            if let Some(member) = fleet.get_mut(name).map(Arc::make_mut) {
                 member.is_routable = false;
                 member.duplicate_of = originals.get(name).cloned();
             }

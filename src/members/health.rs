@@ -11,8 +11,14 @@ use crate::{
         kube_http::{ApiError, Body, Request, read_body},
         transport::Transport,
     },
-    util::text::truncate,
+    util::{text::truncate, tree::parse_json},
 };
+
+/// The largest reply, and its largest tree. A namespace may have 256 KiB of annotations.
+const MAX_REPLY_BYTES: usize = 512 << 10;
+const MAX_TREE_BYTES: usize = 2 << 20;
+/// How much is kept of a version or a UID, both of which go into status.
+const MAX_TEXT_BYTES: usize = 64;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Health {
@@ -31,8 +37,8 @@ pub(super) async fn probe(transport: &dyn Transport) -> Result<Health, Transport
     let (version, namespace) =
         tokio::try_join!(read(transport, "/version"), read(transport, "/api/v1/namespaces/kube-system"))?;
     Ok(Health::Ready {
-        version: truncate(version["gitVersion"].as_str().unwrap_or("unknown"), 64).into(),
-        cluster_uid: namespace["metadata"]["uid"].as_str().map(Arc::from),
+        version: truncate(version["gitVersion"].as_str().unwrap_or("unknown"), MAX_TEXT_BYTES).into(),
+        cluster_uid: namespace["metadata"]["uid"].as_str().map(|uid| truncate(uid, MAX_TEXT_BYTES).into()),
     })
 }
 
@@ -45,8 +51,10 @@ async fn read(transport: &dyn Transport, path: &'static str) -> Result<Value, Tr
     let unhealthy = |problem: String| TransportError::new(Reason::Unhealthy, format!("GET {path}: {problem}"));
     match response.status() {
         StatusCode::OK => {
-            let body = read_body(response.into_body(), 1 << 20).await.map_err(|error| unhealthy(error.to_string()))?;
-            serde_json::from_slice(&body).map_err(|_| unhealthy("the reply is not JSON; check the server URL".into()))
+            let body =
+                read_body(response.into_body(), MAX_REPLY_BYTES).await.map_err(|error| unhealthy(error.to_string()))?;
+            parse_json(&body, MAX_TREE_BYTES)
+                .map_err(|_| unhealthy("the reply is not JSON; check the server URL".into()))
         }
         StatusCode::UNAUTHORIZED => Err(TransportError::unauthorized()),
         StatusCode::NOT_FOUND if path == "/version" => Err(unhealthy("not found; check the server URL's path".into())),

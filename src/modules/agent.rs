@@ -23,7 +23,7 @@ use self::{
     link::{Connector, Synchronizer},
 };
 use crate::{
-    net::transport::Transport,
+    net::{memory::MemoryBudget, transport::Transport},
     runtime::{health::Gate, supervisor::Supervisor},
 };
 
@@ -38,10 +38,16 @@ struct Agent {
 }
 
 /// Starts the agent. `client` and `cluster` both reach this cluster's API server; the hub's requests use `cluster`.
-pub fn spawn(config: &Config, client: &Client, cluster: Arc<dyn Transport>, supervisor: &mut Supervisor) {
+pub fn spawn(
+    config: &Config,
+    client: &Client,
+    cluster: Arc<dyn Transport>,
+    budget: &MemoryBudget,
+    supervisor: &mut Supervisor,
+) {
     let agent = Arc::new(Agent {
         synchronizer: synchronizer(config, client, &cluster),
-        connector: Connector::new(config, EnrolledIdentity::new(config, client), cluster),
+        connector: Connector::new(config, EnrolledIdentity::new(config, client), cluster, budget),
     });
     let gate = supervisor.health().gate("agent", "link");
     supervisor.spawn("agent", move || agent.clone().run(gate.clone()));

@@ -9,6 +9,7 @@
 //! - [`watchers`] turn changes on the hub into work for the others.
 
 mod auth;
+mod blocklist;
 mod config;
 mod directory;
 mod grpc;
@@ -24,6 +25,7 @@ pub use config::Config;
 
 use self::{
     auth::{Authenticator, ClientCertificates, Enroller, EnrolmentCas, Tokens},
+    blocklist::Blocklist,
     directory::{Directory, MemberStore},
     grpc::GrpcServer,
     live_view::{ClusterInfo, RedisProxy, ResourceProxy},
@@ -36,7 +38,7 @@ use crate::{
     k8s::hub::Hub,
     link::argocd::Stores,
     members::{Registry, sources::hub::Tunnels},
-    net::{dial::DialConfig, listener::Listener},
+    net::{dial::DialConfig, listener::Listener, memory::MemoryBudget},
     runtime::{
         certificates::{authority::Usage, serving::ServingCertificate, shared_ca::SharedCa},
         health::Gate,
@@ -45,22 +47,31 @@ use crate::{
     },
 };
 
+/// What the principal uses of the daemon that it runs in.
+#[derive(Clone, Copy)]
+pub struct Host<'a> {
+    pub hub: &'a Hub,
+    /// It must not be running yet, so that its first list is seen here.
+    pub members: &'a MemberStore,
+    pub registry: &'a Registry,
+    pub dial: &'a Arc<DialConfig>,
+    pub budget: &'a MemoryBudget,
+    pub leadership: &'a Leadership,
+}
+
 /// Binds the principal's ports and hands its tasks to the supervisor. Returns the way to agents' tunnels, and the
-/// certificate that agents are shown. `members` must not be running yet, so that its first list is seen here.
+/// certificate that agents are shown.
 pub async fn spawn(
     config: &Config,
-    dial: &Arc<DialConfig>,
-    hub: &Hub,
-    members: &MemberStore,
-    registry: &Registry,
+    Host { hub, members, registry, dial, budget, leadership }: Host<'_>,
     supervisor: &mut Supervisor,
-    leadership: &Leadership,
 ) -> anyhow::Result<(Tunnels, Option<Arc<ServingCertificate>>)> {
     let listener = Listener::bind("principal.listen", config.listen).await?;
     let peer_listener = Listener::bind("principal.peer_listen", config.peer_listen).await?;
 
     let stores = Arc::new(Stores::new(&hub.client, &config.argocd_namespace, "").strict());
-    let directory = Arc::new(Directory::new(config, &hub.namespace, members, &stores));
+    let blocklist = Blocklist::new(config, hub, &stores, supervisor.health());
+    let directory = Arc::new(Directory::new(config, &hub.namespace, members, &stores, &blocklist));
     let sessions = Arc::new(Sessions::default());
 
     let cas = EnrolmentCas::new(hub, members);
@@ -73,12 +84,12 @@ pub async fn spawn(
     let peers = Arc::new(Peers::spawn(dial, hub, supervisor));
     let presence = Arc::new(Presence::new(&replica, members, &sessions, registry));
     let router = Arc::new(AgentRouter::new(&replica, members, &sessions, &peers));
-    PeerServer::new(&replica, &peers, &sessions).spawn(peer_listener, supervisor);
+    PeerServer::new(&replica, &peers, &sessions).spawn(peer_listener, budget, supervisor);
 
     let resource_proxy_ca = SharedCa::new("resource-proxy", hub);
     let routing = Arc::new(Routing::new(config));
     let index = Arc::new(ApplicationsByAgent::new(&routing));
-    let syncer = Arc::new(Syncer::new(config, &stores, &routing, &directory, &index));
+    let syncer = Arc::new(Syncer::new(config, &stores, &routing, &directory, &index, budget));
     let secrets = ClusterSecrets::new(config, &stores.secrets, &directory, &tokens, &resource_proxy_ca);
     let finalizers = Finalizers::new(&stores, &routing, &directory);
     let leader = Arc::new(LeaderReconciler::new(config, leadership, &directory, &index, secrets, finalizers));
@@ -93,6 +104,7 @@ pub async fn spawn(
         agent_ca: cas.agent.clone(),
         presence: presence.clone(),
         agents,
+        blocklist,
         objects: config.argocd_enabled.then_some(objects),
     };
     state.spawn(supervisor);
@@ -105,7 +117,7 @@ pub async fn spawn(
     let certificate =
         (!config.h2c).then(|| ServingCertificate::spawn("principal-tls", tls, &cas.serving, Usage::Server, supervisor));
     let acceptor = certificate.as_ref().map(ServingCertificate::acceptor).transpose()?;
-    GrpcServer::new(config, acceptor, routes, &authenticator, &sessions).spawn(listener, supervisor);
+    GrpcServer::new(config, acceptor, routes, &authenticator, &sessions).spawn(listener, budget, supervisor);
 
     if let Some(address) = config.resource_proxy.listen {
         let listener = Listener::bind("principal.resource_proxy.listen", address).await?;
@@ -113,11 +125,12 @@ pub async fn spawn(
         let certificate =
             ServingCertificate::spawn("resource-proxy-tls", tls, &resource_proxy_ca, Usage::Server, supervisor);
         ResourceProxy::new(&config.resource_proxy, certificate.acceptor()?, &directory, &tokens, &router)?
-            .spawn(listener, supervisor);
+            .spawn(listener, budget, supervisor);
     }
     if let Some(address) = config.redis_proxy_listen {
         let listener = Listener::bind("principal.redis_proxy_listen", address).await?;
-        RedisProxy::new(&config.redis, &stores.applications, &routing, &directory, &router).spawn(listener, supervisor);
+        RedisProxy::new(&config.redis, &stores.applications, &routing, &directory, &router)
+            .spawn(listener, budget, supervisor);
     }
     Ok((router.tunnels(), certificate))
 }
@@ -150,6 +163,7 @@ struct StateTask {
     agent_ca: Arc<SharedCa>,
     presence: Arc<Presence>,
     agents: Arc<AgentWatcher>,
+    blocklist: Blocklist,
     /// `None` on a hub without Argo CD.
     objects: Option<ObjectWatcher>,
 }
@@ -165,7 +179,7 @@ impl StateTask {
         let watch_objects = async {
             match &self.objects {
                 Some(objects) => objects.run().await,
-                None => std::future::pending().await,
+                None => self.blocklist.run(|| self.agents.close_unadmitted_sessions()).await,
             }
         };
         tokio::select! {

@@ -16,6 +16,7 @@ mod merge;
 mod quota;
 mod route;
 mod server;
+mod slot;
 mod streams;
 mod views;
 
@@ -28,14 +29,14 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::{
     access::{AccessControl, DelegatedAuth},
-    merge::Journals,
+    merge::{DiscoveryCache, Journals},
     quota::Quotas,
     views::Views,
 };
 use crate::{
     k8s::hub::Hub,
     members::Registry,
-    net::listener::Listener,
+    net::{listener::Listener, memory::MemoryBudget},
     runtime::{
         certificates::{
             authority::{Authority, Usage},
@@ -53,6 +54,10 @@ pub const QUALIFIED_VIEW: &str = "all-qualified";
 #[cfg(fuzzing)]
 pub mod fuzzing {
     pub use super::{json::*, merge::fuzzing::*, route::*};
+
+    pub fn unlimited() -> crate::net::memory::Allowance {
+        crate::net::memory::Allowance::new(&crate::net::memory::unlimited(), 0)
+    }
 }
 
 /// The state that all requests share.
@@ -62,7 +67,8 @@ struct Proxy {
     views: Views,
     journals: Journals,
     quotas: Quotas,
-    wide_windows: merge::WideWindows,
+    discovery: DiscoveryCache,
+    budget: MemoryBudget,
     config: Config,
     /// The tasks of connections and streams, which the drain waits for.
     tasks: TaskTracker,
@@ -70,14 +76,21 @@ struct Proxy {
 }
 
 impl Proxy {
-    fn new(config: &Config, access: AccessControl, registry: &Registry, views: Views) -> Arc<Self> {
+    fn new(
+        config: &Config,
+        access: AccessControl,
+        registry: &Registry,
+        views: Views,
+        budget: &MemoryBudget,
+    ) -> Arc<Self> {
         Arc::new(Self {
             access,
             registry: registry.clone(),
             views,
             journals: Journals::default(),
             quotas: Quotas::new(&config.limits),
-            wide_windows: merge::WideWindows::default(),
+            discovery: DiscoveryCache::new(budget),
+            budget: budget.clone(),
             config: config.clone(),
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),
@@ -101,6 +114,7 @@ pub async fn spawn(
     config: &Config,
     hub: &Hub,
     registry: &Registry,
+    budget: &MemoryBudget,
     supervisor: &mut Supervisor,
     leadership: &Leadership,
 ) -> anyhow::Result<Arc<ServingCertificate>> {
@@ -110,7 +124,7 @@ pub async fn spawn(
     let certificate = ServingCertificate::spawn("proxy-tls", tls, &ca, Usage::Server, supervisor);
     let access = AccessControl::Hub(Box::new(DelegatedAuth::spawn(hub, &config.auth, supervisor)));
     let views = Views::spawn(hub, registry, supervisor, leadership);
-    Proxy::new(config, access, registry, views).serve(listener, certificate.acceptor()?, supervisor);
+    Proxy::new(config, access, registry, views, budget).serve(listener, certificate.acceptor()?, supervisor);
     Ok(certificate)
 }
 
@@ -125,6 +139,7 @@ pub struct LocalAccess {
 pub async fn spawn_local(
     config: &Config,
     registry: &Registry,
+    budget: &MemoryBudget,
     supervisor: &mut Supervisor,
 ) -> anyhow::Result<LocalAccess> {
     let listener = Listener::bind("the loopback interface", ([127, 0, 0, 1], 0).into()).await?;
@@ -136,8 +151,13 @@ pub async fn spawn_local(
     let token = BASE64_URL_SAFE_NO_PAD.encode(secret);
 
     let address = listener.address();
-    let proxy =
-        Proxy::new(config, AccessControl::Token(token.clone()), registry, Views::only_qualified(QUALIFIED_VIEW));
+    let proxy = Proxy::new(
+        config,
+        AccessControl::Token(token.clone()),
+        registry,
+        Views::only_qualified(QUALIFIED_VIEW),
+        budget,
+    );
     proxy.serve(listener, certificate.acceptor()?, supervisor);
     Ok(LocalAccess { address, ca_pem: authority.certificate_pem().to_owned(), token })
 }

@@ -2,6 +2,7 @@
 
 use std::error::Error;
 
+use super::memory::Exhausted;
 use crate::util::error::{Described, describe};
 
 /// A request that got no reply from its server. It is shown to callers and in status, so it never holds a credential.
@@ -49,6 +50,16 @@ pub enum Reason {
     NoTunnel,
     /// The member was deleted or pointed at another server.
     Removed,
+    /// This replica has no memory for the request, which says nothing about the server.
+    Exhausted,
+    /// The agent or replica on the way to the server has no memory for the request.
+    Overloaded,
+}
+
+impl From<Exhausted> for TransportError {
+    fn from(error: Exhausted) -> Self {
+        Self::new(Reason::Exhausted, error.to_string())
+    }
 }
 
 impl Reason {

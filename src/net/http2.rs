@@ -1,6 +1,11 @@
 //! One HTTP/2 connection to a member.
 
+mod flow_control;
+mod inbox;
+mod window;
+
 use std::{
+    collections::HashMap,
     pin::Pin,
     sync::{
         Arc,
@@ -11,36 +16,49 @@ use std::{
 };
 
 use bytes::Bytes;
-use h2::{Ping, PingPong, Reason, RecvStream, SendStream, client::SendRequest};
+use h2::{Ping, PingPong, Reason, SendStream, client::SendRequest};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Frame};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
+pub use self::window::ReadAhead;
+use self::{
+    flow_control::{Credits, FlowControlled, Registration},
+    inbox::Inbox,
+    window::Window,
+};
 use super::{
     dial::DialConfig,
     kube_http::{Body, Request, Response},
     transport::Io,
 };
+use tokio_util::task::AbortOnDropHandle;
 
 /// The most requests on one connection, which is the API server's own default. Further requests get another connection
 /// instead of waiting.
 pub const MAX_STREAMS: u32 = 100;
-/// The most requests on a tunnel. It is one connection, so it takes many more, within the largest window of HTTP/2.
+/// The most requests on a tunnel. It is one connection, so it takes many more.
 pub const MAX_TUNNELLED_STREAMS: u32 = 4000;
 
-/// The most that a member can send of a reply that nobody reads. It is the same for a whole connection.
-///
-/// A request asks for a narrow one by having it as an extension. Tunnels and HTTP/1 take no notice.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub enum Window {
-    #[default]
-    Wide = 256 * 1024,
-    Narrow = 24 * 1024,
-}
+/// The windows as `h2` knows them. Those of [`flow_control`] are the ones that hold.
+const NOMINAL_WINDOW: u32 = 1 << 30;
+/// The most that `h2` may spend on keeping unread frames apart, beyond their content.
+const MAX_FRAME_OVERHEAD_BYTES: usize = 12 << 20;
+const MAX_FRAME_BYTES: u32 = 128 << 10;
+const MAX_HEADER_BYTES: u32 = 512 << 10;
+
+/// How many frames may stay in `h2` until the connection's task has another reason to run.
+const MAX_UNCOPIED_FRAMES: usize = 4;
+/// The most memory of one connection's buffers.
+const CONNECTION_BYTES: usize = 256 << 10;
+
+/// The inbox of each reply that has begun, by its stream.
+type Inboxes = Arc<Mutex<HashMap<u32, Arc<Mutex<Inbox>>>>>;
 
 pub struct Connection {
-    pub window: Window,
+    credits: Credits,
+    inboxes: Inboxes,
     sender: SendRequest<Bytes>,
     open_streams: AtomicUsize,
     max_streams: usize,
@@ -51,6 +69,8 @@ pub struct Connection {
 
 #[derive(Default)]
 struct Liveness {
+    /// The shortest round trip of a ping.
+    round_trip: Mutex<Duration>,
     is_closed: AtomicBool,
     has_delivered: AtomicBool,
 }
@@ -59,40 +79,40 @@ struct Liveness {
 pub struct StreamPermit(Arc<Connection>);
 
 impl Connection {
-    pub async fn handshake(
-        io: Box<dyn Io>,
-        config: &DialConfig,
-        max_streams: u32,
-        window: Window,
-    ) -> Result<Arc<Self>, h2::Error> {
+    pub async fn handshake(io: Box<dyn Io>, config: &DialConfig, max_streams: u32) -> Result<Arc<Self>, h2::Error> {
+        let credits = Credits::default();
         let (sender, mut connection) = h2::client::Builder::new()
-            .initial_window_size(window as u32)
-            // Room for every stream's full window, so that unread replies can never starve the others.
-            .initial_connection_window_size(window as u32 * (max_streams + 1))
-            .max_frame_size(128 * 1024)
-            .max_header_list_size(512 * 1024)
+            .initial_window_size(NOMINAL_WINDOW)
+            .initial_connection_window_size(NOMINAL_WINDOW)
+            .data_frame_budget(MAX_FRAME_OVERHEAD_BYTES)
+            .max_frame_size(MAX_FRAME_BYTES)
+            .max_header_list_size(MAX_HEADER_BYTES)
             .enable_push(false)
-            .handshake(io)
+            .handshake(FlowControlled::new(io, &credits))
             .await?;
         let mut pings = connection.ping_pong().ok_or(Reason::INTERNAL_ERROR)?;
+        let pinged_at = Instant::now();
         // The server's settings come before its first pong, so its stream limit is known from here on.
         tokio::select! {
             ended = &mut connection => return Err(ended.err().unwrap_or(Reason::NO_ERROR.into())),
             pong = pings.ping(Ping::opaque()) => pong?,
         };
-        let liveness = Arc::new(Liveness::default());
+        let liveness = Arc::new(Liveness { round_trip: pinged_at.elapsed().into(), ..Liveness::default() });
         let watched = liveness.clone();
         let DialConfig { ping_interval: interval, timeout: limit, .. } = *config;
+        let inboxes = Inboxes::default();
+        let driver = drive(connection, credits.clone(), inboxes.clone());
         // Ends by itself once the last handle to the connection is gone.
         tokio::spawn(async move {
             tokio::select! {
-                _ = &mut connection => {}
-                () = until_silent(pings, &watched.has_delivered, interval, limit) => {}
+                () = driver => {}
+                () = until_silent(pings, &watched, interval, limit) => {}
             }
             watched.is_closed.store(true, Relaxed);
         });
         Ok(Arc::new(Self {
-            window,
+            credits,
+            inboxes,
             sender,
             open_streams: AtomicUsize::new(0),
             max_streams: max_streams as usize,
@@ -110,18 +130,42 @@ impl Connection {
         self.open_streams.load(Relaxed) == 0 && self.last_used.lock().elapsed() >= duration
     }
 
+    fn stream_limit(&self) -> usize {
+        self.sender.current_max_send_streams().min(self.max_streams)
+    }
+
     pub fn reserve(self: &Arc<Self>) -> Option<StreamPermit> {
-        let limit = self.sender.current_max_send_streams().min(self.max_streams);
+        let limit = self.stream_limit();
         self.open_streams.fetch_update(Relaxed, Relaxed, |open| (open < limit).then_some(open + 1)).ok()?;
         Some(StreamPermit(self.clone()))
     }
 }
 
+/// Runs `connection`. Before it reads more, it copies out whatever the replies' readers have left since its last turn.
+async fn drive(mut connection: impl Future + Unpin, credits: Credits, inboxes: Inboxes) {
+    let turn = |cx: &mut Context<'_>| {
+        for stream in credits.take_arrivals() {
+            let inbox = inboxes.lock().get(&stream).cloned();
+            if let Some(inbox) = inbox {
+                inbox.lock().copy_all();
+            }
+        }
+        let ended = Pin::new(&mut connection).poll(cx);
+        if credits.arrival_count() > MAX_UNCOPIED_FRAMES {
+            cx.waker().wake_by_ref();
+        }
+        ended.map(drop)
+    };
+    std::future::poll_fn(turn).await;
+}
+
 /// Pings the server, and completes once it neither answers nor delivers anything else.
-async fn until_silent(mut pings: PingPong, has_delivered: &AtomicBool, interval: Duration, limit: Duration) {
+async fn until_silent(mut pings: PingPong, liveness: &Liveness, interval: Duration, limit: Duration) {
+    let Liveness { has_delivered, round_trip, .. } = liveness;
     loop {
         sleep(interval).await;
         has_delivered.store(false, Relaxed);
+        let pinged_at = Instant::now();
         let mut pong = std::pin::pin!(pings.ping(Ping::opaque()));
         loop {
             match timeout(limit, &mut pong).await {
@@ -133,6 +177,8 @@ async fn until_silent(mut pings: PingPong, has_delivered: &AtomicBool, interval:
                 Err(_) => return,
             }
         }
+        let mut shortest = round_trip.lock();
+        *shortest = pinged_at.elapsed().min(*shortest);
     }
 }
 
@@ -143,8 +189,15 @@ pub enum SendError {
 }
 
 impl StreamPermit {
+    /// The request's share of its connection's memory, if a server that allows few streams makes that worth counting.
+    pub fn connection_bytes(&self) -> Option<usize> {
+        let limit = self.0.stream_limit().max(1);
+        (limit < MAX_STREAMS as usize).then(|| CONNECTION_BYTES / limit)
+    }
+
     pub async fn send(self, request: Request) -> Result<Response, SendError> {
-        let (head, body) = request.into_parts();
+        let (mut head, body) = request.into_parts();
+        let read_ahead = head.extensions.remove();
         let has_body = !body.is_end_stream();
         let (reply, stream) = match self.0.sender.clone().send_request(http::Request::from_parts(head, ()), !has_body) {
             Ok(sent) => sent,
@@ -153,11 +206,16 @@ impl StreamPermit {
                 return Err(SendError::Unsent(error, body));
             }
         };
-        if has_body {
-            tokio::spawn(upload(body, stream));
-        }
+        let id = stream.stream_id().as_u32();
+        let registration = self.0.credits.register(id);
+        let window = Window::open(&self.0.credits, id, read_ahead, *self.0.liveness.round_trip.lock());
+        let upload = has_body.then(|| AbortOnDropHandle::new(tokio::spawn(upload(body, stream))));
         let response = reply.await.map_err(SendError::Failed)?;
-        Ok(response.map(|stream| Body::new(Download { stream, permit: self })))
+        Ok(response.map(|stream| {
+            let inbox = Arc::new(Mutex::new(Inbox::new(stream)));
+            self.0.inboxes.lock().insert(id, inbox.clone());
+            Body::new(Download { id, inbox, window, permit: self, _registration: registration, _upload: upload })
+        }))
     }
 }
 
@@ -195,25 +253,35 @@ async fn upload(mut body: Body, mut stream: SendStream<Bytes>) -> Result<(), h2:
 }
 
 struct Download {
-    stream: RecvStream,
+    id: u32,
+    inbox: Arc<Mutex<Inbox>>,
+    window: Arc<Window>,
+    _registration: Registration,
+    /// The request's body ends with the reply, since `h2` would otherwise keep what more comes for the stream.
+    _upload: Option<AbortOnDropHandle<Result<(), h2::Error>>>,
     permit: StreamPermit,
+}
+
+impl Drop for Download {
+    fn drop(&mut self) {
+        self.permit.0.inboxes.lock().remove(&self.id);
+    }
 }
 
 impl hyper::body::Body for Download {
     type Data = Bytes;
     type Error = h2::Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, h2::Error>>> {
-        let data = ready!(self.stream.poll_data(cx));
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, h2::Error>>> {
+        let data = ready!(self.inbox.lock().poll_chunk(cx));
         Poll::Ready(data.map(|data| {
             let data = data?;
             self.permit.0.liveness.has_delivered.store(true, Relaxed);
-            self.stream.flow_control().release_capacity(data.len())?;
-            Ok(Frame::data(data))
+            Ok(Frame::data(self.window.deliver(data)))
         }))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.stream.is_end_stream()
+        self.inbox.lock().is_end_stream()
     }
 }

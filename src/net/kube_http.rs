@@ -10,8 +10,12 @@ mod status;
 pub use axum::body::Body;
 pub use query::Query;
 pub use request::{ApiRequest, Resource, Verb, decode_segment};
-pub use status::{ApiError, StatusCause};
+pub use status::{ApiError, MAX_STATUS_TREE_BYTES, StatusCause};
 
+use bytes::Bytes;
+use http_body_util::BodyExt;
+
+use super::memory::{Allowance, Exhausted};
 use crate::util::error::{Described, describe};
 
 pub type Request = http::Request<Body>;
@@ -25,15 +29,37 @@ pub fn reply(content_type: &'static str, body: impl Into<Body>) -> Response {
 }
 
 /// Reads a whole body that is expected to be small.
-pub async fn read_body(body: Body, limit: usize) -> Result<bytes::Bytes, BodyError> {
-    use http_body_util::{BodyExt, LengthLimitError, Limited};
-    match Limited::new(body, limit).collect().await {
-        Ok(collected) => Ok(collected.to_bytes()),
-        Err(error) if error.is::<LengthLimitError>() => Err(BodyError::TooLarge(limit)),
-        Err(error) => {
-            let source = axum::Error::new(error);
-            Err(BodyError::Broken { message: describe(&source), source: Described::new(source) })
-        }
+pub async fn read_body(mut body: Body, limit: usize) -> Result<Bytes, BodyError> {
+    let mut whole = Vec::new();
+    while let Some(chunk) = next_chunk(&mut body, whole.len(), limit).await? {
+        whole.extend_from_slice(&chunk);
+    }
+    Ok(whole.into())
+}
+
+/// Reads a whole body that may be large. `allowance` ends up covering `other_bytes`, which its holder has elsewhere, and
+/// two copies of the body, so that it can be edited.
+pub async fn read_body_within(
+    mut body: Body,
+    limit: usize,
+    allowance: &mut Allowance,
+    other_bytes: usize,
+) -> Result<Bytes, BodyError> {
+    let mut whole = Vec::new();
+    while let Some(chunk) = next_chunk(&mut body, whole.len(), limit).await? {
+        allowance.cover(other_bytes + (whole.len() + chunk.len()) * 2).await?;
+        whole.extend_from_slice(&chunk);
+    }
+    Ok(whole.into())
+}
+
+/// The next chunk of a body of which `length` bytes have been read. Chunks are copied and not collected, since each
+/// holds a part of its stream's window.
+async fn next_chunk(body: &mut Body, length: usize, limit: usize) -> Result<Option<Bytes>, BodyError> {
+    let broken = |source: axum::Error| BodyError::Broken { message: describe(&source), source: Described::new(source) };
+    match body.frame().await.transpose().map_err(broken)?.map(|frame| frame.into_data().unwrap_or_default()) {
+        Some(chunk) if length + chunk.len() > limit => Err(BodyError::TooLarge(limit)),
+        chunk => Ok(chunk),
     }
 }
 
@@ -44,4 +70,6 @@ pub enum BodyError {
     TooLarge(usize),
     #[error("the body broke off: {message}")]
     Broken { message: String, source: Described },
+    #[error(transparent)]
+    Exhausted(#[from] Exhausted),
 }

@@ -1,17 +1,48 @@
-//! A bound TCP port that outlives restarts of the task that serves it.
+//! Listening on a port. Every listener of flagship accepts its connections here, and so has the same guards.
+//!
+//! Until its peer has been authorized, a connection has no lasting place: see [`pre_auth`]. After that it is charged
+//! to its owner's share of the memory budget, which caps how many there can be. [`http`] limits headers and idle time.
 
+mod http;
 mod pre_auth;
 mod read_limit;
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
+pub use self::{
+    http::HttpLimits,
+    pre_auth::{ConnectionPermit, PreAuthLimits},
+};
+use self::{pre_auth::PreAuthLimiter, read_limit::PreAuthReadLimit};
+use crate::util::error::BoxError;
 use anyhow::Context;
 use arc_swap::ArcSwapOption;
-pub use pre_auth::{PreAuthLimiter, PreAuthPermit};
-pub use read_limit::PreAuthReadLimit;
+use rustls::pki_types::CertificateDer;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    time::timeout,
+};
+use tokio_rustls::{TlsAcceptor, server::TlsStream};
+use tokio_util::{either::Either, sync::CancellationToken, task::TaskTracker};
 
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The bytes of an accepted connection.
+pub type Stream = PreAuthReadLimit<Either<TcpStream, TlsStream<TcpStream>>>;
+
+/// A connection whose TLS handshake, if it has one, is done.
+pub struct Accepted {
+    pub stream: Stream,
+    pub address: SocketAddr,
+    /// The certificates that the peer presented, which nothing has verified yet.
+    pub chain: Vec<CertificateDer<'static>>,
+    pub permit: Arc<ConnectionPermit>,
+    /// Cancelled when the connection should finish what it has begun, and close.
+    pub draining: CancellationToken,
+}
+
+/// A bound TCP port that outlives restarts of the task that serves it.
 #[derive(Clone)]
 pub struct Listener {
     socket: Arc<ArcSwapOption<TcpListener>>,
@@ -33,12 +64,60 @@ impl Listener {
         self.address
     }
 
-    /// Frees the port, so that new clients are refused at once and try another replica.
-    pub fn close(&self) {
+    /// Serves each connection with `handle` on one of `tasks`, until `draining`. It then frees the port, so that new
+    /// clients are refused at once and try another replica.
+    pub async fn serve<F>(
+        &self,
+        tls: Option<TlsAcceptor>,
+        limits: PreAuthLimits,
+        tasks: &TaskTracker,
+        draining: &CancellationToken,
+        handle: impl Fn(Accepted) -> F + Clone + Send + 'static,
+    ) where
+        F: Future<Output = Result<(), BoxError>> + Send,
+    {
+        let limiter = PreAuthLimiter::new(limits, self.address);
+        let local = self.address;
+        while let Some((socket, address)) = draining.run_until_cancelled(self.accept()).await {
+            let permit = limiter.acquire();
+            // A token of its own, so that connections do not contend for one lock at every wake-up.
+            let accepted = handshake(tls.clone(), socket, address, permit.clone(), draining.child_token());
+            let handle = handle.clone();
+            tasks.spawn(async move {
+                // Boxed, so that a connection does not keep the handshake's state for its whole life.
+                let serve = async move {
+                    let accepted = Box::pin(accepted).await?;
+                    let handled = handle(accepted);
+                    handled.await
+                };
+                let ended = tokio::select! {
+                    biased;
+                    ended = serve => ended,
+                    reason = permit.revoked() => Err(reason.into()),
+                };
+                if let Err(error) = ended {
+                    tracing::debug!(%local, %address, %error, "a connection ended badly");
+                }
+            });
+        }
         self.socket.store(None);
     }
 
-    pub async fn accept(&self) -> (TcpStream, SocketAddr) {
+    /// Like [`serve`](Self::serve), for a listener that does not drain.
+    pub async fn serve_forever<F>(
+        &self,
+        tls: Option<TlsAcceptor>,
+        limits: PreAuthLimits,
+        handle: impl Fn(Accepted) -> F + Clone + Send + 'static,
+    ) -> Infallible
+    where
+        F: Future<Output = Result<(), BoxError>> + Send,
+    {
+        self.serve(tls, limits, &TaskTracker::new(), &CancellationToken::new(), handle).await;
+        std::future::pending().await
+    }
+
+    async fn accept(&self) -> (TcpStream, SocketAddr) {
         let Some(socket) = self.socket.load_full() else { return std::future::pending().await };
         loop {
             match socket.accept().await {
@@ -56,7 +135,25 @@ impl Listener {
     }
 }
 
-/// Each member and each agent takes a descriptor, and the usual soft limit is 1,024.
+async fn handshake(
+    tls: Option<TlsAcceptor>,
+    socket: TcpStream,
+    address: SocketAddr,
+    permit: Arc<ConnectionPermit>,
+    draining: CancellationToken,
+) -> Result<Accepted, BoxError> {
+    let (stream, chain) = match tls {
+        None => (Either::Left(socket), Vec::new()),
+        Some(acceptor) => {
+            let stream = timeout(HANDSHAKE_TIMEOUT, acceptor.accept(socket)).await??;
+            let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
+            (Either::Right(stream), chain)
+        }
+    };
+    Ok(Accepted { stream: PreAuthReadLimit::new(stream, &permit), address, chain, permit, draining })
+}
+
+/// Raises the limit on descriptors. Each member and each agent takes one, and the usual soft limit is 1,024.
 pub fn allow_many_descriptors() {
     use rustix::process::{Resource::Nofile, Rlimit, getrlimit, setrlimit};
     let Rlimit { maximum, .. } = getrlimit(Nofile);
@@ -67,7 +164,8 @@ pub fn allow_many_descriptors() {
 
 /// Sends small writes at once, and notices a dead peer on connections that have no pings of their own.
 pub fn tune(stream: &TcpStream) {
-    let keepalive = TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_secs(5));
+    let keepalive =
+        TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_secs(5)).with_retries(2);
     if let Err(error) = stream.set_nodelay(true).and_then(|()| SockRef::from(stream).set_tcp_keepalive(&keepalive)) {
         tracing::debug!(%error, "cannot set socket options");
     }

@@ -3,7 +3,6 @@
 //! - A request never waits for another: if all connections are full, it gets a new one.
 //! - Requests fill the oldest connections first, so those that a burst left behind fall idle.
 //! - The next request closes any connection that has been idle for [`IDLE_TIMEOUT`], except the one that it takes.
-//! - A connection has one flow-control [`Window`], and serves only requests that ask for that one.
 //! - A read that fails on a pooled connection is sent once more, on a new one. A write that may have left never is.
 
 use std::{
@@ -21,10 +20,12 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::{
+    body::Guarded,
     dial::{Dialer, Protocol},
     error::TransportError,
-    http2::{Connection, MAX_STREAMS, SendError, StreamPermit, Window},
+    http2::{Connection, MAX_STREAMS, ReadAhead, SendError, StreamPermit},
     kube_http::{Body, Request, Response},
+    memory::{Class, Reservation},
     transport::{Io, Upgrade},
 };
 use crate::net::error::Reason;
@@ -33,6 +34,9 @@ use crate::net::error::Reason;
 /// dial again and again.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_IDLE_HTTP1: usize = 16;
+/// What an HTTP/1 connection reads ahead, and its memory in all.
+const HTTP1_BUFFER_BYTES: usize = 64 << 10;
+const HTTP1_CONNECTION_BYTES: usize = HTTP1_BUFFER_BYTES + (32 << 10);
 
 pub struct Pool {
     pub dialer: Dialer,
@@ -63,9 +67,8 @@ impl Pool {
 
     /// Sends a request. A pooled connection may have died unnoticed, which is why a read is tried once more.
     pub async fn send(&self, request: Request) -> Result<Response, TransportError> {
-        let window = request.extensions().get().copied().unwrap_or_default();
-        let Some(checkout) = self.check_out(window) else {
-            return self.send_on(self.check_out_or_dial(window).await?, request).await.map_err(|(failure, _)| failure);
+        let Some(checkout) = self.check_out() else {
+            return self.send_on(self.check_out_or_dial().await?, request).await.map_err(|(failure, _)| failure);
         };
         let (head, body) = request.into_parts();
         let is_read = matches!(head.method, Method::GET | Method::HEAD) && body.is_end_stream();
@@ -75,7 +78,7 @@ impl Pool {
             Err(_) if is_read => Body::empty(),
             Err((failure, None)) => return Err(failure),
         };
-        self.send_on(self.check_out_or_dial(window).await?, Request::from_parts(head, body))
+        self.send_on(self.check_out_or_dial().await?, Request::from_parts(head, body))
             .await
             .map_err(|(failure, _)| failure)
     }
@@ -93,32 +96,43 @@ impl Pool {
     /// Sends a request once. A failure comes with the body if the request never left.
     async fn send_on(&self, checkout: Checkout, request: Request) -> Result<Response, (TransportError, Option<Body>)> {
         match checkout {
-            Checkout::Http2(permit) => permit.send(request).await.map_err(|error| match error {
-                SendError::Unsent(error, body) => (lost(error), Some(body)),
-                SendError::Failed(error) => (lost(error), None),
-            }),
-            Checkout::Http1(mut sender) => match sender.try_send_request(origin_form(request)).await {
-                Ok(response) => {
-                    self.http1.lock().push(sender);
-                    Ok(response.map(Body::new))
+            Checkout::Http2(permit) => {
+                let memory = reserve_connection(request.extensions().get(), permit.connection_bytes())
+                    .await
+                    .map_err(|error| (error, None))?;
+                let response = permit.send(request).await.map_err(|error| match error {
+                    SendError::Unsent(error, body) => (lost(error), Some(body)),
+                    SendError::Failed(error) => (lost(error), None),
+                })?;
+                Ok(if memory.is_some() { response.map(|body| Body::new(Guarded::new(body, memory))) } else { response })
+            }
+            Checkout::Http1(mut sender) => {
+                let memory = reserve_connection(request.extensions().get(), Some(HTTP1_CONNECTION_BYTES))
+                    .await
+                    .map_err(|error| (error, None))?;
+                match sender.try_send_request(origin_form(request)).await {
+                    Ok(response) => {
+                        self.http1.lock().push(sender);
+                        Ok(response.map(|body| Body::new(Guarded::new(body, memory))))
+                    }
+                    Err(mut error) => {
+                        let unsent = error.take_message().map(Request::into_body);
+                        Err((lost(error.into_error()), unsent))
+                    }
                 }
-                Err(mut error) => {
-                    let unsent = error.take_message().map(Request::into_body);
-                    Err((lost(error.into_error()), unsent))
-                }
-            },
+            }
         }
     }
 
     /// A connection of the pool that has room for a request.
-    fn check_out(&self, window: Window) -> Option<Checkout> {
-        self.free_http2(window).map(Checkout::Http2).or_else(|| self.free_http1().map(Checkout::Http1))
+    fn check_out(&self) -> Option<Checkout> {
+        self.free_http2().map(Checkout::Http2).or_else(|| self.free_http1().map(Checkout::Http1))
     }
 
-    fn free_http2(&self, window: Window) -> Option<StreamPermit> {
+    fn free_http2(&self) -> Option<StreamPermit> {
         let mut connections = self.http2.lock();
         connections.retain(|connection| !connection.is_closed());
-        let permit = connections.iter().filter(|connection| connection.window == window).find_map(Connection::reserve);
+        let permit = connections.iter().find_map(Connection::reserve);
         connections.retain(|connection| !connection.has_been_idle_for(IDLE_TIMEOUT));
         permit
     }
@@ -134,11 +148,11 @@ impl Pool {
         Some(senders.swap_remove(ready))
     }
 
-    async fn check_out_or_dial(&self, window: Window) -> Result<Checkout, TransportError> {
+    async fn check_out_or_dial(&self) -> Result<Checkout, TransportError> {
         let connect = async {
             let _turn = if self.is_http1_only.load(Relaxed) { None } else { Some(self.dialing.lock().await) };
             if !self.is_http1_only.load(Relaxed)
-                && let Some(checkout) = self.check_out(window)
+                && let Some(checkout) = self.check_out()
             {
                 return Ok(checkout);
             }
@@ -147,7 +161,7 @@ impl Pool {
             if protocol == Protocol::Http1 {
                 return Ok(Checkout::Http1(handshake_http1(io).await?));
             }
-            let connection = Connection::handshake(io, &self.dialer.config, MAX_STREAMS, window).await.map_err(lost)?;
+            let connection = Connection::handshake(io, &self.dialer.config, MAX_STREAMS).await.map_err(lost)?;
             let permit =
                 connection.reserve().ok_or_else(|| TransportError::new(Reason::Unhealthy, "it accepts no requests"))?;
             self.http2.lock().push(connection);
@@ -158,8 +172,18 @@ impl Pool {
     }
 }
 
+/// Charges a caller the `bytes` of a connection that their request has to itself, or shares with few.
+async fn reserve_connection(
+    read_ahead: Option<&ReadAhead>,
+    bytes: Option<usize>,
+) -> Result<Option<Reservation>, TransportError> {
+    let (Some(ReadAhead { account, .. }), Some(bytes)) = (read_ahead, bytes) else { return Ok(None) };
+    Ok(Some(account.reserve(Class::Backlog, bytes).await?))
+}
+
 pub async fn handshake_http1(io: Box<dyn Io>) -> Result<http1::SendRequest<Body>, TransportError> {
-    let (sender, connection) = http1::handshake(TokioIo::new(io)).await.map_err(lost)?;
+    let (sender, connection) =
+        http1::Builder::new().max_buf_size(HTTP1_BUFFER_BYTES).handshake(TokioIo::new(io)).await.map_err(lost)?;
     tokio::spawn(connection.with_upgrades());
     Ok(sender)
 }

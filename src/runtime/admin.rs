@@ -17,26 +17,33 @@ use axum::{
     routing::get,
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
+use futures::FutureExt;
 use http::{HeaderMap, StatusCode, header};
-use hyper_util::{
-    rt::{TokioIo, TokioTimer},
-    service::TowerToHyperService,
-};
 pub use overview::{AgentRow, Expiry, MemberRow, ModuleRow, Overview};
 use serde::{Deserialize, Serialize};
-use tokio::task::JoinSet;
+use tokio::sync::Mutex;
+use tower::ServiceExt;
 
 use super::{
+    control::ControlPlane,
     health::{Health, TaskState},
     metrics::Series,
 };
 use crate::{
-    net::listener::Listener,
+    net::{
+        listener::{Accepted, HttpLimits, Listener, PreAuthLimits},
+        memory::MemoryBudget,
+    },
     util::{
         config,
         config::{Hidden, Invalid, require},
     },
 };
+
+/// Probes have no credential, so no connection has a lasting place here.
+const MAX_CONNECTIONS: usize = 128;
+const MAX_BYTES_PER_CONNECTION: usize = 256 << 10;
+const MAX_STREAMS_PER_CONNECTION: u32 = 4;
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
@@ -72,13 +79,28 @@ pub struct Admin {
     token: Option<Hidden>,
     collectors: Vec<Collector>,
     reporter: OnceLock<Reporter>,
+    control: ControlPlane,
+    /// Held while a page is rendered.
+    rendering: Arc<Mutex<()>>,
 }
 
 impl Admin {
     /// Makes the server, and installs the process's metrics recorder.
-    pub fn install(config: &Config, health: Health, collectors: Vec<Collector>) -> anyhow::Result<Arc<Self>> {
+    pub fn install(
+        config: &Config,
+        health: Health,
+        collectors: Vec<Collector>,
+        control: &ControlPlane,
+    ) -> anyhow::Result<Arc<Self>> {
         super::metrics::install()?;
-        Ok(Arc::new(Self { health, token: config.token.clone(), collectors, reporter: OnceLock::new() }))
+        Ok(Arc::new(Self {
+            health,
+            token: config.token.clone(),
+            collectors,
+            reporter: OnceLock::new(),
+            control: control.clone(),
+            rendering: Arc::default(),
+        }))
     }
 
     /// Sets the reporter. Without one, as on an agent, the status page shows only modules and expiries.
@@ -91,7 +113,7 @@ impl Admin {
     }
 
     fn metrics(&self) -> String {
-        let tasks = tokio::runtime::Handle::try_current().map_or(0, |runtime| runtime.metrics().num_alive_tasks());
+        let tasks = self.control.workers.metrics().num_alive_tasks();
         metrics::gauge!("flagship_runtime_tasks").set(tasks as f64);
         let _collected = self.collect();
         super::metrics::render()
@@ -122,6 +144,16 @@ impl Admin {
         overview
     }
 
+    /// Renders one page at a time, on another thread: with a large fleet that takes longer than a probe should wait.
+    async fn render<T: Send + 'static>(self: Arc<Self>, page: fn(&Self) -> T) -> Result<T, StatusCode> {
+        let turn = self.rendering.clone().lock_owned().await;
+        let rendered = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            page(&self)
+        });
+        rendered.await.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
+    }
+
     pub async fn serve(self: Arc<Self>, listener: Listener) -> anyhow::Result<Infallible> {
         let router = Router::new()
             .route("/", get(status_page))
@@ -131,18 +163,17 @@ impl Admin {
             .route("/healthz", get(healthz))
             .route("/readyz", get(readyz))
             .with_state(self.clone());
-        let mut http = hyper::server::conn::http1::Builder::new();
-        http.timer(TokioTimer::new());
-        let mut connections = JoinSet::new();
-        loop {
-            tokio::select! {
-                (socket, _) = listener.accept() => {
-                    let service = TowerToHyperService::new(router.clone());
-                    connections.spawn(http.serve_connection(TokioIo::new(socket), service));
-                }
-                Some(_) = connections.join_next() => {}
+        let http = HttpLimits { max_streams: MAX_STREAMS_PER_CONNECTION, ..HttpLimits::default() };
+        let serve = move |connection: Accepted| {
+            let router = router.clone();
+            async move {
+                connection.serve_http(&http, |request| router.clone().oneshot(request).map(|Ok(reply)| reply)).await
             }
-        }
+        };
+        // A budget of its own that never binds, so that no load on the workers can keep a probe out.
+        let budget = MemoryBudget::new(usize::MAX);
+        let limits = PreAuthLimits { budget, max_connections: MAX_CONNECTIONS, max_bytes: MAX_BYTES_PER_CONNECTION };
+        Ok(listener.serve_forever(None, limits, serve).await)
     }
 }
 
@@ -174,22 +205,28 @@ async fn guard(State(admin): State<Arc<Admin>>, request: Request, next: Next) ->
     (headers, next.run(request).await).into_response()
 }
 
-async fn status_page(State(admin): State<Arc<Admin>>) -> Html<String> {
-    Html(page::render(&admin.overview()))
+async fn status_page(State(admin): State<Arc<Admin>>) -> Result<Html<String>, StatusCode> {
+    admin.render(|admin| Html(page::render(&admin.overview()))).await
 }
 
 async fn status_json(State(admin): State<Arc<Admin>>) -> Result<impl IntoResponse, StatusCode> {
-    let json = serde_json::to_string(&admin.overview()).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    let json = admin
+        .render(|admin| serde_json::to_string(&admin.overview()))
+        .await?
+        .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
     Ok(([(header::CONTENT_TYPE, "application/json")], json))
 }
 
-async fn metrics(State(admin): State<Arc<Admin>>) -> String {
-    admin.metrics()
+async fn metrics(State(admin): State<Arc<Admin>>) -> Result<String, StatusCode> {
+    admin.render(Admin::metrics).await
 }
 
 /// Liveness. It stays 200 while a module is failing: restarting the process would take the healthy ones down too.
-async fn healthz(State(admin): State<Arc<Admin>>) -> String {
-    admin.health.tasks()
+async fn healthz(State(admin): State<Arc<Admin>>) -> (StatusCode, String) {
+    if admin.control.have_workers_stalled() {
+        return (StatusCode::INTERNAL_SERVER_ERROR, "[-] the worker threads are stuck\n".to_owned());
+    }
+    (StatusCode::OK, admin.health.tasks() + &admin.health.warnings())
 }
 
 async fn readyz(State(admin): State<Arc<Admin>>) -> (StatusCode, String) {

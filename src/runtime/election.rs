@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::leadership::Leadership;
+use super::{control::ControlPlane, leadership::Leadership};
 use crate::{
     k8s::{
         error::{CallError, call},
@@ -53,18 +53,21 @@ pub struct Election {
     identity: String,
     duration: Duration,
     leadership: Leadership,
+    control: ControlPlane,
     /// The Lease as last read, and since when it has looked that way.
     seen: Option<(LeaseSpec, Instant)>,
 }
 
 impl Election {
-    pub fn new(hub: &Hub, config: &ElectionConfig, leadership: Leadership) -> Self {
+    /// `hub` must have been connected on the control plane, whose connections it then uses.
+    pub fn new(hub: &Hub, config: &ElectionConfig, leadership: Leadership, control: &ControlPlane) -> Self {
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "flagship".to_owned());
         Self {
             api: Api::namespaced(hub.client.clone(), &hub.namespace),
             identity: format!("{host}_{:016x}", fastrand::u64(..)),
             duration: config.lease_duration,
             leadership,
+            control: control.clone(),
             seen: None,
         }
     }
@@ -74,7 +77,10 @@ impl Election {
         let mut was_leader = false;
         // A renewal is not abandoned halfway: it could land after the release and undo it.
         while !draining.is_cancelled() {
-            if let Err(error) = self.campaign().await {
+            // Another replica should take over from one whose reconcilers cannot run.
+            if !self.control.have_workers_stalled()
+                && let Err(error) = self.campaign().await
+            {
                 tracing::warn!(%error, "cannot read or renew the leader Lease");
             }
             let is_leader = self.leadership.is_leader();

@@ -1,4 +1,4 @@
-//! The process's one runtime.
+//! The runtime of the workers, which do everything that the [control plane](super::control) does not.
 
 use serde::{Deserialize, Serialize};
 

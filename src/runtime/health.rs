@@ -12,8 +12,12 @@ pub struct Health(Arc<Mutex<State>>);
 struct State {
     tasks: BTreeMap<&'static str, TaskState>,
     gates: BTreeMap<&'static str, GateState>,
+    checks: Vec<Check>,
     draining: bool,
 }
+
+/// Says what is wrong, if anything, with something that neither a restart nor another replica would put right.
+type Check = Arc<dyn Fn() -> Option<String> + Send + Sync>;
 
 /// How one supervised task has fared.
 #[derive(Clone, Default)]
@@ -59,6 +63,17 @@ impl Health {
         let closed =
             state.gates.iter().filter_map(|(name, gate)| Some(format!("{name}: {}", gate.waiting_for.as_ref()?)));
         closed.chain(state.draining.then(|| "shutdown: open requests to drain".to_owned())).collect()
+    }
+
+    /// Adds a check, whose problem shows in `/healthz` and leaves the replica alive and ready.
+    pub fn add_check(&self, check: impl Fn() -> Option<String> + Send + Sync + 'static) {
+        self.0.lock().checks.push(Arc::new(check));
+    }
+
+    /// One line for each check that finds a problem.
+    pub fn warnings(&self) -> String {
+        let checks = self.0.lock().checks.clone();
+        checks.iter().filter_map(|check| check()).map(|problem| format!("[!] {problem}\n")).collect()
     }
 
     /// One line for each task.

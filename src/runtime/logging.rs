@@ -1,12 +1,14 @@
 //! The `log` section of the config, and the subscriber that it sets up.
 
 mod aliases;
+mod queue;
 
 use std::io::IsTerminal;
 
 use serde::{Deserialize, Serialize};
 use tracing_subscriber::EnvFilter;
 
+use self::queue::{FlushGuard, LogQueue};
 use crate::util::config::{Invalid, require};
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -43,15 +45,20 @@ impl LogConfig {
         )
     }
 
-    /// Sends logs to standard error.
-    pub fn install(&self) {
+    /// Sends logs to standard error. Keep the guard until the exit.
+    pub fn install(&self) -> std::io::Result<FlushGuard> {
+        let report = |lines: u64| tracing::error!(lines, "dropped log lines, as standard error was not read in time");
+        let queue = LogQueue::start(std::io::stderr(), report)?;
         // These libraries log headers and bodies at their verbose levels, and with them credentials.
         let silenced = "h2=off,hyper=off,kube_client=off,tungstenite=off";
         let filter = EnvFilter::new(format!("{},{silenced}", aliases::expand(&self.level)));
-        let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
+        let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(queue.clone());
         match self.format {
             LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
             LogFormat::Json => logs.json().flatten_event(true).init(),
         }
+        // The usual hook writes to standard error itself, and would block.
+        std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
+        Ok(FlushGuard(queue))
     }
 }

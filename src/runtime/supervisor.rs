@@ -13,7 +13,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    runtime::{health::Health, leadership::Leadership},
+    runtime::{control::ControlPlane, health::Health, leadership::Leadership},
     util::{backoff::Backoff, config::duration, error::describe},
 };
 
@@ -70,6 +70,12 @@ impl Supervisor {
         let draining = self.draining.clone();
         let start = move || start(draining.clone());
         self.servers.spawn(restart_on_failure(name, self.health.clone(), self.draining.clone(), start));
+    }
+
+    /// Calls `spawn`, whose tasks then run on the control plane's thread.
+    pub fn on_control_plane(&mut self, control: &ControlPlane, spawn: impl FnOnce(&mut Self)) {
+        let _entered = control.runtime.enter();
+        spawn(self);
     }
 
     /// Runs a task only while this replica leads, starting it afresh for each term.

@@ -7,6 +7,7 @@ mod link;
 mod live;
 mod managed;
 mod mapping;
+mod memory;
 mod replicas;
 
 use std::ops::Deref;

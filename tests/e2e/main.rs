@@ -6,6 +6,7 @@ mod acr_pull;
 mod argocd;
 mod cli;
 mod compatibility;
+mod control_plane;
 mod csr_approver;
 mod daemon;
 mod gardener;

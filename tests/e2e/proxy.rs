@@ -5,6 +5,7 @@ mod convergence;
 mod discovery;
 mod lists;
 mod local;
+mod memory;
 mod named;
 mod node;
 mod overload;

@@ -12,6 +12,7 @@ use serde_json::json;
 use super::{embedded, exec_plugin::ExecPlugin, files::read_kubeconfig};
 use crate::{
     net::{
+        dial::DialConfig,
         direct::{Direct, Login},
         endpoint::{Credential, Endpoint, is_loopback},
         error::{Reason, TransportError},
@@ -24,14 +25,16 @@ use crate::{
 const ACCOUNT_FILES: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /// The API server of `kubeconfig`'s current context, or else of the cluster that this process runs in.
-pub fn own_cluster(kubeconfig: Option<&Path>) -> anyhow::Result<Arc<dyn Transport>> {
+pub fn own_cluster(kubeconfig: Option<&Path>, dial: DialConfig) -> anyhow::Result<Arc<dyn Transport>> {
     let service = std::env::var("KUBERNETES_SERVICE_HOST").ok().zip(std::env::var("KUBERNETES_SERVICE_PORT").ok());
     let (kubeconfig, is_in_cluster) = match service.filter(|_| kubeconfig.is_none()) {
         Some((host, port)) => (in_cluster(&host, &port)?, true),
         None => (read_kubeconfig(kubeconfig)?, false),
     };
     let context = kubeconfig.current_context.as_deref().context("the kubeconfig needs a current-context")?;
-    Ok(transport_for(&kubeconfig, context, !is_in_cluster)?)
+    let (mut endpoint, login) = read_context(&kubeconfig, context, &mut HashMap::new())?;
+    endpoint.proxy.take_if(|_| is_in_cluster);
+    Ok(Arc::new(Direct::new(endpoint, login, Arc::new(dial))))
 }
 
 fn in_cluster(host: &str, port: &str) -> serde_json::Result<Kubeconfig> {
@@ -43,16 +46,6 @@ fn in_cluster(host: &str, port: &str) -> serde_json::Result<Kubeconfig> {
         "clusters": [{"name": "own", "cluster": {"server": server, "certificate-authority": ca_file}}],
         "users": [{"name": "own", "user": {"tokenFile": format!("{ACCOUNT_FILES}/token")}}],
     }))
-}
-
-fn transport_for(
-    kubeconfig: &Kubeconfig,
-    context: &str,
-    may_use_proxy: bool,
-) -> Result<Arc<dyn Transport>, TransportError> {
-    let (mut endpoint, login) = read_context(kubeconfig, context, &mut HashMap::new())?;
-    endpoint.proxy.take_if(|_| !may_use_proxy);
-    Ok(Arc::new(Direct::new(endpoint, login, Arc::default())))
 }
 
 /// A context's server and user. Contexts with the same exec plugin share its credential through `plugins`.

@@ -12,10 +12,13 @@ use crate::{
         event_stream::Refusal,
         proto::cloudevents::{CloudEvent, cloud_event::Data},
     },
+    util::tree::{TreeError, parse_json},
 };
 
 /// The largest payload outside the live view, which is more than any API server would store.
 const MAX_PAYLOAD_BYTES: usize = 4 << 20;
+/// The largest tree of an object. That of an Application's status is about twelve times its text.
+const MAX_OBJECT_TREE_BYTES: usize = 32 << 20;
 
 const SCHEMAS: [(Kind, &str); 4] = [
     (Kind::Application, "application"),
@@ -162,7 +165,7 @@ impl Event {
                 ControlEvent::Processed => Self::Processed,
             },
             _ if let Some(message) = live::Message::decode(schema, suffix, payload) => Self::Live(message?.into()),
-            _ => Self::Object(named(&SCHEMAS, schema)?, named(&ACTIONS, suffix)?, parse(payload)?),
+            _ => Self::Object(named(&SCHEMAS, schema)?, named(&ACTIONS, suffix)?, parse_tree(payload)?),
         };
         let is_valid =
             |Key { namespace, name }| is_dns_name(&name) && (namespace.is_empty() || is_dns_label(&namespace));
@@ -206,6 +209,15 @@ pub(super) fn json(payload: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(payload).unwrap_or_default()
 }
 
+/// Parses a payload into a type with maps or lists, which may take far more memory than its text.
+pub(super) fn parse_tree<T: DeserializeOwned>(payload: &[u8]) -> Result<T, Refusal> {
+    parse_json(payload, MAX_OBJECT_TREE_BYTES).map_err(|error| match error {
+        TreeError::Invalid(_) => Refusal::Malformed,
+        TreeError::TooLarge(_) => Refusal::Oversized,
+    })
+}
+
+/// Parses a payload into a type that takes no more memory than its text.
 pub(super) fn parse<T: DeserializeOwned>(payload: &[u8]) -> Result<T, Refusal> {
     serde_json::from_slice(payload).map_err(|_| Refusal::Malformed)
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::ByteString;
 use serde::{Deserialize, Serialize};
 
-use super::event::{json, parse};
+use super::event::{json, parse, parse_tree};
 use crate::link::event_stream::Refusal;
 
 /// The HTTP methods of requests for resources and logs. Such an event has its method as its type.
@@ -202,9 +202,9 @@ impl Message {
     pub fn decode(schema: &str, suffix: &str, payload: &[u8]) -> Option<Result<Self, Refusal>> {
         Some(match (schema, suffix) {
             ("resource", "response") => parse(payload).map(Self::ResourceReply),
-            ("resource", _) => parse(payload).map(Self::Resource),
-            ("containerlog", _) => parse(payload).map(Self::Logs),
-            ("terminal", _) => parse(payload).map(Self::Terminal),
+            ("resource", _) => parse_tree(payload).map(Self::Resource),
+            ("containerlog", _) => parse_tree(payload).map(Self::Logs),
+            ("terminal", _) => parse_tree(payload).map(Self::Terminal),
             ("redis", "redis-response") => parse(payload).map(Self::RedisReply),
             ("redis", _) => parse(payload).map(Self::Redis),
             ("clusterCacheInfoUpdate", _) => parse(payload).map(Self::Counts),

@@ -13,12 +13,14 @@ use tokio::{
 };
 
 use super::live::MAX_PAYLOAD_BYTES;
+use crate::net::memory::{Account, Allowance};
 use crate::util::{
     config::{Invalid, require},
     text::read_file,
 };
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+const USUAL_FRAME_BYTES: usize = 16 << 10;
 const MAX_LINE_BYTES: usize = 64 << 10;
 
 /// How to reach Argo CD's Redis.
@@ -66,19 +68,38 @@ pub struct Frames<R> {
     source: R,
     buffer: BytesMut,
     scanner: FrameScanner,
+    /// Pays for the buffer, and for a copy of the frame in it.
+    allowance: Option<Allowance>,
 }
 
 impl<R: AsyncRead + Unpin> Frames<R> {
     pub fn new(source: R) -> Self {
-        Self { source, buffer: BytesMut::new(), scanner: FrameScanner::default() }
+        Self { source, buffer: BytesMut::new(), scanner: FrameScanner::default(), allowance: None }
+    }
+
+    /// Charges large frames to `account`.
+    pub fn within(self, account: &Account) -> Self {
+        Self { allowance: Some(Allowance::new(account, 2 * USUAL_FRAME_BYTES)), ..self }
     }
 
     /// One whole frame. Nothing is lost if this is cancelled.
     pub async fn next(&mut self) -> io::Result<Bytes> {
         loop {
             if let Some(length) = self.scanner.advance(&self.buffer)? {
-                return Ok(self.buffer.split_to(length).freeze());
-            } else if self.source.read_buf(&mut self.buffer).await? == 0 {
+                let frame = self.buffer.split_to(length).freeze();
+                // The rest would keep a large frame's memory for as long as the connection lasts.
+                if length > USUAL_FRAME_BYTES {
+                    self.buffer = BytesMut::from(&self.buffer[..]);
+                }
+                return Ok(frame);
+            }
+            if let Some(allowance) = &mut self.allowance {
+                allowance.cover(2 * self.buffer.len()).await.map_err(io::Error::other)?;
+                if self.buffer.is_empty() {
+                    allowance.shrink_to(0);
+                }
+            }
+            if self.source.read_buf(&mut self.buffer).await? == 0 {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
         }

@@ -17,6 +17,7 @@ use crate::{
 };
 
 const MAX_REMEMBERED_DELETIONS: usize = 256;
+const MAX_REMEMBERED_SHARED_DELETIONS: usize = 4096;
 const ARGO: &str = "argoproj.io/v1alpha1";
 const GPG_KEYS: &str = "argocd-gpg-keys-cm";
 
@@ -30,6 +31,8 @@ pub struct Stores {
     pub config_maps: Store,
     /// The last Applications that were deleted while they still had finalizers, newest first.
     deleted_despite_finalizers: Mutex<VecDeque<Arc<Object>>>,
+    /// The last objects of other kinds that were seen to be deleted, newest first.
+    deleted: Mutex<VecDeque<ObjectId>>,
 }
 
 impl Stores {
@@ -42,6 +45,7 @@ impl Stores {
             secrets: Store::new(client, resource("v1", "Secret"), namespace, all().labels(ARGOCD_SECRET_TYPE)),
             config_maps: Store::new(client, resource("v1", "ConfigMap"), namespace, all()),
             deleted_despite_finalizers: Mutex::default(),
+            deleted: Mutex::default(),
         }
     }
 
@@ -109,7 +113,17 @@ impl Stores {
         self.deleted_despite_finalizers.lock().iter().find(|object| object.key() == *key).cloned()
     }
 
+    /// Whether a project, a repository or the GPG keys were lately seen to be deleted.
+    pub fn saw_deletion(&self, id: &ObjectId) -> bool {
+        self.deleted.lock().contains(id)
+    }
+
     fn remember_deletion(&self, kind: Kind, object: &Object) {
+        if kind != Kind::Application && Self::is_of_kind(kind, object) {
+            let mut deleted = self.deleted.lock();
+            deleted.truncate(MAX_REMEMBERED_SHARED_DELETIONS - 1);
+            deleted.push_front(ObjectId(kind, object.key()));
+        }
         if kind == Kind::Application && !object.is_terminating() && !object.finalizers().is_empty() {
             let mut deleted = self.deleted_despite_finalizers.lock();
             deleted.truncate(MAX_REMEMBERED_DELETIONS - 1);

@@ -14,24 +14,33 @@ use tokio_util::{
 
 use super::{ASKS_FOR_CA, FAILURE, ROUTE, UPGRADE, remove_tunnel_headers};
 use crate::net::{
+    body::Metered,
     error::{Reason, TransportError},
-    http2::MAX_TUNNELLED_STREAMS,
+    http2::{MAX_TUNNELLED_STREAMS, ReadAhead},
     kube_http::{Body, Request, Response, headers},
+    memory::{Account, Class},
     transport::{Io, Transport, Upgrade},
 };
 
 const STREAM_WINDOW: u32 = 256 << 10;
+const MIN_REPLY_WINDOW: usize = 4 << 10;
+const MAX_REPLY_WINDOW: usize = 16 << 20;
+/// The memory of one request with its smallest window, and of one that is upgraded.
+const EXCHANGE_BYTES: usize = 8 << 10;
+const UPGRADE_BYTES: usize = 192 << 10;
 
-/// Serves one connection until it ends. `find` is given each request's [`ROUTE`].
+/// Serves one connection until it ends. `find` is given each request's [`ROUTE`], and `account` pays for them all.
 pub async fn serve(
     io: Box<dyn Io>,
+    account: Account,
     find: impl Fn(&str) -> Result<Arc<dyn Transport>, TransportError> + Send + Sync + 'static,
 ) -> Result<(), hyper::Error> {
     let service = service_fn(move |request: http::Request<Incoming>| {
         let route = request.headers().get(ROUTE).and_then(|route| route.to_str().ok());
         let transport = find(route.unwrap_or_default());
+        let account = account.clone();
         async move {
-            let answered = async { answer(&*transport?, request.map(Body::new)).await };
+            let answered = async { answer_within(&account, &*transport?, request.map(Body::new)).await };
             Ok::<_, Infallible>(answered.await.unwrap_or_else(error_response))
         }
     });
@@ -49,6 +58,10 @@ pub async fn serve(
 
 /// The 502 by which the client learns of a [`TransportError`].
 pub(super) fn error_response(error: TransportError) -> Response {
+    let error = match error.reason {
+        Reason::Exhausted => TransportError::new(Reason::Overloaded, "its tunnel has no memory for more requests"),
+        _ => error,
+    };
     let mut response = Response::new(error.message.into());
     *response.status_mut() = StatusCode::BAD_GATEWAY;
     response.headers_mut().insert(FAILURE, HeaderValue::from_static(error.reason.as_str()));
@@ -62,6 +75,20 @@ fn confined(method: &Method, target: &Uri) -> Result<Uri, TransportError> {
     let is_confined = method != Method::CONNECT && decoded.starts_with('/') && !has_parent_segment;
     let path = target.path_and_query().filter(|_| is_confined).cloned().map(Uri::from);
     path.ok_or_else(|| TransportError::new(Reason::Unreachable, "the tunnel carries only paths of the API server"))
+}
+
+/// Like [`answer`], with the exchange and its window charged to `account`.
+async fn answer_within(
+    account: &Account,
+    transport: &dyn Transport,
+    mut request: Request,
+) -> Result<Response, TransportError> {
+    let bytes = if request.headers().contains_key(UPGRADE) { UPGRADE_BYTES } else { EXCHANGE_BYTES };
+    let memory = account.reserve(Class::Admission, bytes).await?;
+    let starts_wide = !request.uri().query().is_some_and(|query| query.contains("watch="));
+    let read_ahead = ReadAhead { account: account.clone(), min: MIN_REPLY_WINDOW, max: MAX_REPLY_WINDOW, starts_wide };
+    request.extensions_mut().insert(read_ahead);
+    Ok(answer(transport, request).await?.map(|body| Body::new(Metered::new(body, memory))))
 }
 
 async fn answer(transport: &dyn Transport, mut request: Request) -> Result<Response, TransportError> {

@@ -1,22 +1,30 @@
 //! Members from MemberCluster objects and their Secrets.
 
-use std::{collections::BTreeMap, convert::Infallible, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    convert::Infallible,
+    sync::Arc,
+    time::Duration,
+};
 
+use futures::FutureExt;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{Api, ResourceExt, runtime::watcher};
+use parking_lot::Mutex;
 use tokio::{
     task::JoinSet,
-    time::{Instant, sleep},
+    time::{Instant, sleep, sleep_until},
 };
 
 use crate::{
-    api::{MemberCluster, is_dns_label},
+    api::{ClusterIdentity, MemberCluster, is_dns_label},
     k8s::{
         hub::Hub,
         kubeconfig::{embedded, embedded::SECRET_KEYS},
-        store::{ByName, Decoded, Store},
+        object::Key,
+        store::{Decoded, Store},
     },
-    members::{Backend, Config, Fleet, Health, Member, Registry, backend::Probing, duplicates::Duplicates},
+    members::{Backend, Config, Health, Member, Registry, backend::Probing, duplicates::Duplicates},
     net::{
         direct::Direct,
         error::{Reason, TransportError},
@@ -24,6 +32,11 @@ use crate::{
     },
     runtime::{health::Gate, leadership::Leadership, supervisor::Supervisor},
 };
+
+/// How many new members are dialled at once, and the pause before each further one. TLS handshakes by the thousand
+/// would otherwise hold up their own probes.
+const DIAL_BURST: u32 = 100;
+const DIAL_INTERVAL: Duration = Duration::from_micros(2500);
 
 /// Makes the transport for a member's tunnel, from its name.
 pub type Tunnels = Arc<dyn Fn(&str) -> Box<dyn Transport> + Send + Sync>;
@@ -45,6 +58,28 @@ struct Route {
     server: Option<String>,
     is_tunnel: bool,
     secret: Result<(String, BTreeMap<String, ByteString>), TransportError>,
+}
+
+/// The names of the objects that have changed since the members were last brought up to date.
+#[derive(Default)]
+struct Changes {
+    clusters: BTreeSet<String>,
+    secrets: BTreeSet<String>,
+}
+
+/// The members as their objects describe them, before duplicates are taken out of routing.
+struct Members {
+    by_name: BTreeMap<String, Entry>,
+    monitors: JoinSet<()>,
+    /// When the newest member is first dialled.
+    last_dial: Instant,
+}
+
+struct Entry {
+    route: Route,
+    member: Arc<Member>,
+    /// What duplicates are told by: whether it has a status, and the cluster that this records.
+    recorded: (bool, Option<ClusterIdentity>),
 }
 
 impl HubSource {
@@ -76,100 +111,128 @@ impl HubSource {
             crate::members::status::keep_current(source.hub.clone(), source.clusters.clone(), source.registry.clone())
         });
         let gate = supervisor.health().gate("members", "members");
-        supervisor.spawn("members", move || {
-            let source = self.clone();
-            let gate = gate.clone();
-            async move {
-                tokio::select! {
-                    never = source.clusters.run(|_, _| ()) => Ok(never),
-                    never = source.secrets.run(|_, _| ()) => Ok(never),
-                    failed = source.follow(&gate) => failed,
-                }
-            }
+        let clusters = self.clusters.clone();
+        supervisor.health().add_check(move || {
+            let problem = "hub: its MemberClusters cannot be watched, so this replica's fleet may be stale";
+            clusters.is_behind().then(|| problem.to_owned())
         });
+        supervisor.spawn("members", move || self.clone().run(gate.clone()));
     }
 
-    async fn follow(&self, gate: &Gate) -> anyhow::Result<Infallible> {
+    async fn run(self, gate: Gate) -> anyhow::Result<Infallible> {
+        // After a restart of this task, the stores report only what differs from what they hold.
+        let clusters = self.clusters.by_name().into_keys().collect();
+        let changes = Mutex::new(Changes { clusters, ..Changes::default() });
+        tokio::select! {
+            never = self.clusters.run_touched(|cluster| _ = changes.lock().clusters.insert(cluster.name_any())) => Ok(never),
+            never = self.secrets.run_touched(|secret| _ = changes.lock().secrets.insert(secret.name_any())) => Ok(never),
+            failed = self.follow(&changes, &gate) => failed,
+        }
+    }
+
+    async fn follow(&self, changes: &Mutex<Changes>, gate: &Gate) -> anyhow::Result<Infallible> {
         let mut clusters = self.clusters.subscribe();
         let mut secrets = self.secrets.subscribe();
-        let mut routes = BTreeMap::new();
-        let mut monitors = JoinSet::new();
+        let mut members = Members { by_name: BTreeMap::new(), monitors: JoinSet::new(), last_dial: burst_start() };
         let mut duplicates = Duplicates::new(&self.registry);
+        let mut is_due = true;
+        let mut is_ready = false;
         loop {
             let started = Instant::now();
             clusters.mark_unchanged();
             secrets.mark_unchanged();
-            let waiting_for = self.clusters.waiting_for().or_else(|| self.secrets.waiting_for());
-            if waiting_for.is_none() {
-                let objects = self.clusters.by_name();
-                let fleet = self.build_fleet(&objects, &self.secrets.by_name(), &mut routes, &mut monitors);
-                self.registry.publish(duplicates.mark(fleet, &objects));
+            let mut waiting_for = self.clusters.waiting_for().or_else(|| self.secrets.waiting_for());
+            let is_synced = waiting_for.is_none();
+            if is_synced {
+                let changes = std::mem::take(&mut *changes.lock());
+                is_due |= self.apply(changes, &mut members);
+                if std::mem::take(&mut is_due) {
+                    let fleet = members.by_name.iter().map(|(name, entry)| (name.clone(), entry.member.clone()));
+                    self.registry.publish(duplicates.mark(fleet.collect(), &self.clusters.by_name()));
+                }
+                is_ready |= members.last_dial <= Instant::now();
+                waiting_for = (!is_ready).then(|| "every member to have been dialled".to_owned());
             }
             gate.set(waiting_for);
-            // A rebuild takes time in step with the fleet's size, so a large fleet's bursts are taken together.
+            // Publishing takes time in step with the fleet's size, so a large fleet's bursts are taken together.
             sleep(started.elapsed() * 4).await;
             tokio::select! {
                 changed = clusters.changed() => changed?,
                 changed = secrets.changed() => changed?,
-                () = duplicates.changed(&self.clusters) => {}
-                Some(ended) = monitors.join_next() => ended?,
+                () = duplicates.changed(&self.clusters) => is_due = true,
+                () = sleep_until(members.last_dial), if is_synced && !is_ready => {}
+                Some(ended) = members.monitors.join_next() => ended?,
             }
         }
     }
 
-    fn build_fleet(
-        &self,
-        clusters: &ByName<MemberCluster>,
-        secrets: &ByName<Secret>,
-        routes: &mut BTreeMap<String, (Route, Arc<Backend>)>,
-        monitors: &mut JoinSet<()>,
-    ) -> Fleet {
-        let mut previous = std::mem::take(routes);
-        let mut fleet = Fleet::new();
-        for (name, object) in clusters.iter().filter(|(name, _)| is_dns_label(name)) {
-            let spec = object.0.as_ref().ok().map(|cluster| &cluster.spec);
-            let route = Route {
-                uid: object.uid(),
-                server: spec.and_then(|spec| spec.server.clone()),
-                is_tunnel: object.0.as_ref().is_ok_and(MemberCluster::has_tunnel),
-                secret: self.secret_of(object, secrets),
-            };
-            let is_routable = object.0.as_ref().map_or(true, MemberCluster::is_routable);
-            let backend = match previous.remove(name) {
-                Some((old, backend)) if old == route => backend,
-                old => {
-                    let (server, transport) = self.transport(name, &route);
-                    match old.filter(|(old, backend)| {
-                        old.uid == route.uid && !server.is_empty() && backend.server() == server
-                    }) {
-                        // A renewed credential leaves open streams alone.
-                        Some((_, backend)) => {
-                            backend.replace_transport(transport);
-                            backend
-                        }
-                        None => self.monitored(name, Backend::new(server, transport), monitors),
-                    }
-                }
-            };
-            let member = Member {
-                name: name.clone(),
-                labels: object.labels().clone(),
-                identity: spec.and_then(|spec| spec.identity.clone()).unwrap_or_default(),
-                is_routable,
-                duplicate_of: None,
-                secret: spec.and_then(|spec| Some(spec.secret_ref.as_ref()?.name.clone())),
-                backend: backend.clone(),
-            };
-            fleet.insert(name.clone(), Arc::new(member));
-            routes.insert(name.clone(), (route, backend));
+    /// Brings the members that `changes` concern up to date. Returns whether that makes a difference to the fleet.
+    fn apply(&self, Changes { mut clusters, secrets }: Changes, members: &mut Members) -> bool {
+        if !secrets.is_empty() {
+            let uses_one = |entry: &Entry| entry.member.secret.as_ref().is_some_and(|name| secrets.contains(name));
+            clusters.extend(
+                members.by_name.values().filter(|entry| uses_one(entry)).map(|entry| entry.member.name.clone()),
+            );
         }
-        fleet
+        let mut has_changed = false;
+        for name in clusters.into_iter().filter(|name| is_dns_label(name)) {
+            let old = members.by_name.remove(&name);
+            let Some(object) = self.clusters.get(&Key::new("", &name)) else {
+                has_changed |= old.is_some();
+                continue;
+            };
+            let new = self.entry(&object, old.as_ref(), members);
+            has_changed |= old.is_none_or(|old| old.member != new.member || old.recorded != new.recorded);
+            members.by_name.insert(name, new);
+        }
+        has_changed
+    }
+
+    fn entry(&self, object: &Decoded<MemberCluster>, old: Option<&Entry>, members: &mut Members) -> Entry {
+        let name = object.name_any();
+        let cluster = object.0.as_ref().ok();
+        let spec = cluster.map(|cluster| &cluster.spec);
+        let route = Route {
+            uid: object.uid(),
+            server: spec.and_then(|spec| spec.server.clone()),
+            is_tunnel: cluster.is_some_and(MemberCluster::has_tunnel),
+            secret: self.secret_of(object),
+        };
+        let member = Member {
+            labels: object.labels().clone(),
+            identity: spec.and_then(|spec| spec.identity.clone()).unwrap_or_default(),
+            is_routable: cluster.is_none_or(MemberCluster::is_routable),
+            duplicate_of: None,
+            secret: spec.and_then(|spec| Some(spec.secret_ref.as_ref()?.name.clone())),
+            backend: self.backend(&name, &route, old, members),
+            name,
+        };
+        let status = cluster.and_then(|cluster| cluster.status.as_ref());
+        let recorded = (status.is_some(), status.and_then(|status| status.cluster.clone()));
+        Entry { route, member: Arc::new(member), recorded }
+    }
+
+    /// The backend for `route`, which is the `old` one for as long as that leads to the same server.
+    fn backend(&self, name: &str, route: &Route, old: Option<&Entry>, members: &mut Members) -> Arc<Backend> {
+        if let Some(old) = old.filter(|old| old.route == *route) {
+            return old.member.backend.clone();
+        }
+        let (server, transport) = self.transport(name, route);
+        match old
+            .filter(|old| old.route.uid == route.uid && !server.is_empty() && old.member.backend.server() == server)
+        {
+            // A renewed credential leaves open streams alone.
+            Some(old) => {
+                old.member.backend.replace_transport(transport);
+                old.member.backend.clone()
+            }
+            None => self.monitored(name, Backend::new(server, transport), members),
+        }
     }
 
     fn secret_of(
         &self,
         object: &Decoded<MemberCluster>,
-        secrets: &ByName<Secret>,
     ) -> Result<(String, BTreeMap<String, ByteString>), TransportError> {
         let invalid = |problem: String| TransportError::new(Reason::InvalidSpec, problem);
         let spec = &object.0.as_ref().map_err(|bad| invalid(format!("it does not decode: {}", bad.error)))?.spec;
@@ -185,7 +248,8 @@ impl HubSource {
         }
         let name = &spec.secret_ref.as_ref().ok_or_else(|| invalid("spec.secretRef is missing".to_owned()))?.name;
         let title = format!("Secret {}/{name}", self.hub.namespace);
-        match secrets.get(name).and_then(|secret| secret.0.as_ref().ok()) {
+        match self.secrets.get(&Key::new(&self.hub.namespace, name)).as_ref().and_then(|secret| secret.0.as_ref().ok())
+        {
             Some(secret) => Ok((title, secret.data.clone().unwrap_or_default())),
             None => Err(TransportError::new(
                 Reason::SecretNotFound,
@@ -215,10 +279,10 @@ impl HubSource {
         }
     }
 
-    fn monitored(&self, name: &str, backend: Arc<Backend>, monitors: &mut JoinSet<()>) -> Arc<Backend> {
+    fn monitored(&self, name: &str, backend: Arc<Backend>, members: &mut Members) -> Arc<Backend> {
         let member = name.to_owned();
         let health_changes = self.registry.health_changes.clone();
-        monitors.spawn(backend.clone().monitor(self.config.clone(), Probing::Always, move |health| {
+        let monitor = backend.clone().monitor(self.config.clone(), Probing::Always, move |health| {
             match health {
                 Health::Down(TransportError { reason, message, .. }) => {
                     tracing::warn!(member, reason = reason.as_str(), "member is down: {message}");
@@ -226,9 +290,17 @@ impl HubSource {
                 _ => tracing::info!(member, "member is ready"),
             }
             health_changes.send_replace(());
-        }));
+        });
+        members.last_dial = members.last_dial.max(burst_start()) + DIAL_INTERVAL;
+        members.monitors.spawn(sleep_until(members.last_dial).then(|()| monitor));
         backend
     }
+}
+
+/// The time from which a whole burst of dials is due at once.
+fn burst_start() -> Instant {
+    let now = Instant::now();
+    now.checked_sub(DIAL_INTERVAL * DIAL_BURST).unwrap_or(now)
 }
 
 fn keep_only_credentials(secret: &mut Secret) {

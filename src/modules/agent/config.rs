@@ -12,7 +12,7 @@ use super::credentials::Credentials;
 use crate::{
     api::{EnrolmentToken, is_dns_label, is_dns_name},
     link::VERSION,
-    runtime::{admin, logging::LogConfig},
+    runtime::{admin, logging::LogConfig, memory::MemoryConfig},
     util::{
         config::{Invalid, duration, require},
         error::BoxError,
@@ -32,6 +32,7 @@ pub struct Config {
     pub tunnel: TunnelConfig,
     pub admin: admin::Config,
     pub log: LogConfig,
+    pub memory: MemoryConfig,
 }
 
 /// How to reach the principal.
@@ -121,6 +122,7 @@ impl Config {
         let Self { principal, auth, argocd, .. } = self;
         self.admin.validate()?;
         self.log.validate()?;
+        self.memory.validate()?;
         require(
             principal.keepalive_interval >= MIN_KEEPALIVE_INTERVAL,
             "principal.keepalive_interval",

@@ -19,7 +19,7 @@ use crate::{
         event_stream::{EventStream, StreamEnded},
         proto::eventstreamapi,
     },
-    net::transport::Transport,
+    net::{memory::MemoryBudget, transport::Transport},
     runtime::health::Gate,
     util::{backoff::Backoff, config::Invalid, text::truncate},
 };
@@ -92,11 +92,17 @@ pub struct Connector {
     identity: Option<EnrolledIdentity>,
     /// This cluster's API server, which the tunnel leads to.
     cluster: Arc<dyn Transport>,
+    budget: MemoryBudget,
 }
 
 impl Connector {
-    pub fn new(config: &Config, identity: Option<EnrolledIdentity>, cluster: Arc<dyn Transport>) -> Self {
-        Self { config: config.clone(), identity, cluster }
+    pub fn new(
+        config: &Config,
+        identity: Option<EnrolledIdentity>,
+        cluster: Arc<dyn Transport>,
+        budget: &MemoryBudget,
+    ) -> Self {
+        Self { config: config.clone(), identity, cluster, budget: budget.clone() }
     }
 
     /// Keeps a link up. `gate` is open while there is one, and otherwise says why there is none.
@@ -184,7 +190,7 @@ impl Connector {
             }
         };
         let renewal = self.identity.as_ref().map(|identity| identity.until_renewal(client));
-        let tunnel = self.config.tunnel.enabled.then(|| tunnel::keep_open(client, &self.cluster));
+        let tunnel = self.config.tunnel.enabled.then(|| tunnel::keep_open(client, &self.cluster, &self.budget));
         tokio::select! {
             ended = events => LinkEnded::Stream(ended),
             cause = or_pending(renewal) => LinkEnded::Renewal(cause),

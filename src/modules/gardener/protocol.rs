@@ -150,7 +150,9 @@ pub fn report(extension: &Object, operation: Operation, outcome: &OperationOutco
                 let waiting = status(extension, operation, OperationState::Processing, &format!("Waiting for {what}"));
                 return StatusReport { status: Some(waiting), time_left: Some(timeout) };
             }
-            let time_left = Duration::try_from((last.updated + timeout).duration_since(Timestamp::now())).ok();
+            // A time in the future counts as now.
+            let elapsed = Duration::try_from(Timestamp::now().duration_since(last.updated)).unwrap_or_default();
+            let time_left = timeout.checked_sub(elapsed);
             if is_processing && time_left.is_some() {
                 return StatusReport { status: None, time_left };
             }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use kube::ResourceExt;
 
-use super::Config;
+use super::{Config, blocklist::Blocklist};
 use crate::{
     api::{
         AgentMode, AgentStatus, Enrolment, MemberCluster, is_dns_label,
@@ -18,9 +18,6 @@ use crate::{
     },
     link::argocd::Stores,
 };
-
-/// The ConfigMap beside Argo CD whose keys are the SHA-256 fingerprints of revoked certificates.
-pub const BLOCKLIST: &str = "argocd-agent-tls-blocklist";
 
 /// The daemon's store of MemberClusters.
 pub type MemberStore = Store<Decoded<MemberCluster>>;
@@ -81,8 +78,8 @@ pub fn is_ours(secret: &Object) -> bool {
 pub struct Directory {
     members: MemberStore,
     secrets: Store,
-    config_maps: Store,
-    /// Without Argo CD, `secrets` and `config_maps` stay empty.
+    blocklist: Blocklist,
+    /// Without Argo CD, `secrets` stays empty.
     argocd_enabled: bool,
     argocd_namespace: String,
     cluster_secret_mode: AgentMode,
@@ -90,11 +87,17 @@ pub struct Directory {
 }
 
 impl Directory {
-    pub fn new(config: &Config, hub_namespace: &str, members: &MemberStore, stores: &Stores) -> Self {
+    pub fn new(
+        config: &Config,
+        hub_namespace: &str,
+        members: &MemberStore,
+        stores: &Stores,
+        blocklist: &Blocklist,
+    ) -> Self {
         Self {
             members: members.clone(),
             secrets: stores.secrets.clone(),
-            config_maps: stores.config_maps.clone(),
+            blocklist: blocklist.clone(),
             argocd_enabled: config.argocd_enabled,
             argocd_namespace: config.argocd_namespace.clone(),
             cluster_secret_mode: config.cluster_secret_mode,
@@ -107,16 +110,16 @@ impl Directory {
 
     /// Whether everything has been listed once. Until then, an agent's absence proves nothing.
     pub fn is_synced(&self) -> bool {
-        let has_argocd_objects = self.secrets.waiting_for().is_none() && self.config_maps.waiting_for().is_none();
-        (has_argocd_objects || !self.argocd_enabled) && self.members.waiting_for().is_none()
+        let has_secrets = self.secrets.waiting_for().is_none() || !self.argocd_enabled;
+        has_secrets && self.blocklist.waiting_for().is_none() && self.members.waiting_for().is_none()
     }
 
     /// Waits until it [`is_synced`](Self::is_synced), telling `report` what is in the way meanwhile.
     pub async fn synced(&self, report: impl Fn(&str)) {
         if self.argocd_enabled {
             self.secrets.synced(&report).await;
-            self.config_maps.synced(&report).await;
         }
+        self.blocklist.synced(&report).await;
         self.members.synced(&report).await;
     }
 
@@ -158,11 +161,9 @@ impl Directory {
         names
     }
 
-    /// Whether the [`BLOCKLIST`] has this fingerprint.
+    /// Whether the certificate with this fingerprint is revoked.
     pub fn is_blocklisted(&self, fingerprint: &str) -> bool {
-        let blocklist = self.config_maps.get(&Key::new(&self.argocd_namespace, BLOCKLIST));
-        let entries = blocklist.as_ref().and_then(|blocklist| blocklist.data["data"].as_object());
-        entries.is_some_and(|entries| entries.keys().any(|key| key.eq_ignore_ascii_case(fingerprint)))
+        self.blocklist.contains(fingerprint)
     }
 
     /// The agent's cluster Secret, if somebody else wrote one. Ours follow from a MemberCluster, and must not admit its

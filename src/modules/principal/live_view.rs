@@ -21,7 +21,7 @@ pub use redis_proxy::RedisProxy;
 pub use resource_proxy::ResourceProxy;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
-use tonic::{Status, Streaming};
+use tonic::Status;
 
 use self::requests::{Answer, OpenRequests};
 use crate::{
@@ -34,6 +34,7 @@ use crate::{
             terminalstreamapi::TerminalStreamData,
         },
     },
+    modules::principal::grpc::Messages,
     net::{
         error::TransportError,
         kube_http::{ApiError, ApiRequest, Request, Response},
@@ -71,14 +72,14 @@ impl LiveViewClient {
     }
 
     /// Serves the call on which the agent delivers a log.
-    pub async fn receive_logs(&self, call: Streaming<LogStreamData>) -> Result<LogStreamResponse, Status> {
+    pub async fn receive_logs(&self, call: Messages<LogStreamData>) -> Result<LogStreamResponse, Status> {
         logs::receive(&self.requests, call).await
     }
 
     /// Serves the call on which the agent relays a terminal. Returns what is to be sent to the agent.
     pub fn receive_terminal(
         &self,
-        call: Streaming<TerminalStreamData>,
+        call: Messages<TerminalStreamData>,
     ) -> impl Stream<Item = Result<TerminalStreamData, Status>> + use<> {
         terminal::receive(self.requests.clone(), call)
     }

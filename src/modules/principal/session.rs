@@ -15,7 +15,6 @@ use std::{
 pub use runner::SessionRunner;
 pub use table::{AgentService, Sessions};
 use tokio_util::sync::CancellationToken;
-use tonic::Streaming;
 
 use self::tunnel::AgentTunnel;
 use super::{
@@ -29,6 +28,7 @@ use crate::{
         event_stream::{Ack, EventStream, Refusal, StreamEnded},
         proto::eventstreamapi,
     },
+    modules::principal::grpc::Messages,
     net::error::{Reason, TransportError},
 };
 
@@ -160,7 +160,7 @@ impl Session {
     /// Reads events until the stream ends. The live view gets its own, and `handle_event` all others.
     async fn receive(
         &self,
-        incoming: Streaming<eventstreamapi::Event>,
+        incoming: Messages<eventstreamapi::Event>,
         handle_event: impl Fn(Event, &mut Option<Ack>) -> Result<(), Refusal>,
     ) -> CloseReason {
         let dispatch = |event, ack: &mut _| match event {

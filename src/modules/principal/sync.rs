@@ -12,6 +12,7 @@ mod applications_by_agent;
 mod autonomous;
 mod cluster_secrets;
 mod finalizers;
+mod footprint;
 mod leader_reconciler;
 mod managed;
 mod mirror;
@@ -47,10 +48,13 @@ use crate::{
         argocd::{Event, ObjectId, Stores},
         event_stream::{Ack, EventStream, Refusal},
     },
+    net::memory::MemoryBudget,
 };
 
 /// The most objects that one agent can make the principal keep track of.
 const MAX_OBJECTS: usize = 50_000;
+/// One agent's objects may take this many times less memory than the budget has.
+const FOOTPRINT_DIVISOR: usize = 2;
 
 /// The hub's side of syncing, which all sessions read.
 struct HubState {
@@ -59,6 +63,8 @@ struct HubState {
     directory: Arc<Directory>,
     index: Arc<ApplicationsByAgent>,
     prunes_orphans: bool,
+    /// The limit of each agent's [`footprint`].
+    max_footprint: usize,
     released: ReleasedApplications,
 }
 
@@ -76,6 +82,7 @@ impl Syncer {
         routing: &Arc<Routing>,
         directory: &Arc<Directory>,
         index: &Arc<ApplicationsByAgent>,
+        budget: &MemoryBudget,
     ) -> Self {
         let hub = HubState {
             stores: stores.clone(),
@@ -83,6 +90,7 @@ impl Syncer {
             directory: directory.clone(),
             index: index.clone(),
             prunes_orphans: config.prune_orphans,
+            max_footprint: budget.limit() / FOOTPRINT_DIVISOR,
             released: ReleasedApplications::default(),
         };
         Self { hub, delivered: Mutex::default() }

@@ -6,7 +6,8 @@ use kube::ResourceExt;
 
 use super::{
     auth::{Authenticator, EnrolmentCas},
-    directory::{BLOCKLIST, Declaration, Directory, MemberStore, agent_status},
+    blocklist::BLOCKLIST,
+    directory::{Declaration, Directory, MemberStore, agent_status},
     replicas::Presence,
     session::Sessions,
     sync::{ApplicationsByAgent, LeaderReconciler, Routing, Syncer, WorkKey, routing},
@@ -91,7 +92,7 @@ impl AgentWatcher {
         self.leader.enqueue(WorkKey::Agent(name.to_owned()));
     }
 
-    fn close_unadmitted_sessions(&self) {
+    pub fn close_unadmitted_sessions(&self) {
         for session in self.sessions.all() {
             session.close_unless_admitted(&self.authenticator);
         }

@@ -46,6 +46,11 @@ pub enum Caller {
 }
 
 impl Caller {
+    /// Whose quota and share of memory the caller uses. Impersonating others gives nobody more.
+    pub fn payer(&self) -> &str {
+        self.impersonator().unwrap_or(self.name())
+    }
+
     pub fn identity(&self) -> Option<&Arc<Identity>> {
         match self {
             Self::Known { identity, .. } => Some(identity),

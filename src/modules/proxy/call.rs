@@ -11,21 +11,29 @@ use super::{
     Proxy,
     access::{Caller, Grant, TlsPeer},
     audit::Notes,
-    json::MAX_OBJECT_BYTES,
+    forward,
+    quota::QuotaPermit,
     route::Scope,
+    slot::Slot,
     views::View,
 };
 use crate::{
     members::{Fleet, Member},
     net::{
         error::{Reason, TransportError},
-        kube_http::{ApiError, ApiRequest, Body, Request, Resource, Response, headers, read_body},
+        kube_http::{ApiError, ApiRequest, Body, BodyError, Request, Resource, Response, headers, read_body_within},
+        memory::{Account, Allowance, Class, Exhausted, Reservation},
     },
+    util::{text::truncate, tree::TreeSize},
 };
 
 pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
 /// How many of a group's API versions are searched for a resource.
 const MAX_SEARCHED_VERSIONS: usize = 8;
+const MAX_API_VERSION_BYTES: usize = 63;
+/// The largest reply that is parsed whole, and its largest tree. Discovery of 300 CRDs is a tenth of that, or less.
+pub const MAX_DOCUMENT_BYTES: usize = 4 << 20;
+const MAX_TREE_BYTES: usize = 16 << 20;
 
 /// A request that has been authenticated and authorized.
 pub struct Call {
@@ -36,6 +44,8 @@ pub struct Call {
     /// The request's head as it arrived, credentials included.
     pub head: http::request::Parts,
     pub api: ApiRequest,
+    /// Pays for every buffer of the request.
+    pub account: Account,
     pub notes: Arc<Notes>,
 }
 
@@ -69,16 +79,40 @@ impl Call {
         }
     }
 
-    /// Charges `cost` to the caller's limit of streams or of requests, for as long as this call lasts.
-    pub async fn charge(&self, cost: usize) -> Result<(), ApiError> {
-        let quotas = &self.proxy.quotas;
-        let mut quota = &quotas.requests;
-        if self.api.is_long_running() {
+    /// Admits the call: reserves `bytes` of memory, and charges `cost` to the caller's limit of streams or of requests
+    /// for as long as the call lasts.
+    pub async fn charge(&self, cost: usize, bytes: usize) -> Result<Reservation, ApiError> {
+        // Memory first, so that a call which waits for it holds nothing that running ones may need.
+        let memory = self.account.reserve(Class::Admission, bytes).await?;
+        let permit = if self.api.is_long_running() {
             // A caller who leaves that many replies unread gets no more.
-            quota.acquire(&self.caller, 1).await?;
-            quota = &quotas.streams;
-        }
-        quota.acquire(&self.caller, cost.max(1)).await.map(|permit| self.notes.hold(permit))
+            self.acquire_requests(1).await?;
+            self.proxy.quotas.streams.acquire(&self.caller, cost.max(1)).await?
+        } else {
+            self.acquire_requests(cost.max(1)).await?
+        };
+        self.notes.hold(permit);
+        Ok(memory)
+    }
+
+    /// Takes `cost` units of the caller's limit of requests.
+    pub async fn acquire_requests(&self, cost: usize) -> Result<QuotaPermit, ApiError> {
+        self.proxy.quotas.requests.acquire_in_turn(&self.caller, cost, &self.account).await
+    }
+
+    /// About how much of the caller's text each request to a member repeats: its URL, as built and as encoded, and its
+    /// `Accept` and `User-Agent` headers.
+    pub fn copied_bytes(&self) -> usize {
+        let target = self.head.uri.path_and_query().map_or(0, |target| target.as_str().len());
+        let headers =
+            [header::ACCEPT, header::USER_AGENT].map(|name| self.head.headers.get(name).map_or(0, HeaderValue::len));
+        2 * target + headers.iter().sum::<usize>()
+    }
+
+    /// Reserves `bytes` for something that is kept until the call ends.
+    pub async fn retain(&self, bytes: usize) -> Result<(), ApiError> {
+        self.account.reserve(Class::Backlog, bytes).await?.keep();
+        Ok(())
     }
 
     /// The caller's request with all its harmless headers, for a reply that goes back unchanged.
@@ -96,10 +130,12 @@ impl Call {
         if let Some(value) = HeaderValue::try_from(subprotocols.join(", ")).ok().filter(|value| !value.is_empty()) {
             forwarded.insert(header::SEC_WEBSOCKET_PROTOCOL, value);
         }
-        self.impersonated(member, self.api.method.clone(), target, forwarded, body)
+        let mut request = self.impersonated(member, self.api.method.clone(), target, forwarded, body)?;
+        forward::slot(&self.api).size_window(&mut request, &self.account);
+        Ok(request)
     }
 
-    /// A request of flagship's own making, for a reply that it will read.
+    /// A request of flagship's own making, for a reply that it will read. Its window is that of [`Slot::SMALL`].
     pub fn new_request(
         &self,
         member: &Member,
@@ -110,7 +146,9 @@ impl Call {
         let mut headers = HeaderMap::from_iter([(header::ACCEPT, accept.clone())]);
         // Members name field managers after it.
         headers.extend(self.head.headers.get(header::USER_AGENT).map(|agent| (header::USER_AGENT, agent.clone())));
-        self.impersonated(member, method, target, headers, Body::empty())
+        let mut request = self.impersonated(member, method, target, headers, Body::empty())?;
+        Slot::SMALL.size_window(&mut request, &self.account);
+        Ok(request)
     }
 
     /// Builds a request that acts as the caller. The identity goes on last, so that nothing the caller sent can remove
@@ -144,9 +182,11 @@ impl Call {
     /// Sends a request from [`new_request`](Self::new_request). Anything but success is an error, in the member's own
     /// words where it has any.
     pub async fn fetch(&self, member: &Member, request: Request) -> Result<Response, ApiError> {
+        let is_conditional = request.headers().contains_key(header::IF_NONE_MATCH);
         let response = exchange(member, request).await?;
+        self.account.mark_active();
         self.notes.relay_warnings(response.headers());
-        if response.status().is_success() {
+        if response.status().is_success() || (is_conditional && response.status() == StatusCode::NOT_MODIFIED) {
             return Ok(response);
         }
         let error = ApiError::from_response(response).await;
@@ -168,15 +208,14 @@ impl Call {
         let read = async |version: &str| {
             let path = Resource { version: version.to_owned(), ..resource.clone() }.group_version_path();
             let request = self.new_request(member, Method::GET, path.trim_end_matches('/').to_owned(), &JSON).ok()?;
-            let body = read_reply(exchange(member, request).await.ok()?.into_body(), MAX_OBJECT_BYTES).await.ok()?;
-            serde_json::from_slice::<Value>(&body).ok()
+            self.read_object(exchange(member, request).await.ok()?).await.ok()
         };
-        let group = read("").await?;
-        let versions: Vec<&str> = group["versions"]
+        let versions: Vec<String> = read("").await?["versions"]
             .as_array()?
             .iter()
             .filter_map(|entry| entry["version"].as_str())
             .take(MAX_SEARCHED_VERSIONS)
+            .map(|version| truncate(version, MAX_API_VERSION_BYTES))
             .collect();
         for version in versions {
             let has_resource = |served: Value| {
@@ -184,24 +223,55 @@ impl Call {
                     .as_array()
                     .is_some_and(|all| all.iter().any(|entry| entry["name"] == *resource.plural))
             };
-            if version != resource.version && read(version).await.is_some_and(has_resource) {
-                return Some(version.to_owned());
+            if version != resource.version && read(&version).await.is_some_and(has_resource) {
+                return Some(version);
             }
         }
         None
     }
 
-    /// Like [`fetch`](Self::fetch), for documents that are small enough to parse whole.
+    /// Like [`fetch`](Self::fetch), for documents that are small enough to parse whole. Whoever keeps the tree while
+    /// waiting for anything has to [`retain`](Self::retain) it.
     pub async fn fetch_object(&self, member: &Member, request: Request) -> Result<Value, ApiError> {
-        let body = read_reply(self.fetch(member, request).await?.into_body(), MAX_OBJECT_BYTES).await?;
-        let object = serde_json::from_slice(&body).ok().filter(Value::is_object);
-        object.ok_or_else(|| ApiError::bad_gateway("its reply is not a JSON object"))
+        self.read_object(self.fetch(member, request).await?).await
+    }
+
+    async fn read_object(&self, response: Response) -> Result<Value, ApiError> {
+        let mut allowance = Slot::SMALL.allowance(&self.account);
+        let body = read_reply(response.into_body(), MAX_DOCUMENT_BYTES, &mut allowance, 0).await?;
+        parse_object(&body)
     }
 }
 
-/// Reads a member's whole reply, or fails with 502.
-pub async fn read_reply(body: Body, limit: usize) -> Result<Bytes, ApiError> {
-    read_body(body, limit).await.map_err(|error| ApiError::bad_gateway(error.to_string()))
+/// The memory that [`parse_object`] would take.
+pub fn tree_bytes(body: &[u8]) -> Result<usize, ApiError> {
+    match TreeSize::of_json(body).map_err(|_| not_an_object())? {
+        bytes @ ..=MAX_TREE_BYTES => Ok(bytes),
+        _ => Err(ApiError::bad_gateway("its reply would take more than 16 MiB of memory to parse")),
+    }
+}
+
+/// Parses a member's reply that has to be a JSON object.
+pub fn parse_object(body: &[u8]) -> Result<Value, ApiError> {
+    tree_bytes(body)?;
+    serde_json::from_slice(body).ok().filter(Value::is_object).ok_or_else(not_an_object)
+}
+
+fn not_an_object() -> ApiError {
+    ApiError::bad_gateway("its reply is not a JSON object")
+}
+
+/// Reads a member's whole reply through [`read_body_within`]. What is wrong with it is a 502.
+pub async fn read_reply(
+    body: Body,
+    limit: usize,
+    allowance: &mut Allowance,
+    other_bytes: usize,
+) -> Result<Bytes, ApiError> {
+    read_body_within(body, limit, allowance, other_bytes).await.map_err(|error| match error {
+        BodyError::Exhausted(error) => error.into(),
+        _ => ApiError::bad_gateway(error.to_string()),
+    })
 }
 
 /// Sends `request` to `member`, and returns any reply that is safe to pass on.
@@ -228,6 +298,7 @@ impl From<TransportError> for ApiError {
     fn from(failure: TransportError) -> Self {
         match failure.reason {
             Reason::Unauthorized | Reason::CredentialExpired => Self::bad_gateway(failure.message),
+            Reason::Exhausted => Exhausted.into(),
             _ => Self::unavailable(failure.message),
         }
     }

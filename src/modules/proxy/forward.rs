@@ -2,20 +2,26 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures::FutureExt;
 use http::StatusCode;
 use http_body_util::BodyExt;
 use hyper_util::rt::TokioIo;
-use tokio::time::timeout;
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
 
 use super::{
     call::{Call, Payload, RequestedUpgrade, exchange, from_member, reject_unsafe_response},
+    slot::Slot,
     streams,
     streams::OpenStreamGuard,
 };
 use crate::{
     members::Member,
     net::{
-        kube_http::{ApiError, Body, Resource, Response, Verb, headers},
+        body::guarded,
+        kube_http::{ApiError, ApiRequest, Body, Resource, Response, Verb, headers},
         transport::Upgrade,
     },
 };
@@ -23,13 +29,29 @@ use crate::{
 /// How long a member may take to answer. It is a little over the API server's own limit, so that its more precise error
 /// comes first.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(70);
-/// How long a stream may go unread before it is charged like a list, since it then holds as much memory.
+/// How long a stream may go unread before it counts as a request too.
 const STALL_TIMEOUT: Duration = Duration::from_millis(250);
 /// How long a watch may go unread before it is ended, as API servers do too. A log may wait in a pager for as long as
 /// it likes.
 const UNREAD_WATCH_TIMEOUT: Duration = Duration::from_mins(1);
 /// The size of the buffer for each direction of an upgraded connection.
 const COPY_BUFFER_BYTES: usize = 32 << 10;
+/// The memory of an upgraded connection: those buffers, and a connection of its own to the member.
+pub const UPGRADE_BYTES: usize = 192 << 10;
+
+/// The slot for a member's reply to `api` that goes back unchanged.
+pub fn slot(api: &ApiRequest) -> Slot {
+    match api.verb {
+        _ if api.is_long_running() => Slot::FORWARDED_STREAM,
+        Verb::List => Slot::DOWNLOAD,
+        _ => Slot::FORWARDED,
+    }
+}
+
+/// The memory to reserve for relaying `api`.
+pub fn memory(api: &ApiRequest) -> usize {
+    if api.upgrade.is_some() { UPGRADE_BYTES } else { slot(api).bytes() }
+}
 
 /// Relays the call to `member`. `target` is the path and query on the member, and `resource` what they mean there.
 pub async fn forward(
@@ -66,20 +88,15 @@ pub fn no_answer(limit: Duration) -> ApiError {
 /// Relays a long-running `body` for as long as the caller has access to it.
 fn while_allowed(call: Arc<Call>, member: Arc<Member>, resource: Option<Resource>, mut body: Body) -> Body {
     streams::produce(|chunks| async move {
+        let progress = watch::Sender::new(Progress::default());
         let relay = async {
             while let Some(frame) = body.frame().await {
-                let frame = frame.map_err(|error| ApiError::bad_gateway(error.to_string()))?;
-                let capacity = match timeout(STALL_TIMEOUT, chunks.reserve()).await {
-                    Ok(capacity) => capacity,
-                    Err(_) => {
-                        let _permit = call.proxy.quotas.requests.acquire(&call.caller, 1).await?;
-                        let limit = if call.api.verb == Verb::Watch { UNREAD_WATCH_TIMEOUT } else { Duration::MAX };
-                        let unread = |_| ApiError::timeout("the caller has stopped reading");
-                        timeout(limit, chunks.reserve()).await.map_err(unread)?
-                    }
-                };
-                let Ok(capacity) = capacity else { break };
-                capacity.send(frame.into_data().unwrap_or_default());
+                let chunk =
+                    frame.map_err(|error| ApiError::bad_gateway(error.to_string()))?.into_data().unwrap_or_default();
+                progress.send_modify(|progress| progress.received += 1);
+                if chunks.send(guarded(chunk, CountSent(progress.clone()))).await.is_err() {
+                    break;
+                }
             }
             Ok(None)
         };
@@ -92,8 +109,39 @@ fn while_allowed(call: Arc<Call>, member: Arc<Member>, resource: Option<Resource
             }
             () = call.proxy.draining.cancelled(), if is_watch => Ok(None),
             relayed = relay => relayed,
+            Err(error) = charge_while_unread(&call, progress.subscribe()) => Err(error),
         }
     })
+}
+
+/// How many of a stream's chunks have come from the member, and how many of those have gone to the caller.
+#[derive(Clone, Copy, Default)]
+struct Progress {
+    received: u64,
+    sent: u64,
+}
+
+/// Counts its chunk as sent when that is dropped.
+struct CountSent(watch::Sender<Progress>);
+
+impl Drop for CountSent {
+    fn drop(&mut self) {
+        self.0.send_modify(|progress| progress.sent += 1);
+    }
+}
+
+/// Counts a stream as a request whenever its caller leaves it unread. Fails when the stream has to end for that.
+async fn charge_while_unread(call: &Call, mut progress: watch::Receiver<Progress>) -> Result<(), ApiError> {
+    let limit = if call.api.verb == Verb::Watch { UNREAD_WATCH_TIMEOUT } else { Duration::MAX };
+    while let Ok(before) = progress.wait_for(|now| now.received > now.sent).await.map(|now| *now) {
+        sleep(STALL_TIMEOUT).await;
+        if progress.borrow().sent == before.sent {
+            let _permit = call.proxy.quotas.requests.acquire(&call.caller, 1).await?;
+            let resumed = progress.wait_for(|now| now.sent > before.sent).map(drop);
+            timeout(limit, resumed).await.map_err(|_| ApiError::timeout("the caller has stopped reading"))?;
+        }
+    }
+    Ok(())
 }
 
 /// Relays an upgrade, and then bytes in both directions. The caller's bytes reach the member only after the member's
@@ -148,6 +196,7 @@ async fn upgrade(
         };
         tokio::select! {
             _ = splice => {}
+            () = call.account.evicted() => {}
             _ = streams::access_lost(&call, &member, resource.as_ref()) => {}
             () = call.proxy.draining.cancelled(), if call.api.verb == Verb::Watch => {}
         }

@@ -11,12 +11,16 @@ use super::{
     access::Grant,
     audit::Audit,
     call::{Call, Payload, RequestedUpgrade},
-    forward::forward,
+    forward::{self, forward},
     merge, route,
     route::{API_SERVICE_PATH, GROUP, Scope},
-    server::ClientConnection,
+    server::{ClientConnection, arrival_bytes},
 };
-use crate::net::kube_http::{ApiError, ApiRequest, Body, Response, reply};
+use crate::net::{
+    body::Metered,
+    kube_http::{ApiError, ApiRequest, Body, Response, headers, reply},
+    memory::{Class, Exhausted, Reservation},
+};
 
 /// Answers one request, and audits it.
 pub async fn handle(
@@ -25,13 +29,33 @@ pub async fn handle(
     request: http::Request<Incoming>,
 ) -> Response {
     let mut audit = Audit::begin(&request, &connection.peer);
-    let mut response = answer(proxy, &connection, request, &mut audit).await.unwrap_or_else(|error| {
+    let arrival_bytes = arrival_bytes(&request);
+    let Ok(arrival) = connection.reserve_arrival(arrival_bytes) else { return refuse_arrival(audit) };
+    let mut memory = RequestMemory { arrival_bytes, arrival };
+    let mut response = answer(proxy, &connection, request, &mut memory, &mut audit).await.unwrap_or_else(|error| {
         audit.error = Some(error.message.clone());
         error.into_response()
     });
     for warning in audit.notes.take_warnings() {
         response.headers_mut().append(header::WARNING, warning);
     }
+    audit.finish(response).map(|body| Metered::new(body, memory.arrival)).map(Body::new)
+}
+
+/// The memory that a request takes by arriving. The connection pays for it until the caller is authorized.
+struct RequestMemory {
+    arrival_bytes: usize,
+    arrival: Reservation,
+}
+
+/// The 429 for a request that there is no room even to look at. It has no body, which a client could leave unread.
+fn refuse_arrival(mut audit: Audit) -> Response {
+    metrics::counter!("flagship_memory_refusals_total").increment(1);
+    let error = ApiError::from(Exhausted);
+    let warning = headers::warning(&error.message);
+    audit.error = Some(error.message.clone());
+    let mut response = error.into_response().map(|_| Body::empty());
+    response.headers_mut().insert(header::WARNING, warning);
     audit.finish(response)
 }
 
@@ -39,12 +63,12 @@ async fn answer(
     proxy: Arc<Proxy>,
     connection: &ClientConnection,
     request: http::Request<Incoming>,
+    memory: &mut RequestMemory,
     audit: &mut Audit,
 ) -> Result<Response, ApiError> {
     let (mut head, body) = request.into_parts();
     let caller = proxy.access.authenticate(&connection.peer, &head.headers).await?;
     audit.caller = Some(caller.clone());
-    connection.charge_to(&caller, &proxy).await?;
 
     let Some((scope, path)) = route::split(head.uri.path())? else { return answer_unscoped(head.uri.path()) };
     let api = ApiRequest::parse(&head.method, path, head.uri.query().unwrap_or_default())?;
@@ -56,8 +80,14 @@ async fn answer(
     let grant = Grant::needed_for(scope, &api);
     proxy.access.authorize(&caller, &grant).await?;
 
-    let call =
-        Arc::new(Call { proxy, peer: connection.peer.clone(), caller, grant, head, api, notes: audit.notes.clone() });
+    let account = connection.open_account(&caller, &proxy).await?;
+    let mut arrival = account.try_reserve(Class::Arrival, memory.arrival_bytes)?;
+    // The account keeps the bytes, since a call with its head may outlast its reply's body.
+    memory.arrival = arrival.split(0);
+    arrival.keep();
+
+    let peer = connection.peer.clone();
+    let call = Arc::new(Call { proxy, peer, caller, grant, head, api, account, notes: audit.notes.clone() });
     let payload = Payload { body: Body::new(body), upgrade };
     let Scope::Member(name) = &call.grant.scope else { return Box::pin(merge::answer(call, payload)).await };
     let member = call.fleet()?.get(name).cloned().ok_or_else(|| {
@@ -67,7 +97,7 @@ async fn answer(
         Some(query) => format!("{}?{query}", call.api.path),
         None => call.api.path.clone(),
     };
-    call.charge(1).await?;
+    call.charge(1, forward::memory(&call.api)).await?.keep();
     forward(&call, member, call.api.resource.as_ref(), target, payload).await
 }
 

@@ -10,9 +10,9 @@ mod skip;
 mod table;
 
 pub use cursor::{Cursor, Splice};
-pub use list::{Envelope, Input, ListParser, Step, TypeMeta};
+pub use list::{Envelope, Input, ListParser, Step, TypeMeta, check_identifier};
 pub use object::Stamp;
-pub use table::{Columns, Layout, read_columns};
+pub use table::{AddedColumns, Columns, Layout, read_columns};
 
 /// The size of the largest single object, which is all that is ever held of a reply. Kubernetes stores nothing above
 /// 1.5 MiB, but JSON escapes and tables can multiply that.

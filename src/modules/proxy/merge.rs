@@ -12,7 +12,6 @@ mod journal;
 mod kubectl;
 mod list;
 mod named;
-mod openapi;
 mod paging;
 mod reader;
 mod reviews;
@@ -23,14 +22,16 @@ mod writes;
 use std::sync::Arc;
 
 pub use address::split_name;
+pub use discovery::DiscoveryCache;
 use http::{HeaderValue, Method, header};
 pub use journal::Journals;
-pub use watch::WideWindows;
 
-use self::address::Address;
+use self::{address::Address, fanout::gather_bytes};
 use super::{
     call::{Call, Payload},
+    forward,
     json::Stamp,
+    slot::Slot,
     views::View,
 };
 use crate::{
@@ -50,7 +51,7 @@ pub mod fuzzing {
     };
 }
 
-/// How many members' lists one request reads at a time. Each can fill a window while it waits for its turn.
+/// How many members' replies one request has slots for.
 const MAX_OPEN_LISTS: usize = 64;
 /// How many small replies cost as much quota as one list, since they are read at once.
 const SMALL_REPLIES_PER_LIST: usize = 16;
@@ -66,23 +67,34 @@ struct Merge {
 pub async fn answer(call: Arc<Call>, payload: Payload) -> Result<Response, ApiError> {
     let view = call.view()?;
     let Some(resource) = &call.api.resource else {
-        call.charge(view.members.len().div_ceil(SMALL_REPLIES_PER_LIST)).await?;
+        let members = view.members.len();
+        call.charge(members.div_ceil(SMALL_REPLIES_PER_LIST), gather_bytes(&call, members, Slot::SMALL)).await?.keep();
         return discovery::answer(&call, &view).await;
     };
     let address = Address::resolve(resource, call.api.verb, &call.api.query, &view.fleet)?;
     let merge = Merge { call, view, address };
     kubectl::refuse_if_unsafe(&merge)?;
-    let cost = match (merge.call.api.verb, merge.members().len()) {
-        (Verb::List, members) => members.min(MAX_OPEN_LISTS),
-        (Verb::Watch, members) => members,
-        (_, members) => members.div_ceil(SMALL_REPLIES_PER_LIST),
-    };
-    merge.call.charge(cost).await?;
-    match merge.call.api.verb {
-        Verb::List => list::answer(merge).await,
+    let call = &merge.call;
+    let members = merge.members().len();
+    match call.api.verb {
+        Verb::List => {
+            let bytes = encoding::REPLY_BYTES + gather_bytes(call, members, Slot::LIST);
+            call.charge(members.min(MAX_OPEN_LISTS), bytes).await?.keep();
+            list::answer(merge).await
+        }
         Verb::Watch => watch::answer(merge, payload).await,
-        _ if merge.call.api.is_self_review() => reviews::answer(merge, payload).await,
-        _ => named::answer(merge, payload).await,
+        _ => {
+            let relaying = forward::memory(&call.api);
+            let bytes = relaying + gather_bytes(call, members, Slot::SMALL);
+            let mut memory = call.charge(members.div_ceil(SMALL_REPLIES_PER_LIST), bytes).await?;
+            // The rest is for asking the members, which is over by the time that the reply begins.
+            memory.split(relaying).keep();
+            if call.api.is_self_review() {
+                reviews::answer(merge, payload).await
+            } else {
+                named::answer(merge, payload).await
+            }
+        }
     }
 }
 
@@ -114,6 +126,7 @@ impl Merge {
         &self,
         member: &Member,
         accept: &HeaderValue,
+        slot: Slot,
         adjust: impl FnOnce(&mut Query) -> &mut Query,
     ) -> Result<Request, ApiError> {
         let mut query = self.address.query_for(&member.name);
@@ -121,6 +134,7 @@ impl Merge {
         query.remove(&["watch", "allowWatchBookmarks", "timeoutSeconds"]).set("pretty", "false");
         let target = format!("{}{}", self.address.resource.path(), adjust(&mut query));
         let mut request = self.call.new_request(member, Method::GET, target, accept)?;
+        slot.size_window(&mut request, &self.call.account);
         if self.call.api.verb == Verb::List && accepts_gzip(&self.call.head.headers) {
             request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
         }

@@ -1,7 +1,8 @@
-//! How much one caller may have open, so that nobody can use up the memory or the descriptors that all share.
+//! How much one caller may have open, so that nobody can use up the descriptors that all share, or flood the members.
 
 use std::{
     collections::HashMap,
+    pin::pin,
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -10,14 +11,19 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
-    time::timeout,
+    time::{Instant, timeout},
 };
 
 use super::access::Caller;
-use crate::net::kube_http::ApiError;
+use crate::net::{
+    kube_http::ApiError,
+    memory::{Account, WAIT_TIMEOUT},
+};
 
 /// The limit of all callers together, as a multiple of one caller's.
 const TOTAL_LIMIT_FACTOR: usize = 4;
+/// The share of their own limit that a caller has even when all callers together are at theirs.
+const GUARANTEED_SHARE: usize = 32;
 /// How long a request waits for quota: enough to smooth a controller's start, when it opens all its watches at once.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How many of one caller's requests may wait for quota.
@@ -71,8 +77,22 @@ struct CallerShare {
 
 /// Units of a quota, which are returned when this is dropped.
 pub struct QuotaPermit {
-    _permits: [OwnedSemaphorePermit; 2],
+    _own: OwnedSemaphorePermit,
+    _total: Option<OwnedSemaphorePermit>,
     _share: Arc<CallerShare>,
+}
+
+impl CallerShare {
+    async fn wait_for(&self, cost: u32, may_come: impl Fn() -> bool) -> Option<OwnedSemaphorePermit> {
+        let started = Instant::now();
+        let mut acquired = pin!(self.free.clone().acquire_many_owned(cost));
+        loop {
+            match timeout(QUEUE_TIMEOUT, &mut acquired).await {
+                Err(_) if may_come() && started.elapsed() < WAIT_TIMEOUT => {}
+                acquired => return acquired.ok()?.ok(),
+            }
+        }
+    }
 }
 
 impl Quota {
@@ -101,25 +121,43 @@ impl Quota {
     }
 
     /// Acquires `cost` units, capped at one caller's limit. Waits up to [`QUEUE_TIMEOUT`], then returns 429.
-    /// Impersonated requests are charged to the impersonator.
     pub async fn acquire(&self, caller: &Caller, cost: usize) -> Result<QuotaPermit, ApiError> {
-        let share = self.share_of(caller.impersonator().unwrap_or(caller.name()));
+        self.acquire_while(caller, cost, || false).await
+    }
+
+    /// Like [`acquire`](Self::acquire), but waits on while the caller's other requests make progress, as they will soon
+    /// return their units.
+    pub async fn acquire_in_turn(
+        &self,
+        caller: &Caller,
+        cost: usize,
+        account: &Account,
+    ) -> Result<QuotaPermit, ApiError> {
+        self.acquire_while(caller, cost, || account.is_owner_active()).await
+    }
+
+    async fn acquire_while(
+        &self,
+        caller: &Caller,
+        cost: usize,
+        may_come: impl Fn() -> bool,
+    ) -> Result<QuotaPermit, ApiError> {
+        let share = self.share_of(caller.payer());
         let cost = cost.min(self.limit as usize) as u32;
         let refusal = |who: &str| {
             ApiError::busy(format!("{who} too many {0} open; close some, or raise proxy.limits.{0}", self.name))
         };
         let own = match share.free.clone().try_acquire_many_owned(cost) {
             Ok(own) => Some(own),
-            Err(_) if let Ok(_waiting) = share.waiting.try_acquire() => {
-                Box::pin(timeout(QUEUE_TIMEOUT, share.free.clone().acquire_many_owned(cost)))
-                    .await
-                    .ok()
-                    .and_then(Result::ok)
-            }
+            Err(_) if let Ok(_waiting) = share.waiting.try_acquire() => Box::pin(share.wait_for(cost, may_come)).await,
             Err(_) => None,
         };
         let own = own.ok_or_else(|| refusal("you have"))?;
-        let total = self.all.clone().try_acquire_many_owned(cost).map_err(|_| refusal("all callers together have"))?;
-        Ok(QuotaPermit { _permits: [own, total], _share: share })
+        let total = self.all.clone().try_acquire_many_owned(cost).ok();
+        let held = self.limit as usize - share.free.available_permits();
+        if total.is_none() && held > self.limit as usize / GUARANTEED_SHARE {
+            return Err(refusal("all callers together have"));
+        }
+        Ok(QuotaPermit { _own: own, _total: total, _share: share })
     }
 }

@@ -1,20 +1,11 @@
-//! Accepting connections, and draining them.
+//! The proxy's connections: who pays for them, and their drain.
 
-use std::{
-    convert::Infallible,
-    net::SocketAddr,
-    pin::pin,
-    sync::{Arc, OnceLock},
-    time::Duration,
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use futures::FutureExt;
-use hyper::{
-    server::conn::{http1, http2},
-    service::service_fn,
-};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio::{net::TcpStream, time::timeout};
+use hyper::body::{Body, Incoming};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
@@ -27,37 +18,56 @@ use super::{
 use crate::{
     net::{
         kube_http::ApiError,
-        listener::{Listener, PreAuthLimiter, PreAuthPermit},
+        listener::{Accepted, ConnectionPermit, HttpLimits, Listener, PreAuthLimits},
+        memory::{Account, Class, Exhausted, Reservation},
     },
     util::error::BoxError,
 };
 
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_UNAUTHENTICATED_CONNECTIONS: usize = 512;
-const MAX_HEADER_BYTES: u32 = 128 * 1024;
-const MAX_STREAMS_PER_CONNECTION: u32 = 250;
-const STREAM_WINDOW_BYTES: u32 = 256 * 1024;
-const MAX_HTTP1_HEADERS: usize = 1000;
-const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(30);
-const KEEP_ALIVE_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_PRE_AUTH_CONNECTIONS: usize = 512;
+const MAX_HEADER_BYTES: u32 = 128 << 10;
+/// Room for the largest head, and for what HTTP/2 sends before it.
+const MAX_PRE_AUTH_BYTES: usize = MAX_HEADER_BYTES as usize + (32 << 10);
+const STREAM_WINDOW_BYTES: u32 = 256 << 10;
+/// The memory of a request apart from its text, and that of each of its headers.
+const REQUEST_STATE_BYTES: usize = 4 << 10;
+const HEADER_STATE_BYTES: usize = 128;
 
-/// One client's connection. It counts against the limit on unauthenticated connections until a caller has shown a
-/// credential on it, and then against that caller's quota.
+/// One client's connection. It has no lasting place until a request on it has been authorized.
 pub struct ClientConnection {
     pub peer: Arc<TlsPeer>,
-    pre_auth: PreAuthPermit,
-    permit: OnceLock<QuotaPermit>,
+    permit: Arc<ConnectionPermit>,
+    quota: OnceLock<QuotaPermit>,
+    was_used: AtomicBool,
 }
 
 impl ClientConnection {
-    /// Charges the connection to `caller`, unless it is charged to somebody already.
-    pub async fn charge_to(&self, caller: &Caller, proxy: &Proxy) -> Result<(), ApiError> {
-        if self.permit.get().is_none() {
-            drop(self.permit.set(Box::pin(proxy.quotas.connections.acquire(caller, 1)).await?));
-            self.pre_auth.release();
-        }
-        Ok(())
+    /// Charges a request of `bytes` to the connection, for as long as its caller is unknown.
+    pub fn reserve_arrival(&self, bytes: usize) -> Result<Reservation, Exhausted> {
+        // The first one was paid for with the connection, so a flood of strangers cannot keep a new caller out.
+        let prepaid = if self.was_used.swap(true, Relaxed) { 0 } else { MAX_PRE_AUTH_BYTES };
+        self.permit.account().try_reserve(Class::Arrival, bytes.saturating_sub(prepaid))
     }
+
+    /// Opens the account of an authorized request. The connection is charged to the first caller who gets this far.
+    pub async fn open_account(&self, caller: &Caller, proxy: &Proxy) -> Result<Account, ApiError> {
+        let owner = format!("user:{}", caller.payer());
+        if self.quota.get().is_none() {
+            let quota = Box::pin(proxy.quotas.connections.acquire(caller, 1)).await?;
+            Box::pin(self.permit.authorize(&owner)).await?;
+            drop(self.quota.set(quota));
+        }
+        Ok(self.permit.open_account(&owner))
+    }
+}
+
+/// The memory that a request takes by arriving: its head, its copy for a member, and as much of its body as the client
+/// may send unasked.
+pub fn arrival_bytes(request: &http::Request<Incoming>) -> usize {
+    let headers = request.headers().iter().map(|(name, value)| HEADER_STATE_BYTES + name.as_str().len() + value.len());
+    let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
+    let body = request.body().size_hint().upper().unwrap_or(u64::MAX).min(STREAM_WINDOW_BYTES.into());
+    REQUEST_STATE_BYTES + headers.sum::<usize>() + 2 * target + body as usize
 }
 
 /// Accepts connections until `draining` fires, and then waits for them to end.
@@ -67,68 +77,29 @@ pub async fn serve(
     acceptor: TlsAcceptor,
     draining: CancellationToken,
 ) -> anyhow::Result<()> {
-    let pre_auth_limiter = PreAuthLimiter::new(MAX_UNAUTHENTICATED_CONNECTIONS);
-    while let Some((socket, address)) = draining.run_until_cancelled(listener.accept()).await {
-        let pre_auth = pre_auth_limiter.acquire();
-        let evicted = pre_auth.evicted.clone();
-        let serving = serve_connection(proxy.clone(), acceptor.clone(), socket, address, pre_auth);
-        proxy.tasks.spawn(evicted.run_until_cancelled_owned(serving).map(move |ended| {
-            if let Some(Err(error)) = ended {
-                tracing::debug!(%address, %error, "a connection ended badly");
-            }
-        }));
-    }
-    listener.close();
+    let limits = PreAuthLimits {
+        budget: proxy.budget.clone(),
+        max_connections: MAX_PRE_AUTH_CONNECTIONS,
+        max_bytes: MAX_PRE_AUTH_BYTES,
+    };
+    let serving = proxy.clone();
+    let serve = move |accepted| serve_connection(serving.clone(), accepted);
+    listener.serve(Some(acceptor), limits, &proxy.tasks, &draining, serve).await;
     proxy.draining.cancel();
     proxy.tasks.close();
     proxy.tasks.wait().await;
     Ok(())
 }
 
-async fn serve_connection(
-    proxy: Arc<Proxy>,
-    acceptor: TlsAcceptor,
-    socket: TcpStream,
-    address: SocketAddr,
-    pre_auth: PreAuthPermit,
-) -> Result<(), BoxError> {
-    let stream = timeout(HANDSHAKE_TIMEOUT, acceptor.accept(socket)).await??;
-    let (_, session) = stream.get_ref();
-    let is_http2 = session.alpn_protocol() == Some(b"h2");
-    let peer = Arc::new(TlsPeer::new(address, session.peer_certificates().unwrap_or_default().to_vec()));
-    let client = Arc::new(ClientConnection { peer, pre_auth, permit: OnceLock::new() });
-    // A token of its own, so that connections do not contend for one lock at every wake-up.
-    let draining = proxy.draining.child_token();
+async fn serve_connection(proxy: Arc<Proxy>, mut accepted: Accepted) -> Result<(), BoxError> {
+    let client = Arc::new(ClientConnection {
+        peer: Arc::new(TlsPeer::new(accepted.address, std::mem::take(&mut accepted.chain))),
+        permit: accepted.permit.clone(),
+        quota: OnceLock::new(),
+        was_used: AtomicBool::new(false),
+    });
+    let limits =
+        HttpLimits { max_header_bytes: MAX_HEADER_BYTES, stream_window: STREAM_WINDOW_BYTES, ..HttpLimits::default() };
     // Boxed, or its state would be copied several times on the way into a task.
-    let service =
-        service_fn(move |request| Box::pin(handle(proxy.clone(), client.clone(), request)).map(Ok::<_, Infallible>));
-
-    macro_rules! until_drained {
-        ($connection:expr) => {{
-            let mut connection = pin!($connection);
-            tokio::select! {
-                biased;
-                ended = &mut connection => return Ok(ended?),
-                () = draining.cancelled() => connection.as_mut().graceful_shutdown(),
-            }
-            Ok(connection.await?)
-        }};
-    }
-    if is_http2 {
-        let mut http = http2::Builder::new(TokioExecutor::new());
-        http.timer(TokioTimer::new())
-            .keep_alive_interval(KEEP_ALIVE_INTERVAL)
-            .keep_alive_timeout(KEEP_ALIVE_TIMEOUT)
-            .max_header_list_size(MAX_HEADER_BYTES)
-            .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
-            .max_send_buf_size(STREAM_WINDOW_BYTES as usize)
-            .initial_stream_window_size(STREAM_WINDOW_BYTES)
-            // An upload to a stalled member must not use up the window of the caller's other requests.
-            .initial_connection_window_size(STREAM_WINDOW_BYTES * MAX_STREAMS_PER_CONNECTION);
-        until_drained!(http.serve_connection(TokioIo::new(stream), service))
-    } else {
-        let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).max_buf_size(MAX_HEADER_BYTES as usize).max_headers(MAX_HTTP1_HEADERS);
-        until_drained!(http.serve_connection(TokioIo::new(stream), service).with_upgrades())
-    }
+    accepted.serve_http(&limits, move |request| Box::pin(handle(proxy.clone(), client.clone(), request))).await
 }

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 use http::{Method, StatusCode, header};
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::{
     sync::mpsc,
     time::{sleep, timeout},
@@ -13,10 +13,14 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     call::{Call, JSON},
     route::Scope,
+    slot::Slot,
 };
 use crate::{
     members::Member,
-    net::kube_http::{ApiError, Body, Resource},
+    net::{
+        kube_http::{ApiError, Body, Resource},
+        memory::Class,
+    },
     util::selector::selected_name,
 };
 
@@ -103,8 +107,13 @@ pub async fn member_refuses(call: &Call, member: &Member, resource: Option<&Reso
     };
     loop {
         sleep(call.proxy.recheck_interval() * MEMBER_RECHECK_FACTOR).await;
+        // A stream that cannot be checked ends, or using up their own memory would keep a caller's access.
+        let _memory = match call.account.reserve(Class::Backlog, Slot::SMALL.bytes()).await {
+            Ok(memory) => memory,
+            Err(error) => return error.into(),
+        };
         let review = timeout(call.proxy.config.member_timeout, Box::pin(review(call, member, resource))).await;
-        if review.is_ok_and(|status| status.is_some_and(|status| status["allowed"] == false)) {
+        if review == Ok(Some(false)) {
             return ApiError::forbidden(format!(
                 "the caller may no longer {} {}",
                 call.api.verb.as_str(),
@@ -114,8 +123,8 @@ pub async fn member_refuses(call: &Call, member: &Member, resource: Option<&Reso
     }
 }
 
-/// The status of a SelfSubjectAccessReview of the call on `member`, if it answers.
-async fn review(call: &Call, member: &Member, resource: &Resource) -> Option<Value> {
+/// Whether `member` allows the call, by a SelfSubjectAccessReview, if it answers.
+async fn review(call: &Call, member: &Member, resource: &Resource) -> Option<bool> {
     let fleet = call.fleet().ok()?;
     let selected = selected_name(call.api.query.get("fieldSelector"));
     let selected = selected.map(|name| match call.grant.scope {
@@ -135,5 +144,5 @@ async fn review(call: &Call, member: &Member, resource: &Resource) -> Option<Val
     let mut request = call.new_request(member, Method::POST, target, &JSON).ok()?;
     request.headers_mut().insert(header::CONTENT_TYPE, JSON);
     *request.body_mut() = json!({"spec": {"resourceAttributes": attributes}}).to_string().into();
-    Some(call.fetch_object(member, request).await.ok()?["status"].take())
+    call.fetch_object(member, request).await.ok()?["status"]["allowed"].as_bool()
 }

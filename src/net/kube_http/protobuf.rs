@@ -19,33 +19,43 @@ pub struct Field<'a> {
     pub encoded: &'a [u8],
 }
 
-/// Splits a message into its fields, in the order in which they were written.
-pub fn fields(mut message: &[u8]) -> Result<Vec<Field<'_>>, Malformed> {
-    let mut fields = Vec::new();
-    while !message.is_empty() {
-        let start = message;
-        let tag = take_varint(&mut message)?;
-        // Go cuts a larger number to 32 bits, and would see a field where we see another.
-        if !(1..=MAX_FIELD_NUMBER).contains(&(tag >> 3)) {
-            return Err(Malformed);
-        }
-        let length = match tag & 7 {
-            0 => take_varint(&mut message).map(|_| 0)?,
-            1 => 8,
-            2 => take_varint(&mut message)?,
-            5 => 4,
-            _ => return Err(Malformed),
-        };
-        let content = take(&mut message, length)?;
-        let encoded = &start[..start.len() - message.len()];
-        fields.push(Field { number: tag >> 3, payload: (tag & 7 == 2).then_some(content), encoded });
+/// The fields of a message, in the order in which they were written. Nothing follows an error.
+pub fn read_fields(mut message: &[u8]) -> impl Iterator<Item = Result<Field<'_>, Malformed>> {
+    std::iter::from_fn(move || {
+        let field = (!message.is_empty()).then(|| take_field(&mut message))?;
+        Some(field.inspect_err(|_| message = &[]))
+    })
+}
+
+/// All fields at once, which can take twenty times the memory of the message.
+#[cfg(any(test, fuzzing))]
+pub fn fields(message: &[u8]) -> Result<Vec<Field<'_>>, Malformed> {
+    read_fields(message).collect()
+}
+
+fn take_field<'a>(message: &mut &'a [u8]) -> Result<Field<'a>, Malformed> {
+    let start = *message;
+    let tag = take_varint(message)?;
+    // Go cuts a larger number to 32 bits, and would see a field where we see another.
+    if !(1..=MAX_FIELD_NUMBER).contains(&(tag >> 3)) {
+        return Err(Malformed);
     }
-    Ok(fields)
+    let length = match tag & 7 {
+        0 => take_varint(message).map(|_| 0)?,
+        1 => 8,
+        2 => take_varint(message)?,
+        5 => 4,
+        _ => return Err(Malformed),
+    };
+    let content = take(message, length)?;
+    let encoded = &start[..start.len() - message.len()];
+    Ok(Field { number: tag >> 3, payload: (tag & 7 == 2).then_some(content), encoded })
 }
 
 /// The payload of the last field with this number, which is the one that a decoder keeps.
 pub fn payload(message: &[u8], number: u64) -> Result<Option<&[u8]>, Malformed> {
-    Ok(fields(message)?.into_iter().rev().find(|field| field.number == number).and_then(|field| field.payload))
+    read_fields(message)
+        .try_fold(None, |last, field| field.map(|field| if field.number == number { field.payload } else { last }))
 }
 
 /// Copies `message`, passing each payload at `path` through `edit`. `None` drops the field.
@@ -55,7 +65,8 @@ pub fn rewrite(
     edit: &mut dyn FnMut(&[u8]) -> Option<Vec<u8>>,
 ) -> Result<Vec<u8>, Malformed> {
     let mut out = Vec::with_capacity(message.len());
-    for field in fields(message)? {
+    for field in read_fields(message) {
+        let field = field?;
         let edited = match (path, field.payload) {
             ([last], Some(payload)) if *last == field.number => edit(payload),
             ([next, rest @ ..], Some(payload)) if *next == field.number => Some(rewrite(payload, rest, edit)?),

@@ -6,9 +6,18 @@ use http::{HeaderValue, StatusCode, header};
 use serde_json::{Value, json};
 
 use super::{Response, read_body, reply};
-use crate::util::text::truncate;
+use crate::{
+    net::memory::Exhausted,
+    util::{
+        text::truncate,
+        tree::{TreeSize, parse_json},
+    },
+};
 
 const MAX_BODY_BYTES: usize = 64 * 1024;
+/// The largest tree of a `Status`, and of the details that are kept of it.
+pub const MAX_STATUS_TREE_BYTES: usize = 256 << 10;
+const MAX_DETAILS_TREE_BYTES: usize = 8 << 10;
 const MAX_MESSAGE_BYTES: usize = 2048;
 const MAX_REASON_BYTES: usize = 64;
 
@@ -31,6 +40,14 @@ pub enum StatusCause {
     OtherApiVersion,
     /// The server has not yet reached the resourceVersion that was asked for.
     ResourceVersionTooLarge,
+    /// This replica lacks the memory, which is no fault of any member.
+    Exhausted,
+}
+
+impl From<Exhausted> for ApiError {
+    fn from(error: Exhausted) -> Self {
+        Self { cause: Some(StatusCause::Exhausted), ..Self::busy(error.to_string()) }
+    }
 }
 
 impl StatusCause {
@@ -83,6 +100,10 @@ impl ApiError {
         }
     }
 
+    pub fn is_exhausted(&self) -> bool {
+        self.cause == Some(StatusCause::Exhausted)
+    }
+
     pub fn with_details(self, details: Value) -> Self {
         Self { details: Some(Box::new(details)), ..self }
     }
@@ -96,7 +117,7 @@ impl ApiError {
     pub async fn from_response(response: Response) -> Self {
         let (head, body) = response.into_parts();
         let body = read_body(body, MAX_BODY_BYTES).await.unwrap_or_default();
-        let mut error = Self::from_status(head.status, serde_json::from_slice(&body).unwrap_or_default());
+        let mut error = Self::from_status(head.status, parse_json(&body, MAX_STATUS_TREE_BYTES).unwrap_or_default());
         let retry_after =
             head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
         if let (Some(seconds), None) = (retry_after, &error.details) {
@@ -114,7 +135,11 @@ impl ApiError {
                 .as_str()
                 .map_or_else(|| phrase.replace(' ', ""), |reason| truncate(reason, MAX_REASON_BYTES)),
             message: truncate(status["message"].as_str().unwrap_or(phrase), MAX_MESSAGE_BYTES),
-            details: status.get("details").filter(|details| details.is_object()).cloned().map(Box::new),
+            details: status
+                .get("details")
+                .filter(|details| details.is_object() && TreeSize::of_value(details) <= MAX_DETAILS_TREE_BYTES)
+                .cloned()
+                .map(Box::new),
             cause: StatusCause::of(&status),
         }
     }

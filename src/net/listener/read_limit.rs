@@ -1,27 +1,29 @@
-//! A connection that is read only so far, until its peer has shown a credential.
+//! A connection that is read only so far, until its peer has been authorized.
 
 use std::{
     io,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+use tokio_util::sync::WaitForCancellationFutureOwned;
 
-/// How much is read before a credential is shown, which is ample for logging in. No buffer of a stranger's can grow far
-/// past it, whatever the protocol allows.
-const MAX_PRE_AUTH_BYTES: usize = 32 << 10;
+use super::ConnectionPermit;
 
 pub struct PreAuthReadLimit<T> {
     io: T,
     left: usize,
     admitted: Option<Pin<Box<WaitForCancellationFutureOwned>>>,
+    /// It is kept here, so that it lasts through an upgrade.
+    _permit: Arc<ConnectionPermit>,
 }
 
 impl<T> PreAuthReadLimit<T> {
-    pub(super) fn new(io: T, admitted: CancellationToken) -> Self {
-        Self { io, left: MAX_PRE_AUTH_BYTES, admitted: Some(Box::pin(admitted.cancelled_owned())) }
+    pub(super) fn new(io: T, permit: &Arc<ConnectionPermit>) -> Self {
+        let admitted = Some(Box::pin(permit.authorized.clone().cancelled_owned()));
+        Self { io, left: permit.max_pre_auth_bytes(), admitted, _permit: permit.clone() }
     }
 }
 
@@ -66,14 +68,15 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for PreAuthReadLimit<T> {
     }
 }
 
-#[test]
-fn the_rest_is_read_only_after_admission() {
+#[tokio::test]
+async fn the_rest_is_read_only_after_admission() {
     use futures::FutureExt;
     use tokio::io::AsyncReadExt;
-    let admitted = CancellationToken::new();
-    let mut flood = PreAuthReadLimit::new(&[0; MAX_PRE_AUTH_BYTES * 3][..], admitted.clone());
+    const MAX_PRE_AUTH_BYTES: usize = 100;
+    let permit = super::pre_auth::tests::limiter(1, MAX_PRE_AUTH_BYTES).acquire();
+    let mut flood = PreAuthReadLimit::new(&[0; MAX_PRE_AUTH_BYTES * 3][..], &permit);
     let mut read = || flood.read(&mut [0; MAX_PRE_AUTH_BYTES]).now_or_never().map(Result::unwrap);
     assert_eq!([read(), read()], [Some(MAX_PRE_AUTH_BYTES), None]);
-    admitted.cancel();
+    permit.authorize("user").await.unwrap();
     assert_eq!([read(), read()], [Some(MAX_PRE_AUTH_BYTES); 2]);
 }

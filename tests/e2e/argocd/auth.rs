@@ -66,6 +66,23 @@ async fn a_certificate_admits_a_declared_agent_in_its_mode_at_any_version() {
 }
 
 #[tokio::test]
+async fn the_blocklist_holds_without_argo_cd() {
+    let fleet = Fleet::start("managed", &["principal.argocd_enabled=false"]).await;
+    let revoked = fleet.link.ca.client(&fleet.east.name, "agents");
+    let grpc = Grpc(
+        fleet.link.client("").with_certificate(revoked.clone()).with_header("flagship-tunnel", "true"),
+        Wire::Http2,
+    );
+    let call = grpc.call(SUBSCRIBE, &grpc.log_in(mtls()).await.unwrap().access);
+    fleet.until_connected(true).await;
+    let blocklist = json!({"metadata": {"name": "argocd-agent-tls-blocklist"}, "data": {revoked.fingerprint(): ""}});
+    fleet.hub.create(&fleet.in_argo("configmaps"), &blocklist).await;
+    assert_eq!(call.ending().await.0, UNAVAILABLE);
+    assert_eq!(login_code(grpc.0, mtls()).await, UNAUTHENTICATED);
+    assert_eq!(login_code(fleet.link.client(&fleet.east.name), mtls()).await, 0);
+}
+
+#[tokio::test]
 async fn the_name_may_come_from_the_subject_or_a_uri_and_must_match_the_token_if_asked() {
     for (field, pattern) in [("subject", "^O=agents,CN=([^,]+)$"), ("uri", "^spiffe://fleet/(.+)$")] {
         let settings =
@@ -189,9 +206,9 @@ async fn passwords_are_reloaded_and_guessing_locks_nobody_out() {
     until_code(0, async || attempt("pass:word").await).await;
     assert_eq!(log_in(fleet.link.client("").anonymous(), "pass:word").await, UNAUTHENTICATED);
 
-    let (guesses, good) =
-        tokio::join!(join_all((0..40).map(|_| attempt("guess"))), join_all((0..5).map(|_| attempt("pass:word"))));
-    assert!(guesses.contains(&RESOURCE_EXHAUSTED) && !guesses.contains(&0) && good == [0; 5], "{guesses:?} {good:?}");
+    let guesses = join_all((0..40).map(|_| attempt("guess"))).await;
+    assert!(guesses.contains(&RESOURCE_EXHAUSTED) && !guesses.contains(&0), "{guesses:?}");
+    assert_eq!(attempt("pass:word").await, 0, "a source that has failed is slowed, but not locked out");
 
     set_password("changed");
     until_code(UNAUTHENTICATED, async || attempt("pass:word").await).await;

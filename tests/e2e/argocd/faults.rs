@@ -4,13 +4,18 @@ use futures::future::join_all;
 use serde_json::{Value, json};
 use testbed::{
     Ca, Client, FakeReply, FakeServer,
-    argocd::{PRUNING, applications},
+    argocd::{PRUNING, applications, project, projects},
     eventually, expect,
 };
 
 use super::*;
 
-for_both_agents!(an_offline_sync_runs_once, a_restored_hub_deletes_nothing, orphans_are_pruned_only_if_config_says_so);
+for_both_agents!(
+    an_offline_sync_runs_once,
+    a_restored_hub_deletes_nothing,
+    a_half_restored_hub_deletes_no_project_or_repository,
+    orphans_are_pruned_only_if_config_says_so,
+);
 
 /// An unconditional deletion can overtake the finalizer, and a principal that is killed just then leaves an orphan.
 async fn delete_as_read(hub: &Client, path: &str) {
@@ -294,6 +299,33 @@ async fn a_restored_hub_deletes_nothing(make: Make) {
         .await;
     fleet.pass_sentinel().await;
     assert_eq!(uids(&fleet).await, before);
+    agent.finish();
+}
+
+async fn a_half_restored_hub_deletes_no_project_or_repository(make: Make) {
+    let mut fleet = Fleet::start("managed", &[]).await;
+    let on_hub = projects(&fleet.fill("argo-$ns"));
+    let spec = json!({"destinations": [{"name": "east-*", "namespace": "*"}], "sourceNamespaces": ["*"]});
+    fleet.hub.create(&on_hub, &project("shop", spec)).await;
+    for name in ["restored", "missing"] {
+        let metadata = json!({"name": name, "labels": {"argocd.argoproj.io/secret-type": "repository"}});
+        let secret = json!({"metadata": metadata, "stringData": {"project": "shop"}});
+        fleet.hub.create(&fleet.in_argo("secrets"), &secret).await;
+    }
+    let agent = fleet.agent(make).await;
+    let copies =
+        [format!("{}/shop", projects(&fleet.ns)), fleet.path("secrets/restored"), fleet.path("secrets/missing")];
+    let before = join_all(copies.iter().map(|path| fleet.east.until(path, |_| true))).await;
+
+    fleet.daemon.signal("KILL");
+    fleet.daemon.exited().await;
+    wipe(&fleet, &format!("{on_hub}/shop")).await;
+    wipe(&fleet, &fleet.in_argo("secrets/missing")).await;
+    fleet.daemon.restart().await;
+    fleet.pass_sentinel().await;
+    for (path, before) in copies.iter().zip(before) {
+        assert_eq!(fleet.east.get(path).await.ok(), before);
+    }
     agent.finish();
 }
 

@@ -11,7 +11,7 @@ use tokio::{
     net::TcpStream,
 };
 
-use crate::world::{World, change, keys, until_code, version};
+use crate::world::{TABLE, World, change, keys, until_code, version};
 
 #[track_caller]
 fn assert_busy(reply: &Reply, words: &str) {
@@ -55,9 +55,57 @@ async fn a_caller_at_a_limit_gets_429_and_nobody_else_notices() {
     until_code(&world.all, &path, 200).await;
 
     let connections = join_all((0..9).map(|_| world.proxy.connect())).await;
-    let replies = join_all(connections.iter().map(|connection| connection.send("GET", "/healthz", ""))).await;
+    let replies =
+        join_all(connections.iter().map(|connection| connection.send("GET", "/clusters/*/healthz", ""))).await;
     assert_busy(replies.iter().find(|reply| reply.code != 200).unwrap(), "proxy.limits.connections");
     other.get(&path).await.ok();
+}
+
+#[tokio::test]
+async fn callers_without_a_grant_take_no_connections_from_others() {
+    let world = World::start(&["proxy.limits.connections=2"]).await;
+    let mut held = Vec::new();
+    for number in 0..10 {
+        let (_, stranger) = world.user(&format!("stranger-{}", number / 2));
+        let connection = stranger.under("").connect().await;
+        assert_eq!(connection.send("GET", "/healthz", "").await.code, 200);
+        assert_eq!(connection.send("GET", "/clusters/*/version", "").await.code, 403);
+        held.push(connection);
+    }
+    world.all.get("/version").await.ok();
+}
+
+#[tokio::test]
+async fn a_member_that_keeps_adding_columns_is_stopped_and_the_watch_goes_on() {
+    let world = World::start(&[]).await;
+    let table = |round: usize, rows: Value| {
+        let columns: Vec<Value> = (0..200).map(|number| json!({"name": format!("c-{round}-{number}")})).collect();
+        let metadata = json!({"resourceVersion": (round + 1).to_string()});
+        json!({"kind": "Table", "apiVersion": "meta.k8s.io/v1", "metadata": metadata, "columnDefinitions": columns, "rows": rows})
+    };
+    let fake = FakeMember::start("h2", move |request| {
+        if !request.uri.query().unwrap_or_default().contains("watch") {
+            return FakeReply::new(200, table(0, json!([])).to_string());
+        }
+        let row = |round: usize| json!([{"cells": [], "object": {"metadata": {"name": format!("round-{round}")}}}]);
+        let event =
+            move |round| Ok(format!("{}\n", json!({"type": "MODIFIED", "object": table(round, row(round))})).into());
+        FakeReply::streaming(200, stream::iter(1..=40).map(event).chain(stream::pending()))
+    })
+    .await;
+    world.add_fake("hostile", &fake).await;
+
+    let mut events = world.all.with_header("accept", TABLE).watch(&world.path("configmaps?watch=1")).await;
+    let mut row_of = async |name: &str| loop {
+        let row = events.next_change().await["object"]["rows"][0].take();
+        if row["object"]["metadata"]["name"] == name {
+            return row;
+        }
+    };
+    row_of("round-40").await;
+    world.put(&world.west, &["later"]).await;
+    // Name, Data and Age, the hostile member's first 200, and Cluster.
+    assert_eq!(row_of("later").await["cells"].as_array().unwrap().len(), 204);
 }
 
 #[tokio::test]

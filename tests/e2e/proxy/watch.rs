@@ -308,7 +308,7 @@ async fn among_many_streams_a_busy_one_is_widened_with_no_gap() {
     let queries = busy.requests().into_iter().map(|it| testbed::fields(it.uri.query().unwrap_or_default().as_bytes()));
     let starts: Vec<_> =
         queries.filter(|it| it.contains_key("watch")).map(|it| it["resourceVersion"].clone()).collect();
-    assert_eq!(starts, ["1", "4"]);
+    assert_eq!(starts, ["1"], "its window grows while it stays open");
     world.put(&world.east, &["a"]).await;
     for events in [&mut events, &mut idle[69]] {
         assert_eq!(change(&events.next().await), "ADDED east/a");

@@ -109,16 +109,21 @@ impl Client {
 
     /// An HTTP/2 connection for many requests.
     pub async fn connect(&self) -> Connection {
-        let io = TokioIo::new(self.tls("h2").await.unwrap());
-        // The windows that Go clients offer.
+        // The window that Go clients offer.
+        self.connect_with_window(4 << 20).await.unwrap()
+    }
+
+    /// A connection on which the server may send only `window` bytes of a reply that is not read.
+    pub async fn connect_with_window(&self, window: u32) -> std::io::Result<Connection> {
+        let io = TokioIo::new(self.tls("h2").await?);
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder
-            .initial_stream_window_size(4 << 20)
+            .initial_stream_window_size(window)
             .initial_connection_window_size(1 << 30)
             .max_header_list_size(1 << 20);
-        let (sender, connection) = builder.handshake(io).await.unwrap();
+        let (sender, connection) = builder.handshake(io).await.map_err(std::io::Error::other)?;
         tokio::spawn(connection);
-        Connection { client: self.clone(), sender }
+        Ok(Connection { client: self.clone(), sender })
     }
 
     fn request(&self, method: &str, uri: String, body: Bytes) -> Request<Full<Bytes>> {
@@ -214,8 +219,17 @@ pub struct Connection {
 
 impl Connection {
     pub async fn open(&self, method: &str, path: &str, body: impl Into<Bytes>) -> Response<Incoming> {
+        self.try_open(method, path, body).await.unwrap()
+    }
+
+    pub async fn try_open(
+        &self,
+        method: &str,
+        path: &str,
+        body: impl Into<Bytes>,
+    ) -> hyper::Result<Response<Incoming>> {
         let request = self.client.request(method, format!("{}{path}", self.client.url()), body.into());
-        timeout(PATIENCE, self.sender.clone().send_request(request)).await.expect("no reply").unwrap()
+        timeout(PATIENCE, self.sender.clone().send_request(request)).await.expect("no reply")
     }
 
     pub async fn send(&self, method: &str, path: &str, body: impl Into<Bytes>) -> Reply {

@@ -28,6 +28,8 @@ struct State {
     targets: Vec<u16>,
     /// Connections from an earlier epoch are closed.
     epoch: usize,
+    /// Connections with a lower number carry nothing any more, and are not closed either.
+    first_audible: usize,
 }
 
 pub struct Relay {
@@ -53,15 +55,16 @@ impl Relay {
 
     async fn start(address: &str, targets: Vec<u16>) -> Self {
         let listener = TcpListener::bind(address).await.unwrap();
-        let (state, connections) =
-            (watch::Sender::new(State { mode: Mode::Open, targets, epoch: 0 }), Arc::<AtomicUsize>::default());
+        let (state, connections) = (
+            watch::Sender::new(State { mode: Mode::Open, targets, epoch: 0, first_audible: 0 }),
+            Arc::<AtomicUsize>::default(),
+        );
         let (port, watched, count, mut task) =
             (listener.local_addr().unwrap().port(), state.subscribe(), connections.clone(), JoinSet::new());
         task.spawn(async move {
             let mut open = JoinSet::new();
             while let Ok((socket, _)) = listener.accept().await {
-                count.fetch_add(1, Relaxed);
-                open.spawn(carry(socket, watched.clone()));
+                open.spawn(carry(socket, count.fetch_add(1, Relaxed), watched.clone()));
             }
         });
         Self { port, state, connections, _task: task }
@@ -81,6 +84,11 @@ impl Relay {
     /// Holds all bytes, like a frozen server or a route that drops packets.
     pub fn stall(&self) {
         self.state.send_modify(|state| state.mode = Mode::Stalled);
+    }
+
+    /// Holds the bytes of the open connections for good, like a NAT that has forgotten them. New ones work.
+    pub fn silence(&self) {
+        self.state.send_modify(|state| state.first_audible = self.connections());
     }
 
     /// Closes all connections, and new ones as they come.
@@ -113,7 +121,7 @@ impl Relay {
     }
 }
 
-async fn carry(mut near: TcpStream, mut state: watch::Receiver<State>) -> std::io::Result<()> {
+async fn carry(mut near: TcpStream, number: usize, mut state: watch::Receiver<State>) -> std::io::Result<()> {
     let State { mut targets, epoch, .. } = state.borrow().clone();
     let mut copy = std::pin::pin!(async {
         if targets.is_empty() {
@@ -133,7 +141,7 @@ async fn carry(mut near: TcpStream, mut state: watch::Receiver<State>) -> std::i
         tokio::select! {
             biased;
             changed = state.changed() => changed.map_err(std::io::Error::other)?,
-            ended = &mut copy, if now.mode == Mode::Open => return ended,
+            ended = &mut copy, if now.mode == Mode::Open && number >= now.first_audible => return ended,
         }
     }
 }

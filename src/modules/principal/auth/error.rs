@@ -6,7 +6,7 @@ use tonic::{Code, Status};
 
 use crate::{
     api::AgentMode,
-    modules::principal::{config::AuthMethod, directory::BLOCKLIST},
+    modules::principal::{blocklist::BLOCKLIST, config::AuthMethod},
 };
 
 /// Why a login or a token is not accepted. The message is shown to the caller.

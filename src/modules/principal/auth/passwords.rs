@@ -1,9 +1,15 @@
 //! Checking passwords, which is slow on purpose, without letting guesses crowd out or lock out good agents.
 //!
-//! A password that was right once is known from then on, and costs nothing. A source that keeps failing for a name is
-//! not refused for that: it waits in a lane of its own, which makes a few checks a second.
+//! A password that was right once is known from then on for that source, and costs nothing. A source that keeps failing
+//! for a name is not refused for that: it waits in a lane of its own, which makes a few checks a second. It waits there
+//! with a right password too, or a quick answer would tell the right guess from the others.
 
-use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    net::{IpAddr, Ipv6Addr},
+    sync::Arc,
+    time::Duration,
+};
 
 use quick_cache::sync::Cache;
 use tokio::{
@@ -73,7 +79,7 @@ struct RecentFailures {
 /// Checks passwords against the hashes in `principal.auth.userpass_file`.
 pub struct Passwords {
     hashes: Reloaded<Hashes>,
-    /// Digests of a hash with the password that matched it, so a changed hash is checked afresh.
+    /// Digests of a source, a hash and the password that matched it, so a changed hash is checked afresh.
     known: Cache<String, ()>,
     failures: Cache<Claimant, RecentFailures>,
     slow_lane: Semaphore,
@@ -96,10 +102,8 @@ impl Passwords {
         let is_listed = hashes.contains_key(name);
         // An unknown name takes as long as a known one.
         let hash = hashes.get(name).or(hashes.values().next()).cloned().unwrap_or_default();
-        let pair = digest::sha256(format!("{hash}{password}").as_bytes());
-        if is_listed && self.known.get(&pair).is_some() {
-            return Ok(());
-        }
+        let source = network_of(source);
+        let pair = digest::sha256(format!("{source} {hash}{password}").as_bytes());
 
         // Counted before the check, so that a burst of guesses cannot all be the first.
         let claimant = Claimant { source, name: is_listed.then(|| name.to_owned()) };
@@ -109,7 +113,7 @@ impl Passwords {
             turn = Some(waited.map_err(|_| AuthError::TooManyLogins)?);
             sleep(SLOW_LANE_DELAY).await;
         }
-        let is_right = self.verify(password.to_owned(), hash).await?;
+        let is_right = (is_listed && self.known.get(&pair).is_some()) || self.verify(password.to_owned(), hash).await?;
         drop(turn);
 
         if !is_listed || !is_right {
@@ -139,6 +143,39 @@ impl Passwords {
         });
         Ok(matches!(verified.await, Ok(Ok(true))))
     }
+}
+
+/// The addresses that count as one source. Whoever has an IPv6 address usually has its whole /64.
+fn network_of(address: IpAddr) -> IpAddr {
+    match address.to_canonical() {
+        IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
+        address @ IpAddr::V4(_) => address,
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_source_that_guesses_learns_nothing_faster_than_the_slow_lane_and_delays_no_other() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, format!("east:{}", bcrypt::hash("right", 4).unwrap())).unwrap();
+    let passwords = Passwords::new(Reloaded::open(file.path(), parse).unwrap());
+    let attempt = async |source: [u8; 4], password: &str| {
+        let started = Instant::now();
+        (passwords.check(source.into(), "east", password).await.is_ok(), started.elapsed() >= SLOW_LANE_DELAY)
+    };
+    let (guesser, agent) = ([10, 0, 0, 1], [10, 0, 0, 2]);
+    assert_eq!([attempt(guesser, "right").await, attempt(agent, "right").await], [(true, false); 2]);
+    for _ in 0..MAX_FREE_FAILURES {
+        assert_eq!(attempt(guesser, "wrong").await, (false, false));
+    }
+    assert_eq!(attempt(guesser, "wrong").await, (false, true));
+    assert_eq!(attempt(agent, "right").await, (true, false));
+    assert_eq!(attempt(guesser, "right").await, (true, true));
+}
+
+#[test]
+fn an_ipv6_network_is_one_source() {
+    let network = |address: &str| network_of(address.parse().unwrap()).to_string();
+    assert_eq!(["2001:db8:0:1:a:b:c:d", "::ffff:10.0.0.1"].map(network), ["2001:db8:0:1::", "10.0.0.1"]);
 }
 
 #[test]

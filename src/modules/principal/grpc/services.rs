@@ -7,11 +7,12 @@ use tonic::{
     Request, Response, Status, Streaming, codec::CompressionEncoding::Gzip, metadata::MetadataValue, service::Routes,
 };
 
+use super::messages::{MAX_SMALL_MESSAGE_BYTES, RequestStream};
 use crate::{
     link::{
         VERSION,
         proto::{
-            DESCRIPTORS, MAX_MESSAGE_BYTES,
+            DESCRIPTORS,
             authapi::{
                 AuthRequest, AuthResponse, RefreshTokenRequest,
                 authentication_server::{Authentication, AuthenticationServer},
@@ -49,10 +50,6 @@ use crate::{
     net::dial::DialConfig,
 };
 
-/// The largest message of a call that anybody may make.
-const MAX_OPEN_MESSAGE_BYTES: usize = 64 << 10;
-/// The largest piece of a tunnel, a log or a terminal.
-const MAX_CHUNK_BYTES: usize = 1 << 20;
 /// A refresh token is replaced only this close to its end.
 const RENEWAL_SECONDS: i64 = 600;
 
@@ -67,8 +64,8 @@ pub fn routes(
     registry: &Registry,
 ) -> anyhow::Result<Routes> {
     macro_rules! service {
-        ($server:ident, $service:expr, $limit:expr) => {
-            $server::new($service).accept_compressed(Gzip).max_decoding_message_size($limit)
+        ($server:ident, $service:expr) => {
+            $server::new($service).accept_compressed(Gzip).max_decoding_message_size(MAX_SMALL_MESSAGE_BYTES)
         };
     }
     let login = LoginService { authenticator: authenticator.clone(), namespace: config.argocd_namespace.clone() };
@@ -82,20 +79,20 @@ pub fn routes(
             .register_encoded_file_descriptor_set(DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let routes = Routes::new(service!(AuthenticationServer, login, MAX_OPEN_MESSAGE_BYTES))
-        .add_service(service!(VersionServer, VersionService, MAX_OPEN_MESSAGE_BYTES))
-        .add_service(service!(EventStreamServer, events, MAX_MESSAGE_BYTES).send_compressed(Gzip))
-        .add_service(service!(EnrolmentServer, enrolment, MAX_OPEN_MESSAGE_BYTES))
-        .add_service(service!(TunnelServer, tunnel, MAX_CHUNK_BYTES))
-        .add_service(service!(LogStreamServiceServer, live_view.clone(), MAX_CHUNK_BYTES))
-        .add_service(service!(TerminalStreamServiceServer, live_view, MAX_CHUNK_BYTES))
-        .add_service(health.max_decoding_message_size(MAX_OPEN_MESSAGE_BYTES))
-        .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?);
+    let routes = Routes::new(service!(AuthenticationServer, login))
+        .add_service(service!(VersionServer, VersionService))
+        .add_service(service!(EventStreamServer, events).send_compressed(Gzip))
+        .add_service(service!(EnrolmentServer, enrolment))
+        .add_service(service!(TunnelServer, tunnel))
+        .add_service(service!(LogStreamServiceServer, live_view.clone()))
+        .add_service(service!(TerminalStreamServiceServer, live_view))
+        .add_service(health.max_decoding_message_size(MAX_SMALL_MESSAGE_BYTES))
+        .add_service(reflection().build_v1()?.max_decoding_message_size(MAX_SMALL_MESSAGE_BYTES))
+        .add_service(reflection().build_v1alpha()?.max_decoding_message_size(MAX_SMALL_MESSAGE_BYTES));
     Ok(routes.prepare())
 }
 
-/// The caller's [`GrpcPeer`] or [`AgentLogin`], which the server has put on the request.
+/// The call's [`GrpcPeer`], [`AgentLogin`] or [`RequestStream`], which the server has put on the request.
 fn attached<T: Clone + Send + Sync + 'static>(request: &Request<impl Sized>) -> Result<T, Status> {
     request.extensions().get().cloned().ok_or_else(|| Status::unauthenticated("the call was not admitted"))
 }
@@ -166,12 +163,13 @@ impl EventStream for EventService {
     async fn subscribe(&self, request: Request<Streaming<Event>>) -> Result<Response<Self::SubscribeStream>, Status> {
         let login = attached(&request)?;
         let peer = attached(&request)?;
+        let events = attached::<RequestStream>(&request)?.events();
         let metadata = request.metadata();
         let asked = Capabilities {
             offers_tunnel: metadata.contains_key(OFFERS_TUNNEL),
             syncs: !metadata.contains_key(NO_SYNC),
         };
-        let (granted, outgoing) = self.runner.clone().open(login, peer, asked, request.into_inner()).await?;
+        let (granted, outgoing) = self.runner.clone().open(login, peer, asked, events).await?;
         let mut response = Response::new(outgoing.boxed());
         if !granted.syncs {
             response.metadata_mut().insert(NO_SYNC, MetadataValue::from_static("true"));
@@ -223,7 +221,11 @@ impl Tunnel for TunnelService {
         let registry = self.registry.clone();
         let agent = session.agent().to_owned();
         let probe_member = move || registry.wake(&agent);
-        let outgoing = session.tunnel().clone().attach(request.into_inner(), self.dial.clone(), probe_member);
+        let outgoing = session.tunnel().clone().attach(
+            attached::<RequestStream>(&request)?.chunks(),
+            self.dial.clone(),
+            probe_member,
+        );
         Ok(Response::new(outgoing.boxed()))
     }
 }
@@ -240,7 +242,8 @@ impl LogStreamService for LiveViewService {
         request: Request<Streaming<LogStreamData>>,
     ) -> Result<Response<LogStreamResponse>, Status> {
         let session = own_session(&self.sessions, &request)?;
-        session.live_view().receive_logs(request.into_inner()).await.map(Response::new)
+        let chunks = attached::<RequestStream>(&request)?.chunks();
+        session.live_view().receive_logs(chunks).await.map(Response::new)
     }
 }
 
@@ -253,6 +256,6 @@ impl TerminalStreamService for LiveViewService {
         request: Request<Streaming<TerminalStreamData>>,
     ) -> Result<Response<Self::StreamTerminalStream>, Status> {
         let session = own_session(&self.sessions, &request)?;
-        Ok(Response::new(session.live_view().receive_terminal(request.into_inner()).boxed()))
+        Ok(Response::new(session.live_view().receive_terminal(attached::<RequestStream>(&request)?.chunks()).boxed()))
     }
 }

@@ -1,12 +1,19 @@
 //! Serving one gRPC call over a WebSocket.
 
-use std::time::Duration;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures::{SinkExt, StreamExt, stream};
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use tokio::{
     sync::mpsc,
     time::{interval, timeout},
@@ -15,15 +22,24 @@ use tokio_tungstenite::{
     WebSocketStream,
     tungstenite::{Message, handshake::derive_accept_key, protocol::Role},
 };
-use tokio_util::task::TaskTracker;
+use tokio_util::{io::InspectReader, sync::CancellationToken, task::TaskTracker};
 use tonic::body::Body;
 
 use super::dispatcher::Dispatcher;
 use crate::{
     link::websocket::{SUBPROTOCOL, limits, metadata_frame, read_metadata, send_body},
-    net::kube_http::headers,
+    net::{
+        kube_http::headers,
+        listener::ConnectionPermit,
+        memory::{Allowance, Exhausted},
+    },
     util::error::BoxError,
 };
+
+/// How much of a read buffer the connection has paid for.
+const USUAL_BUFFER_BYTES: usize = 32 << 10;
+/// The header and mask of a client's ping or pong.
+const CONTROL_HEADER_BYTES: usize = 6;
 
 /// The reply to an upgrade that is not served.
 pub fn refuse() -> Response<Body> {
@@ -55,13 +71,54 @@ pub fn accept(
 
     let upgraded = hyper::upgrade::on(&mut request);
     tasks.spawn(async move {
-        let evicted = dispatcher.evicted();
-        let call = serve_call(dispatcher, request.map(drop), upgraded, keepalive);
-        if let Some(Err(error)) = evicted.run_until_cancelled(call).await {
+        let permit = dispatcher.permit().clone();
+        let ended = tokio::select! {
+            ended = serve_call(dispatcher, request.map(drop), upgraded, keepalive) => ended,
+            reason = permit.revoked() => Err(reason.into()),
+        };
+        if let Err(error) = ended {
             tracing::debug!(%error, "a call over WebSocket ended badly");
         }
     });
     response
+}
+
+/// Pays for a socket's read buffer, which grows to the size of the largest message and stays so.
+struct ReadBuffer {
+    permit: Arc<ConnectionPermit>,
+    /// The bytes that have been read since the last whole message.
+    unparsed: AtomicUsize,
+    allowance: Mutex<Option<Allowance>>,
+    exhausted: CancellationToken,
+}
+
+impl ReadBuffer {
+    fn new(permit: &Arc<ConnectionPermit>) -> Self {
+        Self {
+            permit: permit.clone(),
+            unparsed: 0.into(),
+            allowance: Mutex::default(),
+            exhausted: CancellationToken::new(),
+        }
+    }
+
+    fn parsed(&self, message: &Message) {
+        // These may come between the fragments of a message, which then stay in the buffer.
+        let length =
+            if message.is_ping() || message.is_pong() { CONTROL_HEADER_BYTES + message.len() } else { usize::MAX };
+        self.unparsed.store(self.unparsed.load(Relaxed).saturating_sub(length), Relaxed);
+    }
+
+    fn grow(&self, bytes: usize) {
+        let unparsed = self.unparsed.fetch_add(bytes, Relaxed) + bytes;
+        if self.permit.is_authorized() {
+            let mut allowance = self.allowance.lock();
+            let allowance = allowance.get_or_insert_with(|| Allowance::new(self.permit.account(), USUAL_BUFFER_BYTES));
+            if allowance.try_cover(unparsed).is_err() {
+                self.exhausted.cancel();
+            }
+        }
+    }
 }
 
 async fn serve_call(
@@ -70,7 +127,9 @@ async fn serve_call(
     upgraded: OnUpgrade,
     keepalive: Duration,
 ) -> Result<(), BoxError> {
-    let socket = WebSocketStream::from_raw_socket(TokioIo::new(upgraded.await?), Role::Server, Some(limits())).await;
+    let buffer = ReadBuffer::new(dispatcher.permit());
+    let io = InspectReader::new(TokioIo::new(upgraded.await?), |bytes| buffer.grow(bytes.len()));
+    let socket = WebSocketStream::from_raw_socket(io, Role::Server, Some(limits())).await;
     let (mut sink, mut source) = socket.split();
     let (frames, mut unread) = mpsc::channel::<Bytes>(1);
     let (mut replies, mut unsent) = futures::channel::mpsc::channel(1);
@@ -79,6 +138,7 @@ async fn serve_call(
         let mut frames = Some(frames);
         // Pongs count too, so silence means that the peer is dead.
         while let Some(message) = timeout(keepalive * 2, source.next()).await?.transpose()? {
+            buffer.parsed(&message);
             match (message, &frames) {
                 (Message::Binary(frame), _) if read_metadata(&frame).is_some() => frames = None,
                 (Message::Binary(frame), Some(frames)) => drop(frames.send(frame).await),
@@ -115,6 +175,7 @@ async fn serve_call(
     // Reading goes on until the peer closes too, since closing over unread input would reset the connection.
     tokio::select! {
         ended = read => ended,
+        () = buffer.exhausted.cancelled() => Err(Exhausted.into()),
         Err(error) = futures::future::try_join(answer, write) => Err(error),
     }
 }

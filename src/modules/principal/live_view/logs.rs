@@ -3,10 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::Value;
 use tokio::{sync::mpsc, time::timeout};
-use tonic::{Status, Streaming};
+use tonic::Status;
 
 use super::requests::{Answer, OpenRequests, REPLY_TIMEOUT};
 use crate::{
@@ -14,6 +14,7 @@ use crate::{
         argocd::live::{LogRequest, Message},
         proto::logstreamapi::{LogStreamData, LogStreamResponse},
     },
+    modules::principal::grpc::Messages,
     net::kube_http::{ApiError, ApiRequest, Body, Resource, Response, Verb, reply},
     util::text::truncate,
 };
@@ -70,8 +71,8 @@ pub async fn ask(requests: &Arc<OpenRequests>, api: &ApiRequest, pod: &Resource)
 }
 
 /// Relays the agent's call to the request that it answers. NotFound and Canceled are what make a stock agent stop.
-pub async fn receive(requests: &OpenRequests, mut call: Streaming<LogStreamData>) -> Result<LogStreamResponse, Status> {
-    let mut piece = timeout(REPLY_TIMEOUT, call.message()).await.unwrap_or(Ok(None))?.unwrap_or_default();
+pub async fn receive(requests: &OpenRequests, mut call: Messages<LogStreamData>) -> Result<LogStreamResponse, Status> {
+    let mut piece = timeout(REPLY_TIMEOUT, call.try_next()).await.unwrap_or(Ok(None))?.unwrap_or_default();
     let request_uuid = piece.request_uuid.clone();
     let (sender, chunks) = mpsc::channel(1);
     if !requests.answer(&request_uuid, Answer::Logs(chunks)) {
@@ -87,7 +88,7 @@ pub async fn receive(requests: &OpenRequests, mut call: Streaming<LogStreamData>
             } else if piece.eof {
                 return Ok(());
             }
-            piece = call.message().await.ok().flatten().ok_or(LogError::CallEnded)?;
+            piece = call.try_next().await.ok().flatten().ok_or(LogError::CallEnded)?;
         }
     };
     let outcome = tokio::select! {

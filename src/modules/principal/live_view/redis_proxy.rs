@@ -9,12 +9,9 @@ use std::{collections::HashMap, convert::Infallible, io, sync::Arc, time::Durati
 use bytes::Bytes;
 use futures::{FutureExt, Stream, StreamExt};
 use tokio::{
-    io::AsyncWriteExt,
-    net::{
-        TcpStream,
-        tcp::{OwnedReadHalf, OwnedWriteHalf},
-    },
-    sync::{Semaphore, mpsc, oneshot},
+    io::{AsyncWriteExt, ReadHalf, WriteHalf},
+    net::tcp::{OwnedReadHalf, OwnedWriteHalf},
+    sync::{mpsc, oneshot},
 };
 use tokio_util::task::AbortOnDropHandle;
 
@@ -26,14 +23,19 @@ use crate::{
         redis::{self, Frames, array, bulk, encode_bulk, first_words},
     },
     modules::principal::{directory::Directory, replicas::AgentRouter, session::AgentService, sync::Routing},
-    net::listener::{Listener, PreAuthLimiter, PreAuthPermit, PreAuthReadLimit},
+    net::{
+        listener::{self, Accepted, ConnectionPermit, Listener, PreAuthLimits},
+        memory::MemoryBudget,
+    },
     runtime::supervisor::Supervisor,
-    util::{backoff::Backoff, digest::random_id},
+    util::{backoff::Backoff, digest::random_id, error::BoxError},
 };
 
-const MAX_CONNECTIONS: usize = 1024;
-/// The most of those that Redis has not accepted a command from.
+/// Who pays for the connections. They all have the one password, so they cannot be told apart.
+const OWNER: &str = "redis";
+/// The most connections that Redis has not accepted a command from, and how much is read from each.
 const MAX_UNAUTHENTICATED: usize = 256;
+const MAX_PRE_AUTH_BYTES: usize = 32 << 10;
 const MAX_UNSENT_PUSHES: usize = 16;
 const RESUBSCRIBE: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
 
@@ -69,40 +71,35 @@ impl RedisProxy {
         }
     }
 
-    pub fn spawn(self, listener: Listener, supervisor: &mut Supervisor) {
+    pub fn spawn(self, listener: Listener, budget: &MemoryBudget, supervisor: &mut Supervisor) {
         let proxy = Arc::new(self);
-        supervisor.spawn("redis-proxy", move || proxy.clone().serve(listener.clone()));
+        let limits = PreAuthLimits {
+            budget: budget.clone(),
+            max_connections: MAX_UNAUTHENTICATED,
+            max_bytes: MAX_PRE_AUTH_BYTES,
+        };
+        supervisor.spawn("redis-proxy", move || proxy.clone().serve(listener.clone(), limits.clone()));
     }
 
-    async fn serve(self: Arc<Self>, listener: Listener) -> anyhow::Result<Infallible> {
-        let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        let pre_auth_limiter = PreAuthLimiter::new(MAX_UNAUTHENTICATED);
-        loop {
-            let permit = connections.clone().acquire_owned().await?;
-            let (socket, address) = listener.accept().await;
-            let connection = self.clone().serve_connection(socket, pre_auth_limiter.acquire());
-            tokio::spawn(async move {
-                let Err(error) = connection.await;
-                tracing::debug!(%address, %error, "a Redis connection ended");
-                drop(permit);
-            });
-        }
+    async fn serve(self: Arc<Self>, listener: Listener, limits: PreAuthLimits) -> anyhow::Result<Infallible> {
+        Ok(listener.serve_forever(None, limits, move |accepted| self.clone().serve_connection(accepted)).await)
     }
 
-    async fn serve_connection(self: Arc<Self>, client: TcpStream, pre_auth: PreAuthPermit) -> io::Result<Infallible> {
+    async fn serve_connection(self: Arc<Self>, Accepted { stream, permit, .. }: Accepted) -> Result<(), BoxError> {
         if self.redis.password_file.is_none() {
-            pre_auth.release();
+            permit.authorize(OWNER).await?;
         }
         let redis = self.redis.dial().await;
         let redis = redis.inspect_err(|error| tracing::warn!(%error, "cannot reach principal.redis.address"))?;
-        let (commands, to_client) = client.into_split();
+        let (commands, to_client) = tokio::io::split(stream);
         let (replies, to_redis) = redis.into_split();
-        let mark = random_id().map_err(io::Error::other)?;
-        tokio::select! {
-            ended = self.pass_commands(mark.as_bytes(), Frames::new(pre_auth.limit_reads(commands)), to_redis) => ended,
-            ended = self.pass_replies(mark.as_bytes(), Frames::new(replies), to_client, &pre_auth) => ended,
-            () = pre_auth.evicted.cancelled() => Err(io::Error::other("too many connections have not logged in")),
-        }
+        let mark = random_id()?;
+        let account = permit.open_account(OWNER);
+        let Err(error) = tokio::select! {
+            ended = self.pass_commands(mark.as_bytes(), Frames::new(commands).within(&account), to_redis) => ended,
+            ended = self.pass_replies(mark.as_bytes(), Frames::new(replies).within(&account), to_client, &permit) => ended,
+        };
+        Err(error.into())
     }
 
     fn agent_key(&self, key: &[u8]) -> Option<AgentKey> {
@@ -119,7 +116,7 @@ impl RedisProxy {
     async fn pass_commands(
         &self,
         mark: &[u8],
-        mut commands: Frames<PreAuthReadLimit<OwnedReadHalf>>,
+        mut commands: Frames<ReadHalf<listener::Stream>>,
         mut redis: OwnedWriteHalf,
     ) -> io::Result<Infallible> {
         let mut is_in_transaction = false;
@@ -143,8 +140,8 @@ impl RedisProxy {
         self: &Arc<Self>,
         mark: &[u8],
         mut replies: Frames<OwnedReadHalf>,
-        mut client: OwnedWriteHalf,
-        pre_auth: &PreAuthPermit,
+        mut client: WriteHalf<listener::Stream>,
+        permit: &ConnectionPermit,
     ) -> io::Result<Infallible> {
         let (pushes, mut pushed) = mpsc::channel::<Vec<u8>>(MAX_UNSENT_PUSHES);
         let mut subscriptions = HashMap::new();
@@ -156,7 +153,7 @@ impl RedisProxy {
             };
             // RESET is the one command that succeeds without the password and leaves the connection open.
             if !reply.starts_with(b"-") && !reply.starts_with(b"+RESET") {
-                pre_auth.release();
+                permit.authorize(OWNER).await.map_err(io::Error::other)?;
             }
             if let Some(key) = bulk(&reply).and_then(|(echo, _)| echo.strip_prefix(mark)) {
                 let answer = match self.fetch(key).await {

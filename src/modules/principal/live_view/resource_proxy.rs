@@ -1,16 +1,11 @@
 //! The API server that Argo CD takes each agent's cluster to have.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc};
 
 use futures::FutureExt;
 use http::StatusCode;
-use hyper::service::service_fn;
-use hyper_util::{
-    rt::{TokioExecutor, TokioIo, TokioTimer},
-    server::conn::auto,
-};
+use hyper_util::rt::TokioIo;
 use rustls::pki_types::CertificateDer;
-use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::TlsAcceptor;
 
 use crate::{
@@ -22,9 +17,11 @@ use crate::{
         session::AgentService,
     },
     net::{
+        body::Guarded,
         error::TransportError,
         kube_http::{ApiError, Body, Request, Response, headers, reply},
-        listener::Listener,
+        listener::{Accepted, HttpLimits, Listener, PreAuthLimits},
+        memory::{Class, MemoryBudget},
         tls::ClientCa,
         transport::Upgrade,
     },
@@ -35,7 +32,10 @@ use crate::{
     },
 };
 
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_PRE_AUTH_CONNECTIONS: usize = 256;
+const MAX_PRE_AUTH_BYTES: usize = 64 << 10;
+/// The memory of one request, with its window.
+const REQUEST_BYTES: usize = 96 << 10;
 /// The answer to `/version`, as upstream's proxy gives it. Stock agents cannot be asked for the real one.
 const VERSION: &str = r#"{"major":"1","minor":"28","gitVersion":"v1.28.0"}"#;
 const CORE_VERSIONS: &str = r#"{"kind":"APIVersions","versions":["v1"]}"#;
@@ -66,36 +66,42 @@ impl ResourceProxy {
         })
     }
 
-    pub fn spawn(self, listener: Listener, supervisor: &mut Supervisor) {
+    pub fn spawn(self, listener: Listener, budget: &MemoryBudget, supervisor: &mut Supervisor) {
         let proxy = Arc::new(self);
-        supervisor.spawn("resource-proxy", move || proxy.clone().serve(listener.clone()));
+        let limits = PreAuthLimits {
+            budget: budget.clone(),
+            max_connections: MAX_PRE_AUTH_CONNECTIONS,
+            max_bytes: MAX_PRE_AUTH_BYTES,
+        };
+        supervisor.spawn("resource-proxy", move || proxy.clone().serve(listener.clone(), limits.clone()));
     }
 
-    async fn serve(self: Arc<Self>, listener: Listener) -> anyhow::Result<Infallible> {
-        loop {
-            let (socket, address) = listener.accept().await;
-            let connection = self.clone().serve_connection(socket);
-            tokio::spawn(async move {
-                if let Err(error) = connection.await {
-                    tracing::debug!(%address, %error, "a live view connection ended badly");
-                }
-            });
-        }
+    async fn serve(self: Arc<Self>, listener: Listener, limits: PreAuthLimits) -> anyhow::Result<Infallible> {
+        let acceptor = self.acceptor.clone();
+        Ok(listener
+            .serve_forever(Some(acceptor), limits, move |accepted| self.clone().serve_connection(accepted))
+            .await)
     }
 
-    async fn serve_connection(self: Arc<Self>, socket: TcpStream) -> Result<(), BoxError> {
-        let stream = timeout(HANDSHAKE_TIMEOUT, self.acceptor.accept(socket)).await??;
-        let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
-        let service = service_fn(|request: http::Request<hyper::body::Incoming>| {
+    async fn serve_connection(self: Arc<Self>, mut accepted: Accepted) -> Result<(), BoxError> {
+        let chain = std::mem::take(&mut accepted.chain);
+        let permit = accepted.permit.clone();
+        let answer = |request: http::Request<hyper::body::Incoming>| {
             let proxy = self.clone();
+            let permit = permit.clone();
             let unknown = || ApiError::unauthorized("use the credential in the agent's cluster Secret");
             let agent = self.authenticate(request.headers(), &chain).ok_or_else(unknown);
-            let answer = async move { proxy.answer(&agent?.name, request.map(Body::new)).await };
-            answer.map(|answer| Ok::<_, Infallible>(answer.unwrap_or_else(ApiError::into_response)))
-        });
-        let mut http = auto::Builder::new(TokioExecutor::new());
-        http.http1().timer(TokioTimer::new());
-        http.serve_connection_with_upgrades(TokioIo::new(stream), service).await
+            let answer = async move {
+                let agent = agent?.name;
+                let owner = format!("live-view:{agent}");
+                permit.authorize(&owner).await?;
+                let memory = permit.open_account(&owner).reserve(Class::Admission, REQUEST_BYTES).await?;
+                let response = proxy.answer(&agent, request.map(Body::new)).await?;
+                Ok(response.map(|body| Body::new(Guarded::new(body, memory))))
+            };
+            answer.map(|answer| answer.unwrap_or_else(ApiError::into_response))
+        };
+        accepted.serve_http(&HttpLimits::default(), answer).await
     }
 
     /// The agent that a caller's credential is for. `agentName` in the URL only makes each cluster's URL unique.

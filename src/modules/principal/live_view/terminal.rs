@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures::{SinkExt, Stream, StreamExt, stream};
+use futures::{SinkExt, Stream, StreamExt, TryStreamExt, stream};
 use http::{HeaderMap, HeaderValue, header};
 use serde_json::{Value, json};
 use tokio::{io::DuplexStream, sync::mpsc, time::timeout};
@@ -15,7 +15,7 @@ use tokio_tungstenite::{
         protocol::{Role, WebSocketConfig},
     },
 };
-use tonic::{Status, Streaming};
+use tonic::Status;
 
 use super::{
     parse,
@@ -27,6 +27,7 @@ use crate::{
         argocd::live::{Message, TerminalRequest},
         proto::terminalstreamapi::TerminalStreamData,
     },
+    modules::principal::grpc::Messages,
     net::{
         kube_http::{ApiError, Request, Resource, headers},
         transport::Upgrade,
@@ -48,7 +49,7 @@ const RESIZE: u8 = 4;
 
 /// Both directions of an agent's call.
 pub struct TerminalCall {
-    output: Box<Streaming<TerminalStreamData>>,
+    output: Messages<TerminalStreamData>,
     input: mpsc::Sender<TerminalStreamData>,
 }
 
@@ -83,7 +84,7 @@ async fn relay(io: DuplexStream, call: TerminalCall, uuid: &str) -> Result<(), B
     };
     let relay_output = async {
         let error = loop {
-            let Ok(Some(piece)) = output.message().await else { break "the agent broke off".to_owned() };
+            let Ok(Some(piece)) = output.try_next().await else { break "the agent broke off".to_owned() };
             if !piece.data.is_empty() {
                 let channel = if piece.stream_type == "stderr" { STDERR } else { STDOUT };
                 sink.send(Frame::binary([&[channel], &piece.data[..]].concat())).await?;
@@ -149,15 +150,15 @@ fn accept_websocket(offer: &HeaderMap) -> Option<HeaderMap> {
 /// Hands the agent's call to the request that it answers. Returns what is to be sent to the agent.
 pub fn receive(
     requests: Arc<OpenRequests>,
-    mut call: Streaming<TerminalStreamData>,
+    mut call: Messages<TerminalStreamData>,
 ) -> impl Stream<Item = Result<TerminalStreamData, Status>> {
     let (input, mut typed) = mpsc::channel(8);
     let hand_over = async move {
-        let uuid = match timeout(REPLY_TIMEOUT, call.message()).await {
+        let uuid = match timeout(REPLY_TIMEOUT, call.try_next()).await {
             Ok(Ok(Some(first))) => first.request_uuid,
             _ => String::new(),
         };
-        let is_asked = requests.answer(&uuid, Answer::Terminal(TerminalCall { output: call.into(), input }));
+        let is_asked = requests.answer(&uuid, Answer::Terminal(TerminalCall { output: call, input }));
         stream::iter((!is_asked).then(|| Err(Status::not_found("this agent was asked for no such terminal"))))
     };
     stream::once(hand_over).flatten().chain(stream::poll_fn(move |cx| typed.poll_recv(cx)).map(Ok))

@@ -1,10 +1,8 @@
 //! Serving other replicas on `principal.peer_listen`. A forwarded request is never forwarded again.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use tokio::{net::TcpStream, time::timeout};
-use tokio_rustls::TlsAcceptor;
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
     Peers, Replica,
@@ -13,24 +11,19 @@ use super::{
 use crate::{
     link::tunnel,
     modules::principal::session::{Sessions, disconnected},
-    net::{error::TransportError, listener::Listener, transport::Transport},
+    net::{
+        error::TransportError,
+        listener::{Accepted, Listener, PreAuthLimits},
+        memory::MemoryBudget,
+        transport::Transport,
+    },
     runtime::supervisor::Supervisor,
+    util::error::BoxError,
 };
 
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// Why another replica's connection ended.
-#[derive(Debug, thiserror::Error)]
-enum PeerConnectionError {
-    #[error("no TLS handshake within {HANDSHAKE_TIMEOUT:?}")]
-    HandshakeTimeout,
-    #[error("the TLS handshake failed: {0}")]
-    Handshake(#[source] std::io::Error),
-    #[error("its certificate is not a replica's")]
-    Distrusted,
-    #[error(transparent)]
-    Http(#[from] hyper::Error),
-}
+const MAX_PRE_AUTH_CONNECTIONS: usize = 128;
+/// Who pays for what other replicas ask. Each of them has already shared its own memory out among its callers.
+const OWNER: &str = "replicas";
 
 /// Answers other replicas' probes, and their requests for agents whose sessions are here.
 pub struct PeerServer {
@@ -44,40 +37,41 @@ impl PeerServer {
         Self { replica: replica.clone(), peers: peers.clone(), sessions: sessions.clone() }
     }
 
-    pub fn spawn(self, listener: Listener, supervisor: &mut Supervisor) {
+    pub fn spawn(self, listener: Listener, budget: &MemoryBudget, supervisor: &mut Supervisor) {
         let server = Arc::new(self);
-        supervisor.spawn_server("principal-peers", move |draining| server.clone().serve(listener.clone(), draining));
+        // The certificate decides, so nothing is read from a stranger.
+        let limits = PreAuthLimits { budget: budget.clone(), max_connections: MAX_PRE_AUTH_CONNECTIONS, max_bytes: 0 };
+        supervisor.spawn_server("principal-peers", move |draining| {
+            server.clone().serve(listener.clone(), limits.clone(), draining)
+        });
     }
 
-    async fn serve(self: Arc<Self>, listener: Listener, draining: CancellationToken) -> anyhow::Result<()> {
+    async fn serve(
+        self: Arc<Self>,
+        listener: Listener,
+        limits: PreAuthLimits,
+        draining: CancellationToken,
+    ) -> anyhow::Result<()> {
         let acceptor = self.peers.acceptor()?;
-        while let Some((socket, address)) = draining.run_until_cancelled(listener.accept()).await {
-            let connection = self.clone().serve_connection(acceptor.clone(), socket);
-            tokio::spawn(async move {
-                if let Err(error) = connection.await {
-                    tracing::debug!(%address, %error, "a replica's connection ended badly");
-                }
-            });
-        }
-        listener.close();
+        let serve = move |accepted| self.clone().serve_connection(accepted);
+        listener.serve(Some(acceptor), limits, &TaskTracker::new(), &draining, serve).await;
         Ok(())
     }
 
     async fn serve_connection(
         self: Arc<Self>,
-        acceptor: TlsAcceptor,
-        socket: TcpStream,
-    ) -> Result<(), PeerConnectionError> {
-        let handshake = timeout(HANDSHAKE_TIMEOUT, acceptor.accept(socket)).await;
-        let stream =
-            handshake.map_err(|_| PeerConnectionError::HandshakeTimeout)?.map_err(PeerConnectionError::Handshake)?;
-        let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
+        Accepted { stream, chain, permit, .. }: Accepted,
+    ) -> Result<(), BoxError> {
         let server = self.clone();
+        let serve = async {
+            permit.authorize(OWNER).await?;
+            Ok(tunnel::serve(Box::new(stream), permit.account().clone(), move |route| server.resolve(route)).await?)
+        };
         tokio::select! {
-            // The certificate is checked before any request is read.
+            // The certificate is checked first.
             biased;
-            () = self.peers.until_distrusted(&chain) => Err(PeerConnectionError::Distrusted),
-            ended = tunnel::serve(Box::new(stream), move |route| server.resolve(route)) => Ok(ended?),
+            () = self.peers.until_distrusted(&chain) => Err("its certificate is not a replica's".into()),
+            ended = serve => ended,
         }
     }
 

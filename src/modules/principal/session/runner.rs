@@ -7,12 +7,13 @@ use std::{
 };
 
 use futures::{Stream, StreamExt, stream};
-use tonic::{Status, Streaming};
+use tonic::Status;
 
 use super::{Capabilities, CloseReason, Session, Sessions};
 use crate::{
     k8s::error::CallError,
     link::{event_stream::EventStream, proto::eventstreamapi},
+    modules::principal::grpc::Messages,
     modules::principal::{
         Config,
         auth::{AgentLogin, Authenticator, GrpcPeer},
@@ -72,7 +73,7 @@ impl SessionRunner {
         login: AgentLogin,
         peer: Arc<GrpcPeer>,
         asked: Capabilities,
-        incoming: Streaming<eventstreamapi::Event>,
+        incoming: Messages<eventstreamapi::Event>,
     ) -> Result<(Capabilities, impl Stream<Item = Result<eventstreamapi::Event, Status>>), Status> {
         let principal_uid = self.negotiate_sync(&login, asked).await?;
         let granted = Capabilities { syncs: principal_uid.is_some(), ..asked };
@@ -119,7 +120,7 @@ impl SessionRunner {
         self: Arc<Self>,
         session: Arc<Session>,
         asked: Capabilities,
-        incoming: Streaming<eventstreamapi::Event>,
+        incoming: Messages<eventstreamapi::Event>,
     ) {
         let agent = session.agent();
         tracing::info!(agent, version = ?session.version(), source = %session.peer.address.ip(), "agent connected");
@@ -149,7 +150,7 @@ impl SessionRunner {
         &self,
         session: &Session,
         asked: Capabilities,
-        incoming: Streaming<eventstreamapi::Event>,
+        incoming: Messages<eventstreamapi::Event>,
     ) -> CloseReason {
         let Some(sync) = session.sync() else {
             return tokio::select! {

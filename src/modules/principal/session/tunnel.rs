@@ -7,7 +7,7 @@ use futures::{Stream, StreamExt, TryStreamExt};
 use http::uri::{Authority, Scheme};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
-use tonic::{Status, Streaming};
+use tonic::Status;
 
 use super::disconnected;
 use crate::{
@@ -15,10 +15,11 @@ use crate::{
         proto::flagship::Chunk,
         tunnel::{Remote, Wire, pipe},
     },
+    modules::principal::grpc::Messages,
     net::{
         dial::DialConfig,
         error::{Reason, TransportError},
-        http2::{Connection, MAX_TUNNELLED_STREAMS, Window},
+        http2::{Connection, MAX_TUNNELLED_STREAMS},
         kube_http::{Request, Response},
         transport::Transport,
     },
@@ -75,7 +76,7 @@ impl AgentTunnel {
     /// tunnel carries requests.
     pub fn attach(
         self: Arc<Self>,
-        incoming: Streaming<Chunk>,
+        incoming: Messages<Chunk>,
         dial: Arc<DialConfig>,
         on_ready: impl FnOnce() + Send + 'static,
     ) -> impl Stream<Item = Result<Chunk, Status>> {
@@ -84,7 +85,7 @@ impl AgentTunnel {
         let io = pipe::join(Box::pin(incoming.map_ok(|chunk| chunk.data).take_until(closed())), writer);
         let outgoing = written.map(|data| Ok(Chunk { data })).take_until(closed());
         tokio::spawn(async move {
-            let handshake = Connection::handshake(io, &dial, MAX_TUNNELLED_STREAMS, Window::Wide);
+            let handshake = Connection::handshake(io, &dial, MAX_TUNNELLED_STREAMS);
             if let Ok(Ok(connection)) = timeout(dial.timeout * 2, handshake).await {
                 self.connection.store(Some(Arc::new(Remote(connection))));
                 on_ready();

@@ -10,9 +10,8 @@ use std::{
 
 use parking_lot::Mutex;
 use serde_json::Value;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::{HubState, MAX_OBJECTS, SyncSession, mirror, requests::Requests};
+use super::{HubState, MAX_OBJECTS, SyncSession, footprint::Footprint, mirror, requests::Requests};
 use crate::{
     k8s::{
         error::CallError,
@@ -26,9 +25,6 @@ use crate::{
     },
 };
 
-/// The most JSON that all of one agent's objects may have together.
-const MAX_BYTES: usize = 256 << 20;
-
 /// One session's sync in autonomous mode.
 pub struct Autonomous<'a> {
     hub: &'a HubState,
@@ -40,8 +36,7 @@ pub struct Autonomous<'a> {
     sources: Mutex<HashMap<ObjectId, (Source, Acks)>>,
     /// Projects about which a stock agent has been asked, and whose answer is therefore not to be trusted.
     filtered: Mutex<HashSet<ObjectId>>,
-    /// What is left of [`MAX_BYTES`].
-    memory: Arc<Semaphore>,
+    footprint: Footprint,
 }
 
 /// What this session knows about one of the agent's objects.
@@ -54,14 +49,16 @@ enum Source {
     Deleted,
 }
 
-/// An object of the agent's. It is kept so that changes to its mirror can be undone.
+/// An object of the agent's. It is kept so that changes to its mirror can be undone, as text since that is a tenth of
+/// the size.
 struct KnownSource {
-    object: Object,
-    _memory: OwnedSemaphorePermit,
+    uid: Option<String>,
+    json: Box<[u8]>,
 }
 
 impl<'a> Autonomous<'a> {
     pub(super) fn start(hub: &'a HubState, session: &'a SyncSession, requests: Requests<'a>) -> Self {
+        let mirrors = |kind| hub.stores.items(kind, |object| mirror::belongs_to(kind, object, &session.agent));
         let sync = Self {
             hub,
             session,
@@ -69,7 +66,7 @@ impl<'a> Autonomous<'a> {
             cluster: hub.directory.cluster_name(&session.agent),
             sources: Mutex::default(),
             filtered: Mutex::default(),
-            memory: Semaphore::new(MAX_BYTES).into(),
+            footprint: Footprint::of_mirrors(hub, Kind::MIRRORED.into_iter().flat_map(mirrors)),
         };
         sync.ask_about_mirrors();
         sync
@@ -129,13 +126,13 @@ impl<'a> Autonomous<'a> {
                 if action == Action::SpecUpdate && self.filtered.lock().remove(&id) && self.mirror(&id).is_some() {
                     return Ok(());
                 }
-                let size = serde_json::to_vec(&object).map_or(u32::MAX, |json| json.len() as u32);
-                let memory = self.memory.clone().try_acquire_many_owned(size).map_err(|_| Refusal::TooMany)?;
+                self.footprint.admit(&id, &object)?;
                 self.requests.observe(&id.1, &object);
                 if self.mirror(&id).is_none() {
                     set(&mut object.data, &["operation"], Value::Null);
                 }
-                (id, Source::Known(Arc::new(KnownSource { object: *object, _memory: memory })))
+                let json = serde_json::to_vec(&object).map_err(|_| Refusal::Malformed)?.into();
+                (id, Source::Known(Arc::new(KnownSource { uid: object.metadata.uid, json })))
             }
             Event::Object(kind, Action::Delete, object) => {
                 let id = self.locate(kind, &name)?;
@@ -146,7 +143,7 @@ impl<'a> Autonomous<'a> {
                 // Stock agents keep no order between an object and a later one of its name.
                 if uid.is_some()
                     && let Some((Source::Known(known), _)) = self.sources.lock().get(&id)
-                    && known.object.metadata.uid != uid
+                    && known.uid != uid
                 {
                     return Ok(());
                 }
@@ -205,7 +202,7 @@ impl<'a> Autonomous<'a> {
         let Some((source, acks)) = known else { return Ok(None) };
         let outcome = match &source {
             Source::Unknown | Source::Asked => Ok(()),
-            Source::Known(known) => self.write_mirror(&id, &known.object).await,
+            Source::Known(known) => self.write_mirror(&id, known).await,
             Source::Deleted => self.delete_mirror(&id).await,
         };
         acks.ack_unless_transient(&outcome);
@@ -216,11 +213,14 @@ impl<'a> Autonomous<'a> {
             && acks.is_empty()
         {
             sources.remove(&id);
+            self.footprint.remove(&id);
         }
         Ok(None)
     }
 
-    async fn write_mirror(&self, ObjectId(kind, key): &ObjectId, source: &Object) -> Result<(), CallError> {
+    async fn write_mirror(&self, ObjectId(kind, key): &ObjectId, source: &KnownSource) -> Result<(), CallError> {
+        let source =
+            serde_json::from_slice(&source.json).map_err(|_| CallError::refused("its object does not decode"))?;
         let decide = |current: Option<&Object>| {
             let mut mirror = current.cloned().unwrap_or_else(|| key.blank());
             if current.is_some_and(|taken| !self.is_mine(*kind, taken)) {
@@ -229,7 +229,7 @@ impl<'a> Autonomous<'a> {
                 // Deleted on the hub. Its going enqueues it again, and it is made anew.
                 mirror.metadata.finalizers = None;
             } else {
-                mirror::reflect(*kind, &mut mirror, source, &self.session.agent, &self.cluster);
+                mirror::reflect(*kind, &mut mirror, &source, &self.session.agent, &self.cluster);
                 self.requests.clear_refresh(&mut mirror);
             }
             Ok(Some(mirror))

@@ -18,7 +18,7 @@ use self::{
     reports::{Report, Reports},
     scope::Scope,
 };
-use super::{HubState, SyncSession, requests::Requests, routing};
+use super::{HubState, SyncSession, footprint::Footprint, requests::Requests, routing};
 use crate::{
     api::keys::ARGOCD_REMAPPED,
     k8s::{
@@ -44,6 +44,7 @@ pub struct Managed<'a> {
     copies: Copies<'a>,
     reports: Reports<'a>,
     withdrawals: Withdrawals<'a>,
+    footprint: Footprint,
 }
 
 impl<'a> Managed<'a> {
@@ -54,9 +55,10 @@ impl<'a> Managed<'a> {
         requests: Requests<'a>,
         orphans_changed: &'a (dyn Fn() + Sync),
     ) -> Self {
+        let applications = || hub.index.of(&session.agent).into_iter().map(|key| ObjectId(Kind::Application, key));
         for kind in Kind::ALL {
             let ids = match kind {
-                Kind::Application => hub.index.of(&session.agent).into_iter().map(|key| ObjectId(kind, key)).collect(),
+                Kind::Application => applications().collect(),
                 _ => hub.stores.items(kind, |_| true),
             };
             for id in ids {
@@ -71,6 +73,7 @@ impl<'a> Managed<'a> {
             copies: Copies::new(hub, session),
             reports: Reports::new(hub, session),
             withdrawals: Withdrawals::new(hub, session, orphans_changed),
+            footprint: Footprint::of_reports(hub, applications()),
         }
     }
 
@@ -139,6 +142,7 @@ impl<'a> Managed<'a> {
             return if presence == CopyPresence::Unknown { Err(Refusal::Forbidden) } else { Ok(()) };
         }
         if let Report::Status(status) = &report {
+            self.footprint.admit(&id, status)?;
             self.requests.observe(&id.1, status);
         }
         self.reports.insert(&id.1, report, ack);
@@ -156,6 +160,10 @@ impl<'a> Managed<'a> {
             None => {
                 let copy = self.copies.get(&id);
                 if copy.presence == CopyPresence::Present {
+                    if !self.hub.prunes_orphans && !self.scope.is_withdrawn(&id) {
+                        tracing::warn!(agent = self.session.agent, kind = ?id.0, key = %id.1, "keeping a copy whose original is merely missing");
+                        return Ok(None);
+                    }
                     self.session.events.deliver(Event::stub(id.0, Action::Delete, &id.1, &copy.uid)).await?;
                 }
                 self.copies.forget(&id).await?;
@@ -179,7 +187,10 @@ impl<'a> Managed<'a> {
                 self.copies.upsert(id, routing::payload(&app)).await?;
                 self.requests.send(&app).await.map(|()| None)
             }
-            app => self.withdrawals.withdraw(id, app.as_deref(), &self.copies, &self.requests).await,
+            app => {
+                self.footprint.remove(id);
+                self.withdrawals.withdraw(id, app.as_deref(), &self.copies, &self.requests).await
+            }
         }
     }
 }

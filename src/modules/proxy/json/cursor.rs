@@ -10,6 +10,7 @@ use super::{
     ScanError::{Incomplete, Malformed},
     skip::Skipper,
 };
+use crate::util::tree::{TreeError, parse_json};
 
 /// A position in JSON text.
 #[derive(Clone, Copy)]
@@ -115,7 +116,15 @@ impl<'a> Cursor<'a> {
         Ok(start..self.at)
     }
 
-    /// Reads the next value with serde.
+    /// Like [`parsed`](Self::parsed), for a tree that may take up to `limit` bytes.
+    pub fn parsed_within<T: serde::de::DeserializeOwned>(&mut self, limit: usize) -> Scan<T> {
+        parse_json(&self.input[self.value()?], limit).map_err(|error| match error {
+            TreeError::Invalid(_) => Malformed("a field has the wrong type"),
+            TreeError::TooLarge(_) => Malformed("a field would take too much memory"),
+        })
+    }
+
+    /// Reads the next value with serde. It must be of a type that is no larger than its text.
     pub fn parsed<T: serde::de::DeserializeOwned>(&mut self) -> Scan<T> {
         serde_json::from_slice(&self.input[self.value()?]).map_err(|_| Malformed("a field has the wrong type"))
     }
@@ -144,16 +153,21 @@ impl<'a> Cursor<'a> {
     }
 }
 
+/// How much the edits may add to one object. Most of it is for a merged resourceVersion.
+const MAX_GROWTH_BYTES: usize = 64 << 10;
+
 /// A cursor that copies what it passes to `out`, in as few pieces as its edits allow.
 pub struct Splice<'a, 'o> {
     cursor: Cursor<'a>,
     out: &'o mut Vec<u8>,
+    /// Where in `out` this copy starts.
+    start: usize,
     copied: usize,
 }
 
 impl<'a, 'o> Splice<'a, 'o> {
     pub fn new(input: &'a [u8], out: &'o mut Vec<u8>) -> Self {
-        Self { cursor: Cursor::new(input), out, copied: 0 }
+        Self { cursor: Cursor::new(input), start: out.len(), out, copied: 0 }
     }
 
     /// Writes `parts` in place of `range`. Edits must come in order.
@@ -189,6 +203,10 @@ impl<'a, 'o> Splice<'a, 'o> {
         while let Some(key) = self.next_key(separator.is_empty())? {
             visit(self, &key)?;
             separator = ",";
+            // Each occurrence of a repeated key is edited, so a short input could make a long output.
+            if self.out.len() - self.start > self.copied + MAX_GROWTH_BYTES {
+                return Err(Malformed("it repeats its fields too often"));
+            }
         }
         Ok(separator)
     }

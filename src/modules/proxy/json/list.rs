@@ -9,8 +9,19 @@ use super::{
     Splice, read_columns,
     skip::Skipper,
 };
+use crate::util::tree::TreeSize;
 
 const MAX_ENVELOPE_FIELD_BYTES: usize = 1 << 20;
+/// The longest kind, API version or resourceVersion. They are kept for every member of a merge, and repeated.
+const MAX_IDENTIFIER_BYTES: usize = 4 << 10;
+const MAX_METADATA_BYTES: usize = 128 << 10;
+/// How much room an input keeps between objects.
+const MAX_IDLE_CAPACITY: usize = 256 << 10;
+
+/// Passes a kind, API version or resourceVersion that is not too long.
+pub fn check_identifier(text: String) -> Scan<String> {
+    if text.len() > MAX_IDENTIFIER_BYTES { Err(Malformed("a kind or version is longer than 4 KiB")) } else { Ok(text) }
+}
 
 /// The `kind` and `apiVersion` of an object or list.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -32,7 +43,7 @@ impl TypeMeta {
 
 /// The fields of a list other than its items. Custom resources' lists have their kind and metadata last, so those are
 /// certain only at the end.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Envelope {
     pub type_meta: TypeMeta,
     pub metadata: ListMeta,
@@ -69,6 +80,8 @@ enum ParserState {
 pub struct Input {
     buffer: Vec<u8>,
     read: usize,
+    /// Whether what was read is kept, to be read again.
+    keeps_read: bool,
     partial: Option<PartialScan>,
 }
 
@@ -82,18 +95,37 @@ struct PartialScan {
 impl Input {
     /// The buffer to append more input to.
     pub fn make_room(&mut self) -> Scan<&mut Vec<u8>> {
-        self.buffer.drain(..std::mem::take(&mut self.read));
-        match self.buffer.len() {
+        if !self.keeps_read {
+            self.buffer.drain(..std::mem::take(&mut self.read));
+        }
+        match self.unread().len() {
             ..=MAX_OBJECT_BYTES => Ok(&mut self.buffer),
             _ => Err(Malformed("one object is larger than 16 MiB")),
         }
     }
 
-    /// Frees the buffer if all of it was read, since an idle watch may stay open for hours.
-    pub fn shrink(&mut self) {
-        if self.unread().is_empty() {
+    /// The bytes in the buffer, read or not.
+    pub fn buffered(&self) -> usize {
+        self.buffer.len()
+    }
+
+    /// Frees the room that a large object has left behind. Returns whether there was any.
+    pub fn shrink_if_large(&mut self) -> bool {
+        let is_large = self.buffer.capacity() > MAX_IDLE_CAPACITY && self.unread().len() < self.read;
+        if is_large {
+            self.buffer = self.unread().to_vec();
+            self.read = 0;
+        }
+        is_large
+    }
+
+    /// Frees the buffer if all of it was read, since an idle watch may stay open for hours. Returns whether it was.
+    pub fn shrink_if_empty(&mut self) -> bool {
+        let is_empty = self.unread().is_empty();
+        if is_empty {
             *self = Self::default();
         }
+        is_empty
     }
 
     pub fn unread(&self) -> &[u8] {
@@ -125,7 +157,26 @@ pub struct ListParser {
     has_items_field: bool,
 }
 
+/// A place that a [`ListParser`] can go back to.
+pub struct Mark {
+    read: usize,
+    state: ParserState,
+}
+
 impl ListParser {
+    /// Keeps the input from here on, until [`rewind`](Self::rewind). The items must have begun.
+    pub fn mark(&mut self) -> Mark {
+        self.input.keeps_read = true;
+        Mark { read: self.input.read, state: self.state }
+    }
+
+    pub fn rewind(&mut self, mark: Mark) {
+        self.input.keeps_read = false;
+        self.input.read = mark.read;
+        self.input.partial = None;
+        self.state = mark.state;
+    }
+
     /// Reads up to the next item, as far as the input goes.
     pub fn advance(&mut self) -> Scan<Step> {
         loop {
@@ -175,6 +226,14 @@ impl ListParser {
         Ok(())
     }
 
+    /// After [`Step::Item`], moves past the item and returns its text, if it has fully arrived.
+    pub fn pass_item(&mut self) -> Scan<Option<&[u8]>> {
+        let Some(length) = self.input.object_length()? else { return Ok(None) };
+        self.input.consume(length);
+        self.state = ParserState::Items { is_first: false };
+        Ok(Some(&self.input.buffer[self.input.read - length..self.input.read]))
+    }
+
     /// After [`Step::Item`], copies the item to `out` through `edit`. Returns false, with `out` as it was, if the item
     /// has not fully arrived.
     pub fn take_item(&mut self, out: &mut Vec<u8>, edit: impl FnOnce(&mut Splice<'_, '_>) -> Scan<()>) -> Scan<bool> {
@@ -201,11 +260,22 @@ impl ListParser {
 }
 
 impl Envelope {
+    /// About how much memory it takes.
+    pub fn bytes(&self) -> usize {
+        let texts = [&self.metadata.continue_, &self.metadata.resource_version]
+            .map(|text| text.as_ref().map_or(0, String::len));
+        self.columns.iter().map(TreeSize::of_value).chain(texts).sum()
+    }
+
     fn read_field(&mut self, key: &[u8], json: &mut Cursor<'_>) -> Scan<()> {
         match key {
-            b"kind" => self.type_meta.kind = json.parsed()?,
-            b"apiVersion" => self.type_meta.api_version = json.parsed()?,
-            b"metadata" => self.metadata = json.parsed::<Option<_>>()?.unwrap_or_default(),
+            b"kind" => self.type_meta.kind = check_identifier(json.parsed()?)?,
+            b"apiVersion" => self.type_meta.api_version = check_identifier(json.parsed()?)?,
+            b"metadata" => {
+                self.metadata = json.parsed_within::<Option<_>>(MAX_METADATA_BYTES)?.unwrap_or_default();
+                self.metadata.resource_version =
+                    self.metadata.resource_version.take().map(check_identifier).transpose()?;
+            }
             b"columnDefinitions" => self.columns = read_columns(json)?,
             _ => _ = json.value()?,
         }

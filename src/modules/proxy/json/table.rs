@@ -1,15 +1,21 @@
 //! Lining up the Tables of members whose columns may differ.
 
+use std::collections::HashMap;
+
 use serde_json::{Value, json};
 
 use super::{Cursor, Scan, ScanError, Splice, Stamp};
+use crate::util::tree::TreeSize;
 
-/// How many columns a Table may have. They are matched pairwise, so their number must stay small.
+/// How many columns one member's Table may have, and how much memory they may take.
 const MAX_COLUMNS: usize = 256;
+const MAX_COLUMNS_BYTES: usize = 512 << 10;
+/// How many members' worth of columns a merged Table may have.
+const MERGED_COLUMNS_FACTOR: usize = 4;
 
 /// Reads the value of `columnDefinitions`.
 pub fn read_columns(json: &mut Cursor<'_>) -> Scan<Vec<Value>> {
-    match json.parsed::<Option<Vec<Value>>>()?.unwrap_or_default() {
+    match json.parsed_within::<Option<Vec<Value>>>(MAX_COLUMNS_BYTES)?.unwrap_or_default() {
         columns if columns.len() > MAX_COLUMNS => Err(ScanError::Malformed("it has more than 256 columns")),
         columns => Ok(columns),
     }
@@ -17,45 +23,93 @@ pub fn read_columns(json: &mut Cursor<'_>) -> Scan<Vec<Value>> {
 
 /// The columns of a merged Table: every member's, in order of first appearance, and then `Cluster`.
 #[derive(Clone, Default)]
-pub struct Columns(Vec<Value>);
+pub struct Columns {
+    definitions: Vec<Value>,
+    /// Where the columns of each name are.
+    by_name: HashMap<Value, Vec<usize>>,
+    bytes: usize,
+}
+
+/// What one member has added to the [`Columns`], which is at most as much as one Table may have.
+#[derive(Clone, Copy, Default)]
+pub struct AddedColumns {
+    count: usize,
+    bytes: usize,
+}
 
 /// How to turn one member's rows into merged ones.
 #[derive(Clone, Default)]
 pub struct Layout {
-    /// For each merged column but the last, the member's cell that goes there.
-    cells: Vec<Option<usize>>,
-    name_cell: Option<usize>,
-}
-
-/// Where in `columns` the column `of[index]` is. Columns of the same name pair up in order.
-fn counterpart(of: &[Value], index: usize, columns: &[Value]) -> Option<usize> {
-    let same_name = |column: &Value| column["name"] == of[index]["name"];
-    let earlier = of[..index].iter().filter(|column| same_name(column)).count();
-    columns.iter().enumerate().filter(|(_, column)| same_name(column)).map(|(at, _)| at).nth(earlier)
+    /// For each merged column up to the member's last, the member's cell that goes there.
+    cells: Vec<Option<u8>>,
+    name_cell: Option<u8>,
+    /// How many merged columns there are before `Cluster`. New ones come last, so nothing else changes with them.
+    pub width: usize,
 }
 
 impl Columns {
-    /// Whether every column in `definitions` is among these.
-    pub fn covers(&self, definitions: &[Value]) -> bool {
-        (0..definitions.len()).all(|index| counterpart(definitions, index, &self.0).is_some())
+    /// Where each of `definitions` is among these. Columns of the same name pair up in order.
+    fn places(&self, definitions: &[Value]) -> Vec<Option<usize>> {
+        let mut earlier = HashMap::<&Value, usize>::new();
+        let mut places = Vec::with_capacity(definitions.len());
+        for name in definitions.iter().map(|definition| &definition["name"]) {
+            let earlier = earlier.entry(name).or_default();
+            places.push(self.by_name.get(name).and_then(|places| places.get(*earlier).copied()));
+            *earlier += 1;
+        }
+        places
     }
 
-    /// Adds the columns in `definitions` that are new.
-    pub fn extend(&mut self, definitions: &[Value]) {
-        for (index, definition) in definitions.iter().enumerate() {
-            if counterpart(definitions, index, &self.0).is_none() {
-                self.0.push(definition.clone());
-            }
+    /// Whether every column in `definitions` is among these.
+    pub fn covers(&self, definitions: &[Value]) -> bool {
+        self.places(definitions).iter().all(Option::is_some)
+    }
+
+    /// Adds those of a member's `definitions` that are new, or none if they are too many. `added` is what that member
+    /// has added so far.
+    pub fn extend(&mut self, definitions: &[Value], added: &mut AddedColumns) -> Scan<()> {
+        let places = self.places(definitions);
+        let new: Vec<&Value> =
+            definitions.iter().zip(places).filter_map(|(new, at)| at.is_none().then_some(new)).collect();
+        let bytes: usize = new.iter().copied().map(TreeSize::of_value).sum();
+        if added.count + new.len() > MAX_COLUMNS || added.bytes + bytes > MAX_COLUMNS_BYTES {
+            return Err(ScanError::Malformed("it keeps adding columns"));
         }
+        if self.width() + new.len() > MAX_COLUMNS * MERGED_COLUMNS_FACTOR
+            || self.bytes + bytes > MAX_COLUMNS_BYTES * MERGED_COLUMNS_FACTOR
+        {
+            return Err(ScanError::Malformed("the members have too many different columns"));
+        }
+        *added = AddedColumns { count: added.count + new.len(), bytes: added.bytes + bytes };
+        self.bytes += bytes;
+        for definition in new {
+            self.by_name.entry(definition["name"].clone()).or_default().push(self.definitions.len());
+            self.definitions.push(definition.clone());
+        }
+        Ok(())
+    }
+
+    /// How many there are before `Cluster`.
+    pub fn width(&self) -> usize {
+        self.definitions.len()
+    }
+
+    /// About how much memory they take.
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 
     /// The layout for rows that have the columns in `definitions`.
     pub fn layout(&self, definitions: &[Value]) -> Layout {
-        Layout {
-            cells: (0..self.0.len()).map(|index| counterpart(&self.0, index, definitions)).collect(),
-            name_cell: (definitions.iter().position(|column| column["format"] == "name"))
-                .or_else(|| definitions.iter().position(|column| column["name"] == "Name")),
+        let mut cells = Vec::new();
+        for (place, cell) in self.places(definitions).into_iter().zip(0..=u8::MAX) {
+            let Some(place) = place else { continue };
+            cells.resize(cells.len().max(place + 1), None);
+            cells[place] = Some(cell);
         }
+        let name_cell = (definitions.iter().position(|column| column["format"] == "name"))
+            .or_else(|| definitions.iter().position(|column| column["name"] == "Name"));
+        Layout { cells, name_cell: name_cell.and_then(|cell| cell.try_into().ok()), width: self.width() }
     }
 
     /// The `columnDefinitions` of the merged Table.
@@ -63,7 +117,7 @@ impl Columns {
         let description = "The member cluster that holds the object.";
         let cluster =
             json!({"name": "Cluster", "type": "string", "format": "", "description": description, "priority": 0});
-        self.0.iter().cloned().chain([cluster]).collect()
+        self.definitions.iter().cloned().chain([cluster]).collect()
     }
 }
 
@@ -84,13 +138,16 @@ impl Layout {
         let mut cells = Vec::with_capacity(self.cells.len());
         json.expect(b'[')?;
         while json.next_element(cells.is_empty(), b']')? {
-            cells.push(json.value()?);
+            let cell = json.value()?;
+            if cells.len() < MAX_COLUMNS {
+                cells.push(cell);
+            }
         }
         let end = json.at;
         let out = json.cut(start..end);
         out.push(b'[');
-        for &index in &self.cells {
-            match index.and_then(|index| cells.get(index)) {
+        for index in self.cells.iter().copied().chain(std::iter::repeat(None)).take(self.width) {
+            match index.and_then(|index| cells.get(usize::from(index))) {
                 Some(cell) if index == self.name_cell => {
                     let mut name = Splice::new(&input[cell.start..], out);
                     stamp.name(&mut name)?;
@@ -116,9 +173,9 @@ mod tests {
         let east = definitions(&["Name", "Size", "Age"]);
         let west = definitions(&["Age", "Name", "Tag", "Tag"]);
         let mut columns = Columns::default();
-        columns.extend(&east);
+        columns.extend(&east, &mut AddedColumns::default()).unwrap();
         assert!(columns.covers(&east) && !columns.covers(&west));
-        columns.extend(&west);
+        columns.extend(&west, &mut AddedColumns::default()).unwrap();
         let names: Vec<_> =
             columns.definitions().as_array().unwrap().iter().map(|column| column["name"].clone()).collect();
         assert_eq!(names, ["Name", "Size", "Age", "Tag", "Tag", "Cluster"]);

@@ -1,19 +1,64 @@
-//! The paths of a view that are not resources: discovery as the union of the members', version and health.
+//! The paths of a view that are not resources: discovery and OpenAPI as the union of the members', version and health.
+//!
+//! Every request first asks each member, as the caller, which edition of the document it has ([`survey`]). A member
+//! that refuses the caller therefore contributes nothing, whatever is cached. The union of a set of editions is then
+//! [`fold`]ed from one copy of each, and cached.
 
-use std::{cmp::Reverse, collections::HashMap, sync::Arc};
+mod fold;
+mod openapi;
+mod resources;
+mod survey;
 
-use http::{HeaderValue, Method, header};
-use serde_json::{Value, json};
+use std::{sync::Arc, time::Duration};
 
-use super::{fanout::gather, openapi};
+use http::{HeaderValue, StatusCode, header};
+use tokio::time::timeout;
+
+use self::{
+    fold::{MergedDocument, Union, fold},
+    openapi::{JsonUnion, ProtobufUnion, V2_PROTOBUF, V2_PROTOBUF_ACCEPT},
+    resources::{OldestVersion, ResourceUnion},
+    survey::{DocumentRequest, LastEditions},
+};
+use super::fanout::MemberFailure;
 use crate::{
-    members::Member,
     modules::proxy::{
-        call::{Call, JSON},
+        call::{Call, JSON, MAX_DOCUMENT_BYTES},
         views::View,
     },
-    net::kube_http::{ApiError, Response, Verb, accept::JsonAccept, reply},
+    net::{
+        body::guarded,
+        kube_http::{ApiError, Response, Verb, accept::JsonAccept, headers, reply},
+        memory::{Allowance, MemoryBudget},
+    },
+    util::cache::{self, ByteCache, Weighted},
 };
+
+/// The cache, and the largest OpenAPI document, are this many times smaller than the memory budget.
+const BUDGET_DIVISOR: usize = 8;
+const MAX_OPENAPI_BYTES: usize = 64 << 20;
+const EXPECTED_DOCUMENTS: usize = 512;
+/// How long a request waits for another that is folding the same document, before it does so itself.
+const SHARED_FOLD_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// What a replica remembers of its members' discovery and OpenAPI.
+pub struct DiscoveryCache {
+    /// By the digest of the request and of every contributing member's edition.
+    merged: ByteCache<String, Arc<MergedDocument>>,
+    last_editions: LastEditions,
+    max_openapi_bytes: usize,
+}
+
+impl DiscoveryCache {
+    pub fn new(budget: &MemoryBudget) -> Self {
+        let limit = budget.limit() / BUDGET_DIVISOR;
+        Self {
+            merged: cache::with_byte_limit(EXPECTED_DOCUMENTS, limit as u64),
+            last_editions: LastEditions::default(),
+            max_openapi_bytes: limit.min(MAX_OPENAPI_BYTES),
+        }
+    }
+}
 
 /// Answers a path of a view that names no resource.
 pub async fn answer(call: &Call, view: &View) -> Result<Response, ApiError> {
@@ -30,156 +75,90 @@ pub async fn answer(call: &Call, view: &View) -> Result<Response, ApiError> {
             "{} has no members; `kubectl get memberclusters,clusterviews` on the hub shows why",
             call.grant.scope
         ))),
-        ["openapi", ..] => openapi::answer(call, view, path).await,
-        ["version"] => Ok(reply("application/json", oldest(documents(call, view, path, &JSON).await?).to_string())),
-        _ => resources(call, view, path).await,
+        ["openapi", ..] => respond(call, openapi(call, view, path).await?).await,
+        ["version"] => {
+            let request = DocumentRequest { call, path, accept: JSON, max_bytes: MAX_DOCUMENT_BYTES };
+            respond(call, merged(&request, view, OldestVersion::default()).await?).await
+        }
+        _ => respond(call, resources(call, view, path).await?).await,
     }
 }
 
-/// The document at `path` of each member that answers.
-async fn documents(call: &Call, view: &View, path: &str, accept: &HeaderValue) -> Result<Vec<Value>, ApiError> {
-    let fetch = async |member: Arc<Member>| {
-        call.fetch_object(&member, call.new_request(&member, Method::GET, path.to_owned(), accept)?).await
-    };
-    let gathered = gather(call, &view.members, |member, _| fetch(member)).await;
-    gathered.enforce_policy(call, view.on_member_failure)?;
-    Ok(gathered.answers.into_iter().map(|answer| answer.value).collect())
+/// A merged document as one caller gets it.
+struct Answer {
+    document: Arc<MergedDocument>,
+    is_partial: bool,
 }
 
-/// The oldest of the members' `/version` documents. Clients that go by the version then use only what every member has.
-fn oldest(versions: Vec<Value>) -> Value {
-    let numbers = |version: &Value| -> Vec<u64> {
-        let text = version["gitVersion"].as_str().unwrap_or_default();
-        text.split(|letter: char| !letter.is_ascii_digit()).filter_map(|number| number.parse().ok()).take(3).collect()
-    };
-    versions.into_iter().min_by_key(numbers).unwrap_or_default()
-}
-
-async fn resources(call: &Call, view: &View, path: &str) -> Result<Response, ApiError> {
-    let mut all = documents(call, view, path, &JsonAccept::negotiate(&call.head.headers)?.header).await?;
+async fn resources(call: &Call, view: &View, path: &str) -> Result<Answer, ApiError> {
+    let accept = JsonAccept::negotiate(&call.head.headers)?.header;
+    let request = DocumentRequest { call, path, accept, max_bytes: MAX_DOCUMENT_BYTES };
+    let answer = merged(&request, view, ResourceUnion::default()).await?;
     // An old member may not know the aggregated form. All of them know the legacy one.
-    if all.iter().any(|document| document["apiVersion"] != all[0]["apiVersion"]) {
-        all = documents(call, view, path, &JSON).await?;
+    if answer.document.has_mixed_forms && request.accept != JSON {
+        return merged(&DocumentRequest { accept: JSON, ..request }, view, ResourceUnion::default()).await;
     }
-    let merged = union(all);
-    let mut response = reply("application/json", merged.to_string());
-    // Clients choose their parser by this header.
-    if let Some(version @ ("v2" | "v2beta1")) =
-        merged["apiVersion"].as_str().and_then(|api_version| api_version.strip_prefix("apidiscovery.k8s.io/"))
-        && let Ok(content_type) =
-            format!("application/json;g=apidiscovery.k8s.io;v={version};as=APIGroupDiscoveryList").parse()
-    {
-        response.headers_mut().insert(header::CONTENT_TYPE, content_type);
-    }
-    Ok(response)
+    Ok(answer)
 }
 
-/// Merges discovery documents of any one kind.
-fn union(mut documents: Vec<Value>) -> Value {
-    let mut served = HashMap::<(Value, Value), usize>::new();
-    for group in documents.iter_mut().flat_map(groups) {
-        for version in group["versions"].as_array().into_iter().flatten() {
-            *served.entry((entry_key(group).clone(), entry_key(version).clone())).or_default() += 1;
-        }
+/// The query is dropped: a `hash` is one member's, and the others would answer it with a redirect.
+async fn openapi(call: &Call, view: &View, path: &str) -> Result<Answer, ApiError> {
+    let max_bytes = call.proxy.discovery.max_openapi_bytes;
+    let mut accepted = headers::items(&call.head.headers, &header::ACCEPT);
+    if path == "/openapi/v2" && accepted.any(|choice| choice == V2_PROTOBUF || choice == V2_PROTOBUF_ACCEPT) {
+        let accept = HeaderValue::from_static(V2_PROTOBUF_ACCEPT);
+        return merged(&DocumentRequest { call, path, accept, max_bytes }, view, ProtobufUnion::new(max_bytes)).await;
     }
-    let mut merged = Value::Null;
-    for document in documents {
-        merge_into(&mut merged, document);
-    }
-    // kubectl asks for the preferred version, and a member that lacks it would be left out without a word.
-    for group in groups(&mut merged) {
-        let name = entry_key(group).clone();
-        let Some(versions) = group.get_mut("versions").and_then(Value::as_array_mut) else { continue };
-        versions
-            .sort_by_cached_key(|version| Reverse(served.get(&(name.clone(), entry_key(version).clone())).copied()));
-        if let (Some(first), Some(preferred)) = (versions.first().cloned(), group.get_mut("preferredVersion")) {
-            *preferred = first;
-        }
-    }
-    // These lead past the proxy.
-    if let Some(addresses) = merged.get_mut("serverAddressByClientCIDRs") {
-        *addresses = json!([]);
-    }
-    merged
+    JsonAccept::negotiate(&call.head.headers)?;
+    merged(&DocumentRequest { call, path, accept: JSON, max_bytes }, view, JsonUnion::new(max_bytes)).await
 }
 
-fn groups(document: &mut Value) -> Vec<&mut Value> {
-    let key = match document["kind"].as_str() {
-        Some("APIGroup") => return vec![document],
-        Some("APIGroupList") => "groups",
-        _ => "items",
+/// The `union` of what the members that answer the caller have.
+async fn merged(request: &DocumentRequest<'_>, view: &View, union: impl Union) -> Result<Answer, ApiError> {
+    let call = request.call;
+    let mut surveyed = request.survey(&view.members).await?;
+    if surveyed.answers.is_empty() {
+        surveyed.enforce_policy(call, view.on_member_failure)?;
+    }
+
+    let key = request.cache_key(&surveyed.answers);
+    let cached = timeout(SHARED_FOLD_TIMEOUT, call.proxy.discovery.merged.get_value_or_guard_async(&key)).await;
+    let document = match cached {
+        Ok(Ok(cached)) => cached.value,
+        missing => {
+            let document = Arc::new(Box::pin(fold(request, &surveyed.answers, union)).await?);
+            if let (Ok(Err(vacancy)), true) = (missing, document.is_repeatable) {
+                drop(vacancy.insert(Weighted { bytes: document.bytes(), value: document.clone() }));
+            }
+            document
+        }
     };
-    document.get_mut(key).and_then(Value::as_array_mut).into_iter().flatten().collect()
+
+    for (name, error) in &document.left_out {
+        let left_out = surveyed.answers.extract_if(.., |answer| answer.member.name == *name);
+        surveyed.failures.extend(left_out.map(|answer| MemberFailure { member: answer.member, error: error.clone() }));
+    }
+    surveyed.enforce_policy(call, view.on_member_failure)?;
+    let is_partial = surveyed.left_out().next().is_some();
+    Ok(Answer { document, is_partial })
 }
 
-/// What makes two entries of a discovery list the same group, version or resource.
-fn entry_key(entry: &Value) -> &Value {
-    let keys = ["/name", "/metadata/name", "/resource", "/subresource", "/version"];
-    match keys.into_iter().find_map(|key| entry.pointer(key)) {
-        // The core group has no name.
-        None if entry.get("metadata").is_some() => &Value::Null,
-        key => key.unwrap_or(entry),
+async fn respond(call: &Call, Answer { document, is_partial }: Answer) -> Result<Response, ApiError> {
+    // A client keeps the warnings along with the body, so a whole reply must not confirm a partial one.
+    let tag = format!("\"{}{}\"", document.digest, if is_partial { "-partial" } else { "" });
+    let mut response = Response::default();
+    if headers::items(&call.head.headers, &header::IF_NONE_MATCH).any(|known| known == tag) {
+        *response.status_mut() = StatusCode::NOT_MODIFIED;
+    } else {
+        // The reply may outlast the cache's copy.
+        let mut allowance = Allowance::new(&call.account, 0);
+        allowance.cover(document.body.len()).await?;
+        allowance.shrink_to(document.body.len());
+        response = reply(document.content_type, guarded(document.body.clone(), allowance));
     }
-}
-
-/// Adds to `merged` what only `next` has. Where they disagree, the earlier member wins.
-fn merge_into(merged: &mut Value, next: Value) {
-    match (merged, next) {
-        (Value::Object(merged), Value::Object(next)) => {
-            for (key, value) in next {
-                let known = merged.entry(&key).or_insert(Value::Null);
-                // Clients skip a stale version, even though another member serves it.
-                if key == "freshness" && value == "Current" {
-                    *known = value;
-                } else {
-                    merge_into(known, value);
-                }
-            }
-        }
-        (Value::Array(merged), Value::Array(next)) => {
-            let known: HashMap<Value, usize> = merged.iter().map(|entry| entry_key(entry).clone()).zip(0..).collect();
-            for entry in next {
-                match known.get(entry_key(&entry)) {
-                    Some(&index) => merge_into(&mut merged[index], entry),
-                    None => merged.push(entry),
-                }
-            }
-        }
-        (unknown @ Value::Null, next) => *unknown = next,
-        _ => {}
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_version_that_most_members_serve_is_preferred() {
-        let version = |name| json!({"groupVersion": format!("g/{name}"), "version": name});
-        let group = |names: &[&'static str]| {
-            let versions: Value = names.iter().map(|&name| version(name)).collect();
-            json!({"kind": "APIGroup", "name": "g", "preferredVersion": version(names[0]), "versions": versions})
-        };
-        assert_eq!(union(vec![group(&["v2", "v1"]), group(&["v1"])]), group(&["v1", "v2"]));
-        assert_eq!(union(vec![group(&["v2", "v1"]), group(&["v2", "v1"])]), group(&["v2", "v1"]));
-    }
-
-    #[test]
-    fn resources_and_their_verbs_add_up_and_a_current_version_beats_a_stale_one() {
-        let list = |freshness, resources: Value| {
-            let version = json!({"version": "v1", "freshness": freshness, "resources": resources});
-            json!({"items": [{"metadata": {}, "versions": [version]}]})
-        };
-        let east = list("Stale", json!([{"resource": "a", "verbs": ["get"]}]));
-        let west = list("Current", json!([{"resource": "b"}, {"resource": "a", "verbs": ["list", "get"]}]));
-        let both = list("Current", json!([{"resource": "a", "verbs": ["get", "list"]}, {"resource": "b"}]));
-        assert_eq!(union(vec![east, west]), both);
-    }
-
-    #[test]
-    fn versions_compare_as_numbers() {
-        let versions = ["v1.34.1", "v1.9.10-eks-1", "v1.10.0"].map(|version| json!({"gitVersion": version}));
-        assert_eq!(oldest(versions.into())["gitVersion"], "v1.9.10-eks-1");
-    }
+    let headers = response.headers_mut();
+    headers.extend(HeaderValue::try_from(tag).ok().map(|tag| (header::ETAG, tag)));
+    headers.insert(header::VARY, HeaderValue::from_static("Accept"));
+    headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache, private"));
+    Ok(response)
 }

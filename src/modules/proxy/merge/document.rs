@@ -1,13 +1,24 @@
 //! A request's body, in any encoding that clients send, with a few of its fields open to change.
 
 use bytes::Bytes;
-use http::{HeaderMap, header};
+use http::{Method, header};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::time::timeout;
 
-use crate::net::kube_http::{ApiError, Body, BodyError, protobuf, protobuf::MAGIC, read_body};
+use crate::{
+    modules::proxy::{call::Call, forward::REQUEST_TIMEOUT, json::validate},
+    net::{
+        kube_http::{ApiError, Body, BodyError, protobuf, protobuf::MAGIC, read_body_within},
+        memory::Allowance,
+    },
+    util::tree::TreeSize,
+};
 
 /// The size of the largest request body, which is the API server's own limit.
-const MAX_BODY_BYTES: usize = 3 << 20;
+pub const MAX_BODY_BYTES: usize = 3 << 20;
+/// The size of its largest tree. That of a CRD's schema, which is the densest in real use, is twelve times its text.
+const MAX_TREE_BYTES: usize = 48 << 20;
 /// The field of the protobuf envelope that holds the object.
 const OBJECT: u64 = 2;
 /// The protobuf field numbers that lead from the envelope to each annotation.
@@ -32,40 +43,55 @@ enum Content {
 }
 
 impl Document {
-    pub async fn read(headers: &HeaderMap, body: Body) -> Result<Self, ApiError> {
-        let original = read_body(body, MAX_BODY_BYTES).await.map_err(|error| match error {
+    /// Reads the body of `call`, of up to `limit` bytes. The allowance pays for it and for its tree.
+    pub async fn read(call: &Call, body: Body, limit: usize) -> Result<(Self, Allowance), ApiError> {
+        let mut allowance = Allowance::new(&call.account, 0);
+        // API servers ignore the body of a read.
+        let body = if matches!(call.api.method, Method::GET | Method::HEAD) { Body::empty() } else { body };
+        let too_slow = |_| ApiError::timeout(format!("the request's body did not arrive within {REQUEST_TIMEOUT:?}"));
+        let read =
+            timeout(REQUEST_TIMEOUT, read_body_within(body, limit, &mut allowance, 0)).await.map_err(too_slow)?;
+        let original = read.map_err(|error| match error {
             BodyError::TooLarge(_) => ApiError::too_large(error.to_string()),
             BodyError::Broken { .. } => ApiError::bad_request(error.to_string()),
+            BodyError::Exhausted(error) => error.into(),
         })?;
-        Self::parse(
-            headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default(),
-            original,
-        )
+        let content_type = call.head.headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
+        let content_type = content_type.unwrap_or_default();
+
+        let tree_bytes = decode::<TreeSize>(content_type, &original)?.map_or(0, |TreeSize(bytes)| bytes);
+        if tree_bytes > MAX_TREE_BYTES {
+            return Err(ApiError::too_large(
+                "the request's body has too many fields for a view to edit; send it to the member's own URL, /clusters/NAME",
+            ));
+        }
+        allowance.cover(2 * original.len() + tree_bytes).await?;
+        Ok((Self::parse(content_type, original)?, allowance))
     }
 
     pub fn parse(content_type: &str, original: Bytes) -> Result<Self, ApiError> {
-        let media_type = content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase();
-        let content = if original.is_empty() {
-            Content::Empty
-        } else if media_type.is_empty() || media_type.ends_with("json") {
-            // Errors give the place but not the text, which may be a Secret's.
-            let at = |error: serde_json::Error| {
-                format!("JSON of up to 128 levels (line {}, column {})", error.line(), error.column())
-            };
-            Content::Json(serde_json::from_slice(&original).map_err(|error| unreadable(&at(error)))?)
-        } else if media_type.ends_with("yaml") {
-            let parsed = serde_json::from_slice(&original).or_else(|_| serde_saphyr::from_slice(&original));
-            Content::Json(parsed.map_err(|_| unreadable("one YAML document"))?)
-        } else if media_type == "application/vnd.kubernetes.protobuf" {
-            Content::Protobuf(original.strip_prefix(MAGIC).ok_or_else(|| unreadable("protobuf"))?.to_vec())
-        } else {
-            return Err(ApiError::unsupported_media_type("a view takes JSON, YAML or protobuf; set Content-Type"));
+        let content = match decode(content_type, &original)? {
+            Some(value) => Content::Json(value),
+            None if original.is_empty() => Content::Empty,
+            None => Content::Protobuf(original.strip_prefix(MAGIC).ok_or_else(|| unreadable("protobuf"))?.to_vec()),
         };
         Ok(Self { original, content, is_changed: false })
     }
 
+    /// The steps of a JSON patch, to be changed.
+    pub fn operations_mut(&mut self) -> Option<&mut Vec<Value>> {
+        let Content::Json(Value::Array(operations)) = &mut self.content else { return None };
+        self.is_changed = true;
+        Some(operations)
+    }
+
     pub fn from_json(value: Value) -> Self {
         Self { original: Bytes::new(), content: Content::Json(value), is_changed: true }
+    }
+
+    /// The JSON, which is null for any other body.
+    pub fn into_json(self) -> Value {
+        if let Content::Json(value) = self.content { value } else { Value::Null }
     }
 
     pub fn json(&self) -> Option<&Value> {
@@ -170,6 +196,30 @@ impl Document {
             Content::Protobuf(envelope) if self.is_changed => [MAGIC, envelope].concat().into(),
             _ => self.original.clone(),
         }
+    }
+}
+
+/// Decodes a body of JSON or YAML. `None` if it is empty or protobuf.
+fn decode<T: DeserializeOwned>(content_type: &str, body: &[u8]) -> Result<Option<T>, ApiError> {
+    let media_type = content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase();
+    if body.is_empty() || media_type == "application/vnd.kubernetes.protobuf" {
+        Ok(None)
+    } else if media_type.is_empty() || media_type.ends_with("json") {
+        // Errors give the place but not the text, which may be a Secret's.
+        let at = |error: serde_json::Error| {
+            format!("JSON of up to 128 levels (line {}, column {})", error.line(), error.column())
+        };
+        serde_json::from_slice(body).map(Some).map_err(|error| unreadable(&at(error)))
+    } else if media_type.ends_with("yaml") {
+        // Checked first, so that no tree is built of JSON that then turns out to be broken.
+        let parsed = if validate(body).is_ok() {
+            serde_json::from_slice(body).ok()
+        } else {
+            serde_saphyr::from_slice(body).ok()
+        };
+        parsed.map(Some).ok_or_else(|| unreadable("one YAML document"))
+    } else {
+        Err(ApiError::unsupported_media_type("a view takes JSON, YAML or protobuf; set Content-Type"))
     }
 }
 

@@ -1,12 +1,12 @@
 //! Asking members in parallel, and deciding what their failures mean for the whole.
 
-use std::sync::Arc;
+use std::{pin::pin, sync::Arc};
 
-use futures::future::join_all;
+use futures::{StreamExt, TryStreamExt, stream};
 use http::StatusCode;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
-use super::version::MemberOrigin;
+use super::{MAX_OPEN_LISTS, version::MemberOrigin};
 use crate::{
     api::OnMemberFailure,
     members::{Health, Member},
@@ -14,14 +14,20 @@ use crate::{
         audit::name_list,
         call::{Call, from_member},
         forward::no_answer,
+        slot::Slot,
     },
-    net::kube_http::{ApiError, StatusCause},
+    net::{
+        kube_http::{ApiError, StatusCause},
+        memory::{Class, Exhausted, Reservation, WAIT_TIMEOUT},
+    },
     util::text::truncate,
 };
 
 /// How many members that are left out get a warning of their own. The rest share one.
 const MAX_EXPLAINED_MEMBERS: usize = 10;
 const MAX_EXPLANATION_BYTES: usize = 400;
+/// The memory of what is kept of one member's answer or failure.
+const OUTCOME_BYTES: usize = 1 << 10;
 
 /// What one member answered, and which cluster it was at the time.
 pub struct MemberAnswer<T> {
@@ -64,11 +70,25 @@ where
         let origin = origin(member, member.backend.known_health().await)?;
         Ok(MemberAnswer { member: member.clone(), origin, value: ask(origin).await? })
     };
+    let mut attempt = pin!(attempt);
     let limit = call.proxy.config.member_timeout;
-    timeout(limit, attempt).await.unwrap_or_else(|_| {
-        member.backend.request_probe();
-        Err(no_answer(limit))
-    })
+    let started = Instant::now();
+    loop {
+        let period_started = Instant::now();
+        match timeout(limit, &mut attempt).await {
+            Ok(outcome) => return outcome,
+            // Nor is a reply that we have no memory to read.
+            Err(_) if call.account.has_waited_since(period_started) => {
+                if started.elapsed() >= WAIT_TIMEOUT {
+                    return Err(Exhausted.into());
+                }
+            }
+            Err(_) => {
+                member.backend.request_probe();
+                return Err(no_answer(limit));
+            }
+        }
+    }
 }
 
 /// Which cluster a member is, if it is up.
@@ -82,27 +102,51 @@ pub fn origin(member: &Member, health: Health) -> Result<MemberOrigin, ApiError>
     }
 }
 
-/// Runs `ask` for all `members` at once, each through [`ask_member`].
+/// The memory to reserve for asking this many `members`, with a `slot` for each open reply.
+pub fn gather_bytes(call: &Call, members: usize, slot: Slot) -> usize {
+    members * OUTCOME_BYTES + members.min(MAX_OPEN_LISTS) * (slot.bytes() + call.copied_bytes())
+}
+
+/// Runs `ask` for all `members`, each through [`ask_member`]. The call has slots for [`MAX_OPEN_LISTS`] of them. More
+/// are asked at once while there is memory to spare, so with more, `ask` must make do with [`Slot::SMALL`].
+///
+/// It fails only for lack of memory, which is no reason to leave a member out.
 pub async fn gather<T, F>(
     call: &Call,
     members: &[Arc<Member>],
     ask: impl Fn(Arc<Member>, MemberOrigin) -> F,
-) -> Gathered<T>
+) -> Result<Gathered<T>, ApiError>
 where
     F: Future<Output = Result<T, ApiError>>,
 {
+    let (spare_slots, _memory) = reserve_spare_slots(call, members.len().saturating_sub(MAX_OPEN_LISTS)).unzip();
     let ask = &ask;
-    let outcomes =
-        join_all(members.iter().map(|member| ask_member(call, member, move |origin| ask(member.clone(), origin))))
-            .await;
+    let ask_at = |index: usize| async move {
+        let member = &members[index];
+        match ask_member(call, member, move |origin| ask(member.clone(), origin)).await {
+            Err(error) if error.is_exhausted() => Err(error),
+            outcome => Ok((index, outcome)),
+        }
+    };
+    let width = MAX_OPEN_LISTS + spare_slots.unwrap_or(0);
+    let mut outcomes: Vec<_> = stream::iter(0..members.len()).map(ask_at).buffer_unordered(width).try_collect().await?;
+    outcomes.sort_unstable_by_key(|&(index, _)| index);
+
     let mut gathered = Gathered { answers: Vec::new(), failures: Vec::new() };
-    for (member, outcome) in members.iter().zip(outcomes) {
+    for (index, outcome) in outcomes {
         match outcome {
             Ok(answer) => gathered.answers.push(answer),
-            Err(error) => gathered.failures.push(MemberFailure { member: member.clone(), error }),
+            Err(error) => gathered.failures.push(MemberFailure { member: members[index].clone(), error }),
         }
     }
-    gathered
+    Ok(gathered)
+}
+
+/// Reserves as many of the `wanted` small slots as there is room for, and says how many that is.
+fn reserve_spare_slots(call: &Call, wanted: usize) -> Option<(usize, Reservation)> {
+    let slot_bytes = Slot::SMALL.bytes() + call.copied_bytes();
+    let mut counts = std::iter::successors(Some(wanted), |count| Some(count / 2)).take_while(|&count| count > 0);
+    counts.find_map(|count| Some((count, call.account.try_reserve(Class::ReadAhead, count * slot_bytes).ok()?)))
 }
 
 impl<T> Gathered<T> {
@@ -119,7 +163,8 @@ impl<T> Gathered<T> {
             call.notes.left_out(&failure.member.name);
         }
         // Only starting over helps with a position that is gone or yet to come, so the caller has to be told.
-        if let Some(failure) = left_out.iter().find(|failure| is_about_version(&failure.error)) {
+        let has_position = !matches!(call.api.query.get("resourceVersion"), "" | "0");
+        if let Some(failure) = left_out.iter().find(|failure| has_position && is_about_version(&failure.error)) {
             return Err(failure.named_error());
         }
         if self.answers.is_empty()

@@ -9,14 +9,21 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use quick_cache::sync::Cache;
 
 use super::version::{MemberKey, MergedVersion, Position, Positions, expired, short_hash};
-use crate::{members::Member, net::kube_http::ApiError};
+use crate::{
+    members::Member,
+    net::kube_http::ApiError,
+    util::cache::{self, ByteCache, Weighted},
+};
 
 const MAX_INLINE_MEMBERS: usize = 128;
-const MAX_JOURNALS: usize = 256;
+/// How far back a watch's journal reaches, in steps and in their bytes.
 const MAX_JOURNAL_ENTRIES: usize = 4096;
+const MAX_STEPS_BYTES: usize = 256 << 10;
+/// The memory of all the journals that no open watch pays for.
+const MAX_CACHED_BYTES: u64 = 32 << 20;
+const EXPECTED_JOURNALS: usize = 256;
 
 /// One position for each member.
 pub type PositionMap = BTreeMap<MemberKey, Position>;
@@ -26,19 +33,24 @@ struct Journal {
     oldest: PositionMap,
     oldest_step: u64,
     steps: VecDeque<Position>,
+    steps_bytes: usize,
 }
 
 impl Journal {
     fn starting_at(positions: &PositionMap) -> Arc<Mutex<Self>> {
-        Arc::new(Mutex::new(Self { oldest: positions.clone(), oldest_step: 0, steps: VecDeque::new() }))
+        Arc::new(Mutex::new(Self { oldest: positions.clone(), oldest_step: 0, steps: VecDeque::new(), steps_bytes: 0 }))
     }
 
     fn push(&mut self, position: Position) {
-        if self.steps.len() == MAX_JOURNAL_ENTRIES {
-            self.oldest.extend(self.steps.pop_front().map(keyed));
+        self.steps_bytes += bytes(&position);
+        self.steps.push_back(position);
+        while (self.steps.len() > MAX_JOURNAL_ENTRIES || self.steps_bytes > MAX_STEPS_BYTES)
+            && let Some(oldest) = self.steps.pop_front()
+        {
+            self.steps_bytes -= bytes(&oldest);
+            self.oldest.extend([keyed(oldest)]);
             self.oldest_step += 1;
         }
-        self.steps.push_back(position);
     }
 
     fn last_step(&self) -> u64 {
@@ -58,17 +70,27 @@ fn keyed(position: Position) -> (MemberKey, Position) {
     (position.origin.member, position)
 }
 
+fn bytes(position: &Position) -> usize {
+    size_of::<Position>() + position.version.len()
+}
+
 /// This replica's journals, by the ID that handles carry.
 #[derive(Clone)]
-pub struct Journals(Arc<Cache<u64, Arc<Mutex<Journal>>>>);
+pub struct Journals(Arc<ByteCache<u64, Arc<Mutex<Journal>>>>);
 
 impl Default for Journals {
     fn default() -> Self {
-        Self(Arc::new(Cache::new(MAX_JOURNALS)))
+        Self(Arc::new(cache::with_byte_limit(EXPECTED_JOURNALS, MAX_CACHED_BYTES)))
     }
 }
 
 impl Journals {
+    /// Caches a journal of about these `positions`, whose steps may come to `steps_bytes`.
+    fn insert(&self, id: u64, journal: Arc<Mutex<Journal>>, positions: &PositionMap, steps_bytes: usize) {
+        let bytes = 2 * positions.values().map(bytes).sum::<usize>() + steps_bytes;
+        self.0.insert(id, Weighted { value: journal, bytes });
+    }
+
     /// The version of a list. It depends on the positions alone, so every replica gives every page the same one.
     pub fn list_version(&self, positions: impl IntoIterator<Item = Position>, is_qualified: bool) -> String {
         let positions: PositionMap = positions.into_iter().map(keyed).collect();
@@ -77,7 +99,7 @@ impl Journals {
             return inline;
         }
         let journal = u64::from_le_bytes(short_hash(inline.as_bytes()));
-        self.0.insert(journal, Journal::starting_at(&positions));
+        self.insert(journal, Journal::starting_at(&positions), &positions, 0);
         MergedVersion::encode(None, is_qualified, Positions::<std::iter::Empty<_>>::Handle { journal, step: 0 })
     }
 
@@ -94,7 +116,7 @@ impl Journals {
                 return Err(expired("this resourceVersion was issued before a member's initial events had ended"));
             }
             Positions::Handle { journal, step } => {
-                let known = self.0.get(&journal).and_then(|journal| journal.lock().at(step));
+                let known = self.0.get(&journal).and_then(|journal| journal.value.lock().at(step));
                 known.ok_or_else(|| expired("this replica does not know this resourceVersion"))?
             }
         };
@@ -123,6 +145,11 @@ struct OwnJournal {
 }
 
 impl PositionTracker {
+    /// The memory of the journal that a watch of this many `members` writes.
+    pub fn bytes(members: usize) -> usize {
+        if members > MAX_INLINE_MEMBERS { MAX_STEPS_BYTES } else { 0 }
+    }
+
     pub fn new(positions: PositionMap, is_qualified: bool, journals: Journals) -> Self {
         Self { positions, is_qualified, journals, journal: None }
     }
@@ -149,7 +176,7 @@ impl PositionTracker {
             let OwnJournal { id, journal } = self.journal.get_or_insert_with(start);
             // Looking it up keeps it from eviction, or puts it back.
             if self.journals.0.get(id).is_none() {
-                self.journals.0.insert(*id, journal.clone());
+                self.journals.insert(*id, journal.clone(), &self.positions, MAX_STEPS_BYTES);
             }
             Positions::Handle { journal: *id, step: journal.lock().last_step() }
         };

@@ -24,7 +24,10 @@ use super::{
 };
 use crate::{
     members::Member,
-    modules::proxy::json::TypeMeta,
+    modules::proxy::{
+        json::{AddedColumns, Columns, Envelope, TypeMeta},
+        slot::Slot,
+    },
     net::kube_http::{ApiError, Response, accept::JsonAccept, headers::accepts_gzip},
 };
 
@@ -106,26 +109,34 @@ impl Freshness {
                 None | Some("") => (if limit.is_empty() { self.fallback } else { "" }, ""),
                 Some(version) => (version, self.matching.map_or("", Into::into)),
             };
-        let request = merge.collection_request(member, accept, |query| {
+        let slot = if limit.is_empty() { Slot::LIST } else { Slot::SMALL };
+        let request = merge.collection_request(member, accept, slot, |query| {
             query.set("resourceVersion", version).set("resourceVersionMatch", matching).set("limit", limit)
         })?;
-        ListReader::open_validated(merge.call.fetch(member, request).await?).await
+        ListReader::open_validated(merge.call.fetch(member, request).await?, slot.allowance(&merge.call.account)).await
     }
 }
 
-/// Leaves out members that answered with objects where the others sent a Table, or the other way round.
-fn keep_one_form<T>(gathered: &mut Gathered<T>, is_table: impl Fn(&T) -> bool) {
-    let any_table = gathered.answers.iter().any(|answer| is_table(&answer.value));
-    let odd = gathered.answers.extract_if(.., |answer| is_table(&answer.value) != any_table);
-    gathered.failures.extend(odd.map(|answer| MemberFailure {
-        member: answer.member,
-        error: ApiError::not_acceptable("it cannot answer with a Table"),
-    }));
+/// Leaves out members that answered with objects where the others sent a Table, or whose columns there is no room for.
+fn keep_one_form<T>(gathered: &mut Gathered<T>, envelope: impl Fn(&T) -> &Envelope) {
+    let any_table = gathered.answers.iter().any(|answer| envelope(&answer.value).is_table);
+    let mut columns = Columns::default();
+    gathered.answers.retain(|answer| {
+        let envelope = envelope(&answer.value);
+        let error = if envelope.is_table == any_table {
+            columns.extend(&envelope.columns, &mut AddedColumns::default()).err().map(ApiError::from)
+        } else {
+            Some(ApiError::not_acceptable("it cannot answer with a Table"))
+        };
+        let fits = error.is_none();
+        gathered.failures.extend(error.map(|error| MemberFailure { member: answer.member.clone(), error }));
+        fits
+    });
 }
 
 /// What one member's part of a whole list yields next.
 enum PartChunk {
-    Items(Vec<u8>),
+    Items(Bytes),
     End(Position, TypeMeta),
 }
 
@@ -134,8 +145,8 @@ enum PartChunk {
 async fn whole(merge: Merge, accept: JsonAccept) -> Result<Chunks, ApiError> {
     let freshness = Freshness::of(&merge)?;
     let open = async |member: Arc<Member>, origin| freshness.open(&merge, &accept.header, &member, origin, "").await;
-    let mut gathered = gather(&merge.call, &merge.members(), open).await;
-    keep_one_form(&mut gathered, |reader| reader.envelope().is_table);
+    let mut gathered = gather(&merge.call, &merge.members(), open).await?;
+    keep_one_form(&mut gathered, ListReader::envelope);
     gathered.enforce_policy(&merge.call, merge.view.on_member_failure)?;
 
     let mut writer = ListWriter::new(&accept.form, gathered.answers.iter().map(|answer| answer.value.envelope()));

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use super::{
     Merge,
-    document::Document,
+    document::{Document, MAX_BODY_BYTES},
     fanout::{MemberAnswer, ask_member, explain, gather},
     list::ListWriter,
     reader::ListReader,
@@ -24,8 +24,14 @@ use crate::{
         call::{Payload, exchange, from_member, read_reply},
         forward::{REQUEST_TIMEOUT, forward, no_answer},
         json::{Cursor, MAX_OBJECT_BYTES, Splice, Stamp},
+        slot::Slot,
     },
-    net::kube_http::{ApiError, Query, Resource, Response, Verb, accept::JsonAccept, headers},
+    net::{
+        body::guarded,
+        kube_http::{ApiError, MAX_STATUS_TREE_BYTES, Query, Resource, Response, Verb, accept::JsonAccept, headers},
+        memory::Allowance,
+    },
+    util::tree::parse_json,
 };
 
 const METADATA_ONLY: HeaderValue =
@@ -41,7 +47,7 @@ pub async fn answer(mut merge: Merge, payload: Payload) -> Result<Response, ApiE
     }
 
     let accept = merge.accept()?;
-    let mut document = Document::read(&merge.call.head.headers, payload.body).await?;
+    let (document, allowance) = Document::read(&merge.call, payload.body, MAX_BODY_BYTES).await?;
     if merge.address.resource.name.is_none() {
         if merge.call.api.verb == Verb::Create {
             let name = document.get(&writes::NAME)?;
@@ -54,7 +60,16 @@ pub async fn answer(mut merge: Merge, payload: Payload) -> Result<Response, ApiE
     let MemberAnswer { member, origin, .. } = find_owner(&merge).await?;
     merge.call.notes.served_by([member.name.as_str()]);
     let relay = async {
-        rewrite_reply(&merge, &member, &accept, send(&merge, &member, origin, &accept, &mut document).await?).await
+        let response = send(&merge, &member, origin, &accept, document, allowance).await?;
+        let code = response.status();
+        rewrite_reply(&merge, &member, &accept, response).await.map_err(|error| {
+            // Clients repeat a request after a 429.
+            if error.is_exhausted() && merge.call.api.verb != Verb::Get {
+                ApiError::unavailable(format!("the member answered {code}, but its reply was lost: {error}"))
+            } else {
+                error
+            }
+        })
     };
     timeout(REQUEST_TIMEOUT, relay).await.unwrap_or_else(|_| Err(from_member(&member)(no_answer(REQUEST_TIMEOUT))))
 }
@@ -85,7 +100,7 @@ async fn find_owner(merge: &Merge) -> Result<MemberAnswer<()>, ApiError> {
         return ask_member(call, member, |_| async { Ok(()) }).await.map_err(from_member(member));
     }
 
-    let gathered = gather(call, &members, |member, _| async move { metadata(merge, &member).await.map(drop) }).await;
+    let gathered = gather(call, &members, |member, _| async move { metadata(merge, &member).await.map(drop) }).await?;
     if gathered.answers.len() > 1 {
         call.notes.served_by(gathered.answers.iter().map(|answer| answer.member.name.as_str()));
         return Err(ambiguous_name(&merge.address.resource, gathered.answers.iter().map(|answer| &answer.member)));
@@ -118,7 +133,9 @@ async fn metadata(merge: &Merge, member: &Member) -> Result<Bytes, ApiError> {
     let object = Resource { subresource: None, tail: String::new(), ..merge.address.resource.clone() };
     let response =
         merge.call.fetch(member, merge.call.new_request(member, Method::GET, object.path(), &METADATA_ONLY)?).await?;
-    read_reply(response.into_body(), MAX_OBJECT_BYTES).await
+    let mut allowance = Slot::SMALL.allowance(&merge.call.account);
+    let body = read_reply(response.into_body(), MAX_OBJECT_BYTES, &mut allowance, 0).await?;
+    Ok(guarded(body, allowance))
 }
 
 /// The 409 for a name that several members have.
@@ -139,17 +156,18 @@ async fn send(
     member: &Member,
     origin: MemberOrigin,
     accept: &JsonAccept,
-    document: &mut Document,
+    mut document: Document,
+    mut allowance: Allowance,
 ) -> Result<Response, ApiError> {
     let call = &merge.call;
     let resource = &merge.address.resource;
     let destination = Destination { member: &member.name, origin, resource };
-    destination.translate(call.api.verb, document)?;
-    if writes::assumes_annotations(document)
+    destination.translate(call.api.verb, &mut document)?;
+    if writes::assumes_annotations(&document)
         && let Ok(current) = metadata(merge, member).await
         && Cursor::new(&current).find(&["metadata", "annotations"])?.is_none()
     {
-        writes::create_annotations_first(document);
+        writes::create_annotations_first(&mut document);
     }
 
     let mut query: Query = merge.address.query_for(&member.name);
@@ -162,8 +180,11 @@ async fn send(
         };
         query.set("resourceVersion", &native);
     }
-    let mut request =
-        call.forwarded_request(member, format!("{}{query}", resource.path()), document.to_bytes().into())?;
+    let body = document.to_bytes();
+    drop(document);
+    allowance.shrink_to(body.len());
+    let body = guarded(body, allowance).into();
+    let mut request = call.forwarded_request(member, format!("{}{query}", resource.path()), body)?;
     if call.api.method == Method::HEAD {
         *request.method_mut() = Method::GET;
     }
@@ -182,7 +203,8 @@ async fn rewrite_reply(
     response: Response,
 ) -> Result<Response, ApiError> {
     let (mut head, body) = response.into_parts();
-    let body = read_reply(body, MAX_OBJECT_BYTES).await.map_err(from_member(member))?;
+    let mut allowance = Allowance::new(&merge.call.account, 0);
+    let body = read_reply(body, MAX_OBJECT_BYTES, &mut allowance, 0).await.map_err(from_member(member))?;
     let has_qualified_name = merge.address.has_qualified_name;
     // What a nameless request returns is named as it would be in a list.
     let keeps_name = !has_qualified_name && merge.address.resource.name.is_some();
@@ -198,7 +220,7 @@ async fn rewrite_reply(
                 if (version.starts_with("meta.k8s.io/") && kind == "Table")
                     || merge.call.api.verb == Verb::DeleteCollection =>
             {
-                as_list(member, accept, stamp, body.clone()).await?
+                as_list(member, accept, stamp, body.clone(), &mut allowance).await?
             }
             _ => {
                 let mut out = Vec::with_capacity(body.len() + 128);
@@ -212,7 +234,9 @@ async fn rewrite_reply(
     let rewritten: Bytes = rewritten.await.map_err(from_member(member))?;
     headers::remove_hop_by_hop(&mut head.headers);
     headers::remove_if(&mut head.headers, |name| matches!(name, "content-length" | "content-encoding" | "etag"));
-    Ok(Response::from_parts(head, rewritten.into()))
+    drop(body);
+    allowance.shrink_to(rewritten.len());
+    Ok(Response::from_parts(head, guarded(rewritten, allowance).into()))
 }
 
 async fn as_list(
@@ -220,12 +244,18 @@ async fn as_list(
     accept: &JsonAccept,
     stamp: Stamp<'static>,
     body: Bytes,
+    allowance: &mut Allowance,
 ) -> Result<Bytes, ApiError> {
-    let reader = ListReader::open(Response::new(body.into())).await?;
+    let length = body.len();
+    let reader = ListReader::open(Response::new(body.into()), Allowance::new(allowance.account(), 0)).await?;
     let mut writer = ListWriter::new(&accept.form, [reader.envelope()]);
     let mut out = writer.head().to_vec();
     let mut part = writer.part(member.clone(), reader, stamp);
     while let (1.., items) = part.read(u64::MAX).await? {
+        if out.len() + items.len() > 2 * MAX_OBJECT_BYTES {
+            return Err(ApiError::bad_gateway("its reply has too many items"));
+        }
+        allowance.cover(length + out.len() + items.len()).await?;
         out.extend_from_slice(&writer.items(items));
     }
     writer.learn(&part.reader.envelope().type_meta);
@@ -234,7 +264,7 @@ async fn as_list(
 }
 
 fn qualify_status(body: &Bytes, member: &str) -> Bytes {
-    let Ok(mut status) = serde_json::from_slice::<serde_json::Value>(body) else { return body.clone() };
+    let Ok(mut status) = parse_json::<serde_json::Value>(body, MAX_STATUS_TREE_BYTES) else { return body.clone() };
     if let Some(name) = status["details"]["name"].as_str().map(str::to_owned) {
         status["details"]["name"] = format!("{name}@{member}").into();
         if let Some(message) = status["message"].as_str() {

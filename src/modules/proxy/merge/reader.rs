@@ -7,7 +7,10 @@ use tokio::time::Instant;
 use super::encoding::{BATCH_BYTES, DecodedBody};
 use crate::{
     modules::proxy::json::{Envelope, ListParser, Scan, ScanError, Splice, Step, validate},
-    net::kube_http::{ApiError, Response},
+    net::{
+        kube_http::{ApiError, Response},
+        memory::Allowance,
+    },
 };
 
 /// How long a list that has begun may go without a byte.
@@ -17,6 +20,8 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(70);
 const MAX_LIST_BYTES: u64 = 4 << 30;
 /// How much of a list is checked before any of it is used.
 const LOOKAHEAD_BYTES: usize = 32 << 10;
+/// How much may be passed on the way there, counting the envelope and white space.
+const MAX_LOOKAHEAD_PADDING_BYTES: usize = 2 << 20;
 
 /// A member's list, decompressed and parsed as it arrives, within limits of time and size.
 pub struct ListReader {
@@ -28,37 +33,50 @@ pub struct ListReader {
 
 impl ListReader {
     /// Reads up to the first item.
-    pub async fn open(response: Response) -> Result<Self, ApiError> {
-        let mut reader =
-            Self { body: DecodedBody::new(response), parser: ListParser::default(), waited: Duration::ZERO, size: 0 };
+    pub async fn open(response: Response, allowance: Allowance) -> Result<Self, ApiError> {
+        let body = DecodedBody::new(response, allowance);
+        let mut reader = Self { body, parser: ListParser::default(), waited: Duration::ZERO, size: 0 };
         reader.has_item().await?;
+        reader.body.retain(reader.parser.envelope.bytes(), reader.parser.input.buffered()).await?;
         Ok(reader)
     }
 
     /// Like [`open`](Self::open), but also validates the first items, which is as far as a member has to get to count
     /// as having answered. Up to here a faulty member can be left out with a warning, since the reply's headers have
     /// not been sent.
-    pub async fn open_validated(response: Response) -> Result<Self, ApiError> {
-        let mut reader = Self::open(response).await?;
-        let mut trial = reader.parser.clone();
-        let mut item = Vec::new();
+    pub async fn open_validated(response: Response, allowance: Allowance) -> Result<Self, ApiError> {
+        let mut reader = Self::open(response, allowance).await?;
+        let start = reader.parser.mark();
+        reader.body.only_look();
         let mut checked = 0;
         while checked < LOOKAHEAD_BYTES {
-            match trial.advance()? {
+            match reader.parser.advance()? {
                 Step::End => break,
-                Step::Item if trial.take_item(&mut item, copy_item)? => {
-                    validate(&item)?;
+                Step::Item if let Some(item) = reader.parser.pass_item()? => {
+                    validate(item)?;
                     checked += item.len();
-                    item.clear();
                 }
-                _ => {
-                    let length_before = reader.parser.input.unread().len();
-                    reader.fill().await?;
-                    trial.input.make_room()?.extend_from_slice(&reader.parser.input.unread()[length_before..]);
-                }
+                // This never waits for memory. It would hold it while the other members wait for theirs.
+                _ if reader.can_look_ahead() => reader.fill().await?,
+                _ => break,
             }
         }
+        reader.parser.rewind(start);
         Ok(reader)
+    }
+
+    fn can_look_ahead(&mut self) -> bool {
+        let input = &self.parser.input;
+        input.buffered() - input.unread().len() <= MAX_LOOKAHEAD_PADDING_BYTES && self.body.can_fill(input.buffered())
+    }
+
+    /// Hands over the memory of `length` bytes that were just read, and frees what a large item has left behind.
+    pub fn split_allowance(&mut self, length: usize) -> Allowance {
+        let allowance = self.body.split_allowance(length);
+        if self.parser.input.shrink_if_large() {
+            self.body.shrink_to(self.parser.input.buffered());
+        }
+        allowance
     }
 
     pub fn envelope(&self) -> &Envelope {
@@ -92,16 +110,22 @@ impl ListReader {
         edit: impl Fn(&mut Splice<'_, '_>) -> Scan<()>,
     ) -> Result<u64, ApiError> {
         let mut count = 0;
-        while count < max_items {
-            if count == 0 {
+        self.body.prepare_to_copy(self.parser.input.buffered()).await?;
+        let start = out.len();
+        while count < max_items && out.len() - start < 2 * BATCH_BYTES {
+            if count == 0 && max_items > 1 {
                 // Edits add a little to each item.
-                out.reserve(self.parser.input.unread().len() * 9 / 8);
+                out.reserve(self.parser.input.unread().len().min(2 * BATCH_BYTES) * 9 / 8);
             }
             match self.parser.advance()? {
                 Step::End => break,
                 Step::Item if self.parser.take_item(out, &edit)? => count += 1,
                 _ if count > 0 => break,
-                _ => self.fill().await?,
+                _ => {
+                    // A part that waits for its member holds no more than its buffer.
+                    out.shrink_to_fit();
+                    self.fill().await?;
+                }
             }
         }
         Ok(count)
@@ -115,6 +139,7 @@ impl ListReader {
                 0 => break,
                 count => skipped += count,
             }
+            drop(self.split_allowance(0));
         }
         Ok(skipped)
     }
@@ -123,7 +148,7 @@ impl ListReader {
         let buffer = self.parser.input.make_room()?;
         let started = Instant::now();
         let length_before = buffer.len();
-        let has_more = self.body.fill(buffer, BATCH_BYTES, Some(STALL_TIMEOUT)).await?;
+        let has_more = self.body.fill(buffer, Some(STALL_TIMEOUT)).await?;
         self.waited += started.elapsed();
         self.size += (buffer.len() - length_before) as u64;
         if self.waited > LIST_TIMEOUT {

@@ -14,11 +14,16 @@ use crate::{
     members::Member,
     modules::proxy::{
         audit::name_list,
-        call::{JSON, Payload},
+        call::{JSON, MAX_DOCUMENT_BYTES, Payload, parse_object, read_reply, tree_bytes},
+        slot::Slot,
     },
-    net::kube_http::{ApiError, Response, reply},
+    net::{
+        body::guarded,
+        kube_http::{ApiError, Response, reply},
+    },
 };
 
+const MAX_REVIEW_BYTES: usize = 64 << 10;
 const ACCESS_NAMES: [FieldPath; 2] = [
     FieldPath("/spec/resourceAttributes/namespace", &[2, 1, 1]),
     FieldPath("/spec/resourceAttributes/name", &[2, 1, 7]),
@@ -28,7 +33,7 @@ const RULES_NAMES: [FieldPath; 1] = [FieldPath("/spec/namespace", &[2, 1])];
 /// Asks every member for a self-subject review, and combines their answers.
 pub async fn answer(mut merge: Merge, payload: Payload) -> Result<Response, ApiError> {
     merge.accept()?;
-    let mut document = Document::read(&merge.call.head.headers, payload.body).await?;
+    let (mut document, _allowance) = Document::read(&merge.call, payload.body, MAX_REVIEW_BYTES).await?;
     let (names, combine): (&[FieldPath], Combine) = match merge.address.resource.plural.as_str() {
         "selfsubjectaccessreviews" => (&ACCESS_NAMES, any_allows),
         "selfsubjectrulesreviews" => (&RULES_NAMES, all_rules),
@@ -48,9 +53,14 @@ pub async fn answer(mut merge: Merge, payload: Payload) -> Result<Response, ApiE
             .headers_mut()
             .insert(header::CONTENT_TYPE, call.head.headers.get(header::CONTENT_TYPE).cloned().unwrap_or(JSON));
         *request.body_mut() = body.clone().into();
-        call.fetch_object(&member, request).await
+        // Only its text is held while it waits for memory.
+        let mut allowance = Slot::SMALL.allowance(&call.account);
+        let reply = call.fetch(&member, request).await?.into_body();
+        let reply = read_reply(reply, MAX_DOCUMENT_BYTES, &mut allowance, 0).await?;
+        call.retain(tree_bytes(&reply)?).await?;
+        parse_object(&reply)
     };
-    let gathered = gather(call, &merge.members(), ask).await;
+    let gathered = gather(call, &merge.members(), ask).await?;
     gathered.enforce_policy(call, merge.view.on_member_failure)?;
     let first = gathered.answers.first().ok_or_else(|| ApiError::not_found("no member of this view is selected"))?;
 
@@ -61,7 +71,7 @@ pub async fn answer(mut merge: Merge, payload: Payload) -> Result<Response, ApiE
     if let Some(warning) = warning {
         call.notes.warn(&warning);
     }
-    let mut response = reply("application/json", review.to_string());
+    let mut response = reply("application/json", guarded(review.to_string(), call.account.clone()));
     *response.status_mut() = StatusCode::CREATED;
     Ok(response)
 }

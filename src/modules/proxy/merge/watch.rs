@@ -8,7 +8,6 @@ mod events;
 mod follower;
 mod merger;
 mod websocket;
-mod windows;
 
 use std::{
     collections::HashMap,
@@ -21,6 +20,7 @@ use bytes::Bytes;
 #[cfg(fuzzing)]
 pub use events::EventReader;
 use http::{Method, StatusCode};
+use serde_json::Value;
 use tokio::{
     sync::{Semaphore, mpsc},
     task::{AbortHandle, JoinSet},
@@ -28,14 +28,13 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-pub use self::windows::WideWindows;
 use self::{
-    follower::{Follower, FollowerContext, Opened},
-    merger::{Merger, MergerOptions, Update},
+    follower::{Follower, FollowerContext, Opened, Report},
+    merger::{Merger, MergerOptions},
 };
 use super::{
     MAX_OPEN_LISTS, Merge,
-    fanout::{gather, is_about_version},
+    fanout::{gather, gather_bytes, is_about_version},
     journal::{PositionMap, PositionTracker},
     number,
     version::{MemberKey, MemberOrigin, Position, expired},
@@ -43,15 +42,27 @@ use super::{
 use crate::{
     members::Member,
     modules::proxy::{
-        call::{JSON, Payload},
-        json::TypeMeta,
+        call::{Call, JSON, Payload},
+        json::{TypeMeta, check_identifier},
         quota::QuotaPermit,
+        slot::Slot,
         streams,
     },
-    net::kube_http::{ApiError, Body, Response, accept::Form, reply},
+    net::{
+        body::guarded,
+        kube_http::{ApiError, Body, Response, accept::Form, reply},
+        memory::{Allowance, Class, Reservation},
+    },
 };
 
 const MAX_QUEUED_UPDATES: usize = 16;
+/// The size at which a chunk of events is sent, although more are queued.
+const CHUNK_BYTES: usize = 32 << 10;
+/// The memory of a watch apart from its followers, and how much of that is for a Table's columns.
+const WATCH_BYTES: usize = 96 << 10;
+const COLUMNS_BYTES: usize = 32 << 10;
+/// How many times the columns are in memory: as a tree, and as text in the chunks that are not sent yet.
+const COLUMNS_COPIES: usize = 3;
 /// How many members are asked what kind a resource is.
 const MAX_KIND_LOOKUPS: usize = 3;
 /// How often a bookmark is sent while positions advance without events.
@@ -101,18 +112,23 @@ async fn start(merge: Merge) -> Result<Body, ApiError> {
         updates,
         initial_events_sent: CancellationToken::new(),
         replays: Semaphore::new(MAX_OPEN_LISTS),
+        has_started: CancellationToken::new(),
         caller_reads: 0.into(),
     });
     let merge = &context.merge;
     let members = merge.members();
     let from_now = sends_initial_events == Some(false) && !is_resumed;
-    let startup_permit =
-        Some(call.proxy.quotas.requests.acquire(&call.caller, members.len().min(MAX_OPEN_LISTS)).await?);
+    let lasting_bytes = WATCH_BYTES + PositionTracker::bytes(members.len());
+    let startup_bytes = gather_bytes(&call, members.len(), Slot::REPLAY);
+    let followers_bytes = members.len() * follower_bytes(&call);
+    let mut memory = call.charge(members.len(), lasting_bytes + startup_bytes + followers_bytes).await?;
+    memory.split(lasting_bytes).keep();
+    let startup = Some((memory.split(startup_bytes), call.acquire_requests(members.len().min(MAX_OPEN_LISTS)).await?));
     let open = async |member: Arc<Member>, origin: MemberOrigin| match positions.get(&origin.member) {
         None if !from_now && members.len() > MAX_OPEN_LISTS => context.probe_list(&member).await.map(|()| None),
-        position => context.open(&member, origin, position, from_now, None).await.map(Some),
+        position => context.open(&member, origin, position, from_now, Slot::REPLAY).await.map(Some),
     };
-    let gathered = gather(&call, &members, open).await;
+    let gathered = gather(&call, &members, open).await?;
     gathered.enforce_policy(&call, merge.view.on_member_failure)?;
 
     let mut bookmark_type = None;
@@ -136,17 +152,22 @@ async fn start(merge: Merge) -> Result<Body, ApiError> {
         merger: Merger::new(options, tracker),
         context: context.clone(),
         inbox,
-        startup_permit,
-
+        startup,
+        columns: Allowance::new(&call.account, COLUMNS_BYTES),
         followers: HashMap::new(),
         tasks: JoinSet::new(),
     };
     let opened = gathered.answers.into_iter().map(|answer| (answer.member, answer.value.map(Ok)));
     let failed = gathered.failures.into_iter().map(|failure| (failure.member, Some(Err(failure.error))));
     for (member, opened) in opened.chain(failed) {
-        watch.follow(&member, positions.remove(&MemberKey::of(&member.name)), opened);
+        let position = positions.remove(&MemberKey::of(&member.name));
+        watch.follow(&member, position, opened, memory.split(follower_bytes(&call)));
     }
     Ok(streams::produce(|chunks| watch.run(chunks, lifetime)))
+}
+
+fn follower_bytes(call: &Call) -> usize {
+    Slot::NARROW.bytes() + call.copied_bytes()
 }
 
 /// The type to give bookmarks. Typed clients can decode one only if it has the kind of the objects, and it may come
@@ -164,7 +185,8 @@ async fn find_bookmark_type(context: &FollowerContext, candidates: Vec<Arc<Membe
         if let Ok(Ok(served)) = timeout(call.proxy.config.member_timeout, call.fetch_object(&member, request)).await
             && let Some(entry) = served["resources"].as_array()?.iter().find(|entry| entry["name"] == *resource.plural)
         {
-            return Some(TypeMeta::new(served["groupVersion"].as_str()?, entry["kind"].as_str()?));
+            let text = |value: &Value| check_identifier(value.as_str()?.to_owned()).ok();
+            return Some(TypeMeta { api_version: text(&served["groupVersion"])?, kind: text(&entry["kind"])? });
         }
     }
     None
@@ -174,9 +196,11 @@ async fn find_bookmark_type(context: &FollowerContext, candidates: Vec<Arc<Membe
 struct Watch {
     context: Arc<FollowerContext>,
     merger: Merger,
-    inbox: mpsc::Receiver<(usize, Update)>,
-    /// The quota of a list, which a watch holds until its initial events are sent.
-    startup_permit: Option<QuotaPermit>,
+    inbox: mpsc::Receiver<Report>,
+    /// The memory and quota of a list, which a watch holds until its initial events are sent.
+    startup: Option<(Reservation, QuotaPermit)>,
+    /// Pays for the merger's columns.
+    columns: Allowance,
     /// The followers, by their members' names.
     followers: HashMap<String, FollowerHandle>,
     tasks: JoinSet<()>,
@@ -187,21 +211,22 @@ struct FollowerHandle {
     /// The member's index in the merger.
     index: usize,
     task: AbortHandle,
+    _memory: Reservation,
 }
 
 impl Watch {
     /// Starts a follower for `member`. `opened` is the outcome of a first attempt, if one was made.
-    fn follow(&mut self, member: &Member, position: Option<Position>, opened: Option<Result<Opened, ApiError>>) {
+    fn follow(
+        &mut self,
+        member: &Member,
+        position: Option<Position>,
+        opened: Option<Result<Opened, ApiError>>,
+        memory: Reservation,
+    ) {
         let index = self.merger.join(&member.name);
-        let follower = Follower {
-            context: self.context.clone(),
-            name: member.name.clone(),
-            index,
-            position,
-            reserved_window: None,
-        };
-        self.followers
-            .insert(member.name.clone(), FollowerHandle { index, task: self.tasks.spawn(follower.run(opened)) });
+        let follower = Follower { context: self.context.clone(), name: member.name.clone(), index, position };
+        let task = self.tasks.spawn(follower.run(opened));
+        self.followers.insert(member.name.clone(), FollowerHandle { index, task, _memory: memory });
     }
 
     /// Runs the watch to its end, and returns the last event.
@@ -235,10 +260,10 @@ impl Watch {
         fleets.mark_changed();
         let mut bookmarks = interval(BOOKMARK_INTERVAL);
         bookmarks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut updates = Vec::new();
         while let Ok(capacity) = chunks.reserve().await {
             self.context.caller_reads.fetch_add(1, Relaxed);
             let mut out = Vec::new();
+            let mut allowances = Vec::new();
             let outcome = tokio::select! {
                 biased;
                 Ok(()) = fleets.changed() => self.sync_with_view(&mut out),
@@ -247,25 +272,43 @@ impl Watch {
                     self.merger.bookmark_if_advanced(&mut out);
                     Ok(())
                 }
-                _ = self.inbox.recv_many(&mut updates, MAX_QUEUED_UPDATES) => {
-                    // Versions can add half again.
-                    out.reserve(updates.iter().map(|(_, update)| update.size() * 3 / 2).sum());
-                    updates.drain(..).try_for_each(|(index, update)| self.merger.apply(index, update, &mut out))
-                }
+                Some(report) = self.inbox.recv() => self.apply_queued(report, &mut out, &mut allowances),
                 Some(Err(failed)) = self.tasks.join_next() => {
                     if failed.is_panic() { Err(ApiError::unavailable("following a member failed")) } else { Ok(()) }
                 }
             };
-            self.startup_permit.take_if(|_| !self.merger.is_starting());
+            if self.startup.take_if(|_| !self.merger.is_starting()).is_some() {
+                self.context.has_started.cancel();
+            }
             if !self.merger.is_sending_initial_events() && !self.context.initial_events_sent.is_cancelled() {
                 self.context.initial_events_sent.cancel();
             }
             if !out.is_empty() {
-                capacity.send(out.into());
+                capacity.send(guarded(out, allowances));
             }
             outcome?;
         }
         Ok(())
+    }
+
+    /// Applies `first` and the reports behind it, up to a chunk's worth. `allowances` gets what pays for that chunk.
+    fn apply_queued(
+        &mut self,
+        first: Report,
+        out: &mut Vec<u8>,
+        allowances: &mut Vec<Allowance>,
+    ) -> Result<(), ApiError> {
+        let queued = std::iter::from_fn(|| self.inbox.try_recv().ok());
+        for Report { index, update, allowance } in std::iter::once(first).chain(queued).take(MAX_QUEUED_UPDATES) {
+            // Versions can add half again.
+            out.reserve(update.size() * 3 / 2);
+            allowances.extend(allowance);
+            self.merger.apply(index, update, out)?;
+            if out.len() >= CHUNK_BYTES {
+                break;
+            }
+        }
+        Ok(self.columns.try_cover(self.merger.columns_bytes() * COLUMNS_COPIES)?)
     }
 
     /// Starts and stops followers to match the view as it is now.
@@ -286,7 +329,9 @@ impl Watch {
         }
         for member in &members {
             if !self.followers.contains_key(&member.name) {
-                self.follow(member, None, None);
+                let call = &self.context.merge.call;
+                let memory = call.account.try_reserve(Class::Backlog, follower_bytes(call))?;
+                self.follow(member, None, None, memory);
             }
         }
         self.merger.announce(out);

@@ -31,16 +31,14 @@ pub struct Destination<'a> {
 impl Destination<'_> {
     /// Gives `document` the names and versions that the member knows.
     pub fn translate(&self, verb: Verb, document: &mut Document) -> Result<(), ApiError> {
-        match document.json() {
-            _ if matches!(verb, Verb::Delete | Verb::DeleteCollection) => self.version(document, &DELETE_PRECONDITION),
-            Some(Value::Array(operations)) => {
-                let translated =
-                    operations.iter().filter_map(|operation| self.operation(operation.clone()).transpose());
-                *document = Document::from_json(translated.collect::<Result<_, _>>()?);
-                Ok(())
-            }
-            _ => self.object(document),
+        if matches!(verb, Verb::Delete | Verb::DeleteCollection) {
+            return self.version(document, &DELETE_PRECONDITION);
         }
+        let Some(operations) = document.operations_mut() else { return self.object(document) };
+        let translated =
+            std::mem::take(operations).into_iter().filter_map(|operation| self.operation(operation).transpose());
+        *operations = translated.collect::<Result<_, _>>()?;
+        Ok(())
     }
 
     fn object(&self, document: &mut Document) -> Result<(), ApiError> {
@@ -104,9 +102,10 @@ impl Destination<'_> {
         let is_translated = ["", "/metadata", NAME.0, NAMESPACE.0, VERSION.0, ANNOTATIONS].contains(&path.as_str());
         if let Some(value) = operation.get_mut("value").filter(|_| is_translated) {
             let keys = path.rsplit('/').filter(|key| !key.is_empty());
-            let mut document = Document::from_json(keys.fold(value.take(), |inner, key| json!({key: inner})));
+            let mut document =
+                Document::from_json(keys.fold(value.take(), |inner, key| Value::from_iter([(key, inner)])));
             self.object(&mut document)?;
-            *value = document.json().and_then(|object| object.pointer(&path)).cloned().unwrap_or_default();
+            *value = document.into_json().pointer_mut(&path).map(Value::take).unwrap_or_default();
         }
         Ok(Some(operation))
     }
@@ -124,8 +123,9 @@ pub fn create_annotations_first(document: &mut Document) {
         json!({"op": "test", "path": ANNOTATIONS, "value": null}),
         json!({"op": "add", "path": ANNOTATIONS, "value": {}}),
     ];
-    let operations = document.json().and_then(Value::as_array).cloned().unwrap_or_default();
-    *document = Document::from_json(first.into_iter().chain(operations).collect());
+    if let Some(operations) = document.operations_mut() {
+        operations.splice(..0, first);
+    }
 }
 
 #[cfg(test)]

@@ -48,6 +48,18 @@ impl<'a> Scope<'a> {
         }
     }
 
+    /// Whether there is proof that the agent should lose a [shared object](Self::shared_object) that it does not get.
+    /// That something is missing is none, since the hub may be only half restored.
+    pub fn is_withdrawn(&self, id: &ObjectId) -> bool {
+        let stores = &self.hub.stores;
+        let is_accounted_for = |id: &ObjectId| stores.of(id.0).get(&id.1).is_some() || stores.saw_deletion(id);
+        let repository = stores.get(id).filter(|_| id.0 == Kind::Repository);
+        let project = repository.and_then(|secret| routing::project_of(&secret));
+        is_accounted_for(id)
+            && project
+                .is_none_or(|name| is_accounted_for(&ObjectId(Kind::AppProject, Key::new(&id.1.namespace, &name))))
+    }
+
     /// The agent's copy of a project, a repository or the GPG keys, if it should have one.
     pub fn shared_object(&self, id: &ObjectId) -> Option<Object> {
         let HubState { routing, stores, .. } = self.hub;

@@ -8,13 +8,15 @@ use std::{
 use bytes::Bytes;
 use futures::{StreamExt, future::try_join_all, stream};
 use http::StatusCode;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
+use parking_lot::Mutex;
 
 use super::{Chunks, Freshness, ListWriter, Part, keep_one_form};
 use crate::{
     api::OnMemberFailure,
     members::Member,
     modules::proxy::{
-        call::from_member,
+        call::{Call, from_member},
         json::Envelope,
         merge::{
             Merge,
@@ -24,6 +26,7 @@ use crate::{
             reader::ListReader,
             version::{MemberKey, expired},
         },
+        slot::Slot,
     },
     net::kube_http::{ApiError, accept::JsonAccept},
 };
@@ -32,16 +35,19 @@ use crate::{
 /// its item count. With no `limit`, the page is the whole list.
 pub async fn first(merge: Merge, accept: JsonAccept, limit: Option<u64>) -> Result<Chunks, ApiError> {
     let freshness = Freshness::of(&merge)?;
+    let forms = Forms::default();
     let probe = async |member: Arc<Member>, origin| {
         let mut reader = freshness.open(&merge, &accept.header, &member, origin, "1").await?;
         let seen = reader.skip(u64::MAX).await?;
         let unseen =
             if reader.continue_token().is_empty() { Some(0) } else { remaining(&reader).filter(|&count| count > 0) };
         let pin = Pin { position: origin.at(reader.version()), remaining: unseen.map(|count| count + seen) };
-        Ok((pin, reader.envelope().clone()))
+        let envelope = reader.envelope().clone();
+        drop(reader);
+        Ok((pin, forms.share(&merge.call, envelope).await?))
     };
-    let mut gathered = gather(&merge.call, &merge.members(), probe).await;
-    keep_one_form(&mut gathered, |(_, envelope)| envelope.is_table);
+    let mut gathered = gather(&merge.call, &merge.members(), probe).await?;
+    keep_one_form(&mut gathered, |(_, envelope)| envelope);
     gathered.enforce_policy(&merge.call, merge.view.on_member_failure)?;
 
     let non_empty = gathered.answers.iter().filter(|answer| answer.value.0.remaining != Some(0));
@@ -55,6 +61,24 @@ pub async fn first(merge: Merge, accept: JsonAccept, limit: Option<u64>) -> Resu
         limit,
     )
     .await
+}
+
+/// The distinct types and columns of the members' lists. Most members have the same, which are then kept once.
+#[derive(Default)]
+struct Forms(Mutex<Vec<Arc<Envelope>>>);
+
+impl Forms {
+    async fn share(&self, call: &Call, envelope: Envelope) -> Result<Arc<Envelope>, ApiError> {
+        let form = Arc::new(Envelope { metadata: ListMeta::default(), ..envelope });
+        {
+            let mut known = self.0.lock();
+            if let Some(same) = known.iter().find(|known| **known == form) {
+                return Ok(same.clone());
+            }
+            known.push(form.clone());
+        }
+        call.retain(form.bytes()).await.map(|()| form)
+    }
 }
 
 /// Serves the page that the caller's continue token points at.
@@ -124,11 +148,12 @@ impl PageSource {
                 // A member's own token holds its version already.
                 let (version, matching) =
                     if token.is_empty() && !matches!(version, "" | "0") { (version, "Exact") } else { ("", "") };
-                let request = self.merge.collection_request(member, &self.accept.header, |query| {
+                let request = self.merge.collection_request(member, &self.accept.header, Slot::LIST, |query| {
                     query.set("limit", &limit).set("continue", token);
                     query.set("resourceVersion", version).set("resourceVersionMatch", matching)
                 })?;
-                Ok(ListReader::open(self.merge.call.fetch(member, request).await?).await)
+                let call = &self.merge.call;
+                Ok(ListReader::open(call.fetch(member, request).await?, Slot::LIST.allowance(&call.account)).await)
             };
             let answer = ask_member(&self.merge.call, member, open).await.map_err(|error| {
                 // A 404 would read as "there is no such resource at all".
@@ -166,13 +191,15 @@ impl Page {
     async fn serve(
         source: PageSource,
         state: PagingState,
-        probed: Vec<Envelope>,
+        probed: Vec<Arc<Envelope>>,
         limit: Option<u64>,
     ) -> Result<Chunks, ApiError> {
         let room = limit.unwrap_or(u64::MAX);
         let fetches = source.open(&state, room, 0).await?;
-        let envelopes =
-            probed.iter().chain(fetches.iter().filter_map(|open| Some(open.reader.as_ref().ok()?.envelope())));
+        let envelopes = probed
+            .iter()
+            .map(Arc::as_ref)
+            .chain(fetches.iter().filter_map(|open| Some(open.reader.as_ref().ok()?.envelope())));
         let mut writer = ListWriter::new(&source.accept.form, envelopes);
         let head = stream::once(std::future::ready(Ok(writer.head())));
         let page = Self {

@@ -11,10 +11,13 @@ use crate::{
     members::Member,
     modules::proxy::{
         call::from_member,
-        json::{Columns, Envelope, Layout, Splice, Stamp, TypeMeta, validate},
-        merge::reader::ListReader,
+        json::{AddedColumns, Columns, Envelope, Layout, Splice, Stamp, TypeMeta, validate},
+        merge::{encoding::BATCH_BYTES, reader::ListReader},
     },
-    net::kube_http::{ApiError, accept::Form},
+    net::{
+        body::guarded,
+        kube_http::{ApiError, accept::Form},
+    },
 };
 
 /// Writes a merged list: its head, its members' items, and its tail.
@@ -41,7 +44,8 @@ impl ListWriter {
         for envelope in envelopes {
             writer.learn(&envelope.type_meta);
             if let Some(columns) = &mut writer.columns {
-                columns.extend(&envelope.columns);
+                // A list whose columns there is no room for does not fit.
+                let _ = columns.extend(&envelope.columns, &mut AddedColumns::default());
             }
         }
         writer
@@ -83,9 +87,9 @@ impl ListWriter {
     }
 
     /// Makes a chunk of what [`Part::read`] returned, in which a comma comes before every item.
-    pub fn items(&mut self, items: Vec<u8>) -> Bytes {
+    pub fn items(&mut self, items: Bytes) -> Bytes {
         let is_first = !std::mem::replace(&mut self.has_items, true);
-        Bytes::from(items).slice(usize::from(is_first)..)
+        items.slice(usize::from(is_first)..)
     }
 
     /// Everything after the last item.
@@ -115,7 +119,7 @@ pub struct Part {
 
 impl Part {
     /// The next batch of at most `max_items` items, and their number, which is zero at the end.
-    pub async fn read(&mut self, max_items: u64) -> Result<(u64, Vec<u8>), ApiError> {
+    pub async fn read(&mut self, max_items: u64) -> Result<(u64, Bytes), ApiError> {
         let stamp = Stamp { member: &self.member.name, ..self.stamp };
         let mut items = Vec::new();
         let edit = |json: &mut Splice<'_, '_>| {
@@ -127,7 +131,9 @@ impl Part {
             if self.validates { validate(&json.input[..json.at]) } else { Ok(()) }
         };
         let count = self.reader.read(max_items, &mut items, edit).await.map_err(from_member(&self.member))?;
-        Ok((count, items))
+        // The reply has reserved room for usual batches. A large one takes its memory along.
+        let allowance = self.reader.split_allowance(items.len().saturating_sub(2 * BATCH_BYTES));
+        Ok((count, guarded(items, allowance)))
     }
 
     /// Puts the member's name before the message of `error`.

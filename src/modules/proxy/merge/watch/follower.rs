@@ -21,7 +21,6 @@ use tokio_util::sync::CancellationToken;
 use super::{
     events::EventReader,
     merger::{Update, WatchItem},
-    windows::{Traffic, WideWindowPermit},
 };
 use crate::{
     members::Member,
@@ -33,11 +32,12 @@ use crate::{
             reader::{ListReader, copy_item},
             version::{MemberOrigin, Position, expired},
         },
+        slot::Slot,
         streams::member_refuses,
     },
     net::{
-        http2::Window,
         kube_http::{ApiError, accept::JsonAccept},
+        memory::Allowance,
     },
     util::backoff::Backoff,
 };
@@ -52,20 +52,31 @@ const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_s
 pub struct FollowerContext {
     pub merge: Merge,
     pub accept: JsonAccept,
-    pub updates: mpsc::Sender<(usize, Update)>,
+    pub updates: mpsc::Sender<Report>,
     /// Fires when the initial events have been sent. Until then followers hold back live events: some clients would
     /// lose a deletion that came among initial ones.
     pub initial_events_sent: CancellationToken,
     /// Limits how many members' lists are replayed at once.
     pub replays: Semaphore,
+    /// Fires when the watch gives up the slots that it has reserved for those.
+    pub has_started: CancellationToken,
     /// Counts up whenever the caller has room for more.
     pub caller_reads: AtomicU64,
+}
+
+/// An update on its way to the merger.
+pub struct Report {
+    /// The member's index in the merger.
+    pub index: usize,
+    pub update: Update,
+    /// Pays for the update's item until it has been sent.
+    pub allowance: Option<Allowance>,
 }
 
 /// A member's reply that has begun: a list to replay, or a watch from a position.
 pub enum Opened {
     List(MemberOrigin, Box<ListReader>),
-    Watch(Position, Box<EventReader>, Option<WideWindowPermit>),
+    Watch(Position, Box<EventReader>),
 }
 
 impl FollowerContext {
@@ -77,27 +88,26 @@ impl FollowerContext {
         origin: MemberOrigin,
         position: Option<&Position>,
         from_now: bool,
-        reserved_window: Option<WideWindowPermit>,
+        list_slot: Slot,
     ) -> Result<Opened, ApiError> {
         let version = match position {
             Some(position) => position.on(origin)?.to_owned(),
             None if from_now => {
-                let mut list = self.list(member, "1").await?;
+                let mut list = self.list(member, "1", Slot::SMALL).await?;
                 list.skip(u64::MAX).await?;
                 list.version().to_owned()
             }
-            None => return Ok(Opened::List(origin, Box::new(self.list(member, "").await?))),
+            None => return Ok(Opened::List(origin, Box::new(self.list(member, "", list_slot).await?))),
         };
         if matches!(version.as_str(), "" | "0") {
             return Err(ApiError::method_not_allowed("this resource has no versions, so it cannot be watched"));
         }
-        let mut request = self.merge.collection_request(member, &self.accept.header, |query| {
+        let request = self.merge.collection_request(member, &self.accept.header, Slot::NARROW, |query| {
             query.set("watch", "true").set("allowWatchBookmarks", "true").set("resourceVersion", &version)
         })?;
-        let wide = reserved_window.or_else(|| self.merge.call.proxy.wide_windows.for_a_new_stream());
-        request.extensions_mut().insert(if wide.is_some() { Window::Wide } else { Window::Narrow });
+        let allowance = Slot::NARROW.allowance(&self.merge.call.account);
         match self.merge.call.fetch(member, request).await {
-            Ok(response) => Ok(Opened::Watch(origin.at(version), Box::new(EventReader::new(response)), wide)),
+            Ok(response) => Ok(Opened::Watch(origin.at(version), Box::new(EventReader::new(response, allowance)))),
             // The caller may hold objects whose deletion it never saw.
             Err(error) if error.code == StatusCode::NOT_FOUND => Err(expired("it no longer has the resource")),
             Err(error) => Err(error),
@@ -106,7 +116,7 @@ impl FollowerContext {
 
     /// Checks that a member answers a list, where there are too many to hold all their lists open.
     pub async fn probe_list(&self, member: &Member) -> Result<(), ApiError> {
-        self.list(member, "1").await.map(drop)
+        self.list(member, "1", Slot::SMALL).await.map(drop)
     }
 
     /// Completes once the caller has taken nothing for [`STALL_TIMEOUT`].
@@ -121,7 +131,7 @@ impl FollowerContext {
     }
 
     /// Lists in the form that the caller watches in. An empty `limit` is none.
-    async fn list(&self, member: &Member, limit: &str) -> Result<ListReader, ApiError> {
+    async fn list(&self, member: &Member, limit: &str, slot: Slot) -> Result<ListReader, ApiError> {
         let as_list = |part: &str| {
             if part == "as=PartialObjectMetadata" { "as=PartialObjectMetadataList".to_owned() } else { part.to_owned() }
         };
@@ -131,8 +141,12 @@ impl FollowerContext {
             .collect::<Vec<_>>()
             .join(",");
         let accept = HeaderValue::try_from(accept).unwrap_or_else(|_| self.accept.header.clone());
-        let request = self.merge.collection_request(member, &accept, |query| query.set("limit", limit))?;
-        ListReader::open_validated(self.merge.call.fetch(member, request).await?).await
+        let request = self.merge.collection_request(member, &accept, slot, |query| query.set("limit", limit))?;
+        ListReader::open_validated(
+            self.merge.call.fetch(member, request).await?,
+            slot.allowance(&self.merge.call.account),
+        )
+        .await
     }
 }
 
@@ -143,8 +157,6 @@ pub struct Follower {
     /// The member's index in the merger.
     pub index: usize,
     pub position: Option<Position>,
-    /// A wide window for the next stream, as the last one was busy.
-    pub reserved_window: Option<WideWindowPermit>,
 }
 
 impl Follower {
@@ -164,10 +176,9 @@ impl Follower {
             };
             let resumes_at_once = match opened {
                 Ok(Opened::List(origin, list)) => Box::pin(self.replay(origin, *list)).await.map(|()| true),
-                Ok(Opened::Watch(from, events, wide)) => self
-                    .relay(&member, from, events, wide)
-                    .await
-                    .map(|()| started.elapsed() >= MIN_HEALTHY_STREAM_DURATION),
+                Ok(Opened::Watch(from, events)) => {
+                    self.relay(&member, from, events).await.map(|()| started.elapsed() >= MIN_HEALTHY_STREAM_DURATION)
+                }
                 Err(error) => Err(error),
             };
             drop(replay_permit);
@@ -191,15 +202,19 @@ impl Follower {
         self.report(Update::Expired("it was removed".to_owned())).await;
     }
 
-    async fn open(&mut self, member: &Arc<Member>) -> Result<Opened, ApiError> {
-        let reserved_window = self.reserved_window.take();
-        let open = |origin| self.context.open(member, origin, self.position.as_ref(), false, reserved_window);
+    async fn open(&self, member: &Arc<Member>) -> Result<Opened, ApiError> {
+        let slot = if self.context.has_started.is_cancelled() { Slot::NARROW } else { Slot::REPLAY };
+        let open = |origin| self.context.open(member, origin, self.position.as_ref(), false, slot);
         Ok(ask_member(&self.context.merge.call, member, open).await?.value)
     }
 
     async fn report(&self, update: Update) {
+        self.report_item(update, None).await;
+    }
+
+    async fn report_item(&self, update: Update, allowance: Option<Allowance>) {
         // The merger outlives its followers.
-        let _ = self.context.updates.send((self.index, update)).await;
+        let _ = self.context.updates.send(Report { index: self.index, update, allowance }).await;
     }
 
     /// Reports the items of `list` as initial events.
@@ -212,9 +227,9 @@ impl Follower {
             self.report(Update::Columns(envelope.columns)).await;
         }
         while list.read(1, &mut json, copy_item).await? == 1 {
-            self.report(Update::Listed(WatchItem::new(json.clone(), envelope.is_table), origin, item_type.clone()))
-                .await;
-            json.clear();
+            let allowance = list.split_allowance(json.len());
+            let item = WatchItem::new(std::mem::take(&mut json), envelope.is_table);
+            self.report_item(Update::Listed(item, origin, item_type.clone()), Some(allowance)).await;
         }
         let position = origin.at(list.version());
         self.position = Some(position.clone());
@@ -223,13 +238,7 @@ impl Follower {
     }
 
     /// Reports the events of one stream. Returns when the stream should be opened again.
-    async fn relay(
-        &mut self,
-        member: &Member,
-        from: Position,
-        events: Box<EventReader>,
-        mut wide: Option<WideWindowPermit>,
-    ) -> Result<(), ApiError> {
+    async fn relay(&mut self, member: &Member, from: Position, events: Box<EventReader>) -> Result<(), ApiError> {
         let context = self.context.clone();
         let origin = from.origin;
         let mut events = Some(events);
@@ -237,7 +246,6 @@ impl Follower {
         self.report(Update::Reached(from)).await;
         self.report(Update::Connected).await;
         let relay = async {
-            let mut traffic = Traffic::start();
             while let Some(reader) = &mut events
                 && let Some(event) = reader.next().await?
             {
@@ -249,23 +257,18 @@ impl Follower {
                     Some((kind, item)) => Update::Changed(kind, item, position.clone()),
                     None => Update::Reached(position.clone()),
                 };
-                let size = update.size();
+                let report = Report { index: self.index, update, allowance: Some(event.allowance) };
                 // In this order, so that being dropped while waiting to report leaves the event to be read again.
-                let mut reported = std::pin::pin!(context.updates.send((self.index, update)));
+                let mut reported = std::pin::pin!(context.updates.send(report));
                 tokio::select! {
                     biased;
                     _ = &mut reported => {}
                     () = context.stalled() => {
                         events = None;
-                        wide = None;
                         drop(reported.await);
                     }
                 }
                 self.position = Some(position);
-                if wide.is_none() && events.is_some() && traffic.is_busy_with(size) {
-                    self.reserved_window = context.merge.call.proxy.wide_windows.for_a_busy_stream();
-                    events.take_if(|_| self.reserved_window.is_some());
-                }
             }
             Ok(())
         };

@@ -11,7 +11,7 @@ use crate::{
         keys::{INITIAL_EVENTS_END, MISSING_MEMBERS},
     },
     modules::proxy::{
-        json::{Columns, Cursor, Layout, Scan, Splice, Stamp, TypeMeta, validate},
+        json::{AddedColumns, Columns, Cursor, Layout, Scan, Splice, Stamp, TypeMeta, check_identifier, validate},
         merge::{
             fanout::incomplete,
             journal::PositionTracker,
@@ -44,7 +44,7 @@ impl WatchItem {
     fn version(&self) -> Scan<String> {
         let path: &[&str] =
             if self.is_row { &["object", "metadata", "resourceVersion"] } else { &["metadata", "resourceVersion"] };
-        Cursor::new(&self.json).find_text(path)
+        Cursor::new(&self.json).find_text(path).and_then(check_identifier)
     }
 }
 
@@ -105,7 +105,7 @@ struct MemberState {
     has_left: bool,
     /// Why the member is left out, while it is.
     lost: Option<ApiError>,
-    columns: Vec<Value>,
+    added_columns: AddedColumns,
     layout: Layout,
 }
 
@@ -160,7 +160,7 @@ impl Merger {
             phase: Phase::Starting,
             has_left: false,
             lost: None,
-            columns: Vec::new(),
+            added_columns: AddedColumns::default(),
             layout: Layout::default(),
         });
         self.members.len() - 1
@@ -184,7 +184,7 @@ impl Merger {
         let member = &mut self.members[index];
         match update {
             _ if member.has_left => {}
-            Update::Columns(columns) => self.set_columns(index, columns),
+            Update::Columns(columns) => self.set_columns(index, &columns)?,
             Update::Listed(item, origin, item_type) => {
                 self.set_phase(index, Phase::Replaying);
                 let own = origin.at(item.version().unwrap_or_default());
@@ -229,6 +229,8 @@ impl Merger {
         let member = &mut self.members[index];
         let error = error.about(format_args!("member {:?}", member.name));
         match (self.options.policy, member.phase) {
+            // Our own lack of memory is no reason to go on without a member.
+            _ if error.is_exhausted() => return Err(error),
             (OnMemberFailure::Fail, _) => return Err(incomplete(&error.message)),
             (_, Phase::Replaying) => return Err(expired(&error.message)),
             _ => self.is_bookmark_due |= member.lost.replace(error.clone()).is_none(),
@@ -240,15 +242,18 @@ impl Merger {
         if self.members.iter().all(is_out) { Err(error) } else { Ok(()) }
     }
 
-    fn set_columns(&mut self, index: usize, columns: Vec<Value>) {
-        let is_new = !self.columns.covers(&columns);
-        self.columns.extend(&columns);
-        self.members[index].columns = columns;
-        self.has_sent_columns &= !is_new;
-        let affected = if is_new { &mut self.members[..] } else { &mut self.members[index..=index] };
-        for member in affected {
-            member.layout = self.columns.layout(&member.columns);
-        }
+    fn set_columns(&mut self, index: usize, columns: &[Value]) -> Result<(), ApiError> {
+        let width_before = self.columns.width();
+        let member = &mut self.members[index];
+        let extended = self.columns.extend(columns, &mut member.added_columns);
+        member.layout = self.columns.layout(columns);
+        self.has_sent_columns &= self.columns.width() == width_before;
+        extended.or_else(|error| self.mark_lost(index, error.into()))
+    }
+
+    /// About how much memory the merged columns take.
+    pub fn columns_bytes(&self) -> usize {
+        self.columns.bytes()
     }
 
     fn write_event(
@@ -262,7 +267,8 @@ impl Merger {
     ) -> Result<(), ApiError> {
         let version = self.tracker.version(Some(own), self.replaying == 0);
         let before = out.len();
-        let member = &self.members[index];
+        let member = &mut self.members[index];
+        member.layout.width = self.columns.width();
         let stamp = Stamp { member: &member.name, version: Some(&version), type_meta, ..self.options.stamp };
         out.extend_from_slice(format!("{{\"type\":\"{kind}\",\"object\":").as_bytes());
         if item.is_row {

@@ -21,7 +21,10 @@ use crate::{
         call::{Call, RequestedUpgrade},
         forward::switching_protocols,
     },
-    net::kube_http::{ApiError, Body, Response, headers},
+    net::{
+        kube_http::{ApiError, Body, Response, headers},
+        memory::{Account, Allowance},
+    },
     util::error::BoxError,
 };
 
@@ -31,6 +34,7 @@ const MAX_MESSAGE_BYTES: usize = 1024;
 /// A handshake that has been checked but not yet answered.
 pub struct PendingUpgrade {
     proxy: Arc<Proxy>,
+    account: Account,
     agreed: HeaderMap,
     connection: OnUpgrade,
 }
@@ -52,21 +56,24 @@ impl PendingUpgrade {
             [(header::SEC_WEBSOCKET_ACCEPT, Some(accept.as_str())), (header::SEC_WEBSOCKET_PROTOCOL, subprotocol)];
         let agreed =
             agreed.into_iter().filter_map(|(name, value)| Some((name, HeaderValue::from_str(value?).ok()?))).collect();
-        Ok(Self { proxy: call.proxy.clone(), agreed, connection })
+        Ok(Self { proxy: call.proxy.clone(), account: call.account.clone(), agreed, connection })
     }
 
     /// Answers the handshake, and sends `events`, which must come in chunks of whole lines.
     pub fn serve(self, events: Body) -> Response {
-        self.proxy.tasks.spawn(async {
-            if let Err(error) = send_events(self.connection, events).await {
-                tracing::debug!(%error, "a WebSocket watch ended badly");
+        self.proxy.tasks.spawn(async move {
+            tokio::select! {
+                () = self.account.evicted() => {}
+                ended = send_events(self.connection, events, &self.account) => if let Err(error) = ended {
+                    tracing::debug!(%error, "a WebSocket watch ended badly");
+                },
             }
         });
         switching_protocols(self.agreed, headers::WEBSOCKET)
     }
 }
 
-async fn send_events(connection: OnUpgrade, events: Body) -> Result<(), BoxError> {
+async fn send_events(connection: OnUpgrade, events: Body, account: &Account) -> Result<(), BoxError> {
     let limits = WebSocketConfig::default()
         .read_buffer_size(MAX_MESSAGE_BYTES)
         .max_message_size(Some(MAX_MESSAGE_BYTES))
@@ -74,10 +81,13 @@ async fn send_events(connection: OnUpgrade, events: Body) -> Result<(), BoxError
     let mut socket =
         WebSocketStream::from_raw_socket(TokioIo::new(connection.await?), Role::Server, Some(limits)).await;
     let mut events = events.into_data_stream();
+    // The socket keeps a buffer as large as the largest chunk that it has sent.
+    let mut buffer = Allowance::new(account, 0);
     loop {
         tokio::select! {
             chunk = events.next() => {
                 let Some(chunk) = chunk.transpose()? else { return Ok(socket.close(None).await?) };
+                buffer.cover(chunk.len()).await?;
                 for event in String::from_utf8_lossy(&chunk).split_inclusive('\n') {
                     socket.feed(Message::text(event)).await?;
                 }

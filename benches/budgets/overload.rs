@@ -1,0 +1,162 @@
+//! Loads that are meant to take a replica down, at default limits. Each gets a fresh daemon, which is probed and used by
+//! a well-behaved caller meanwhile. The hub is real.
+
+mod loads;
+mod members;
+
+use std::{
+    io::{Read, Write},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use futures::{StreamExt, stream};
+use serde_json::json;
+use testbed::{Client, Daemon, argocd::Link, eventually, expect};
+
+use self::{
+    loads::{LOADS, Load, Outcome, Target},
+    members::Members,
+};
+use crate::{
+    fleet::{Fleet, agent_member, stop},
+    measure::{Cost, resident_memory},
+    report::{Budget, Growth, Overloads, Size, Strain},
+};
+
+const FLEET_SIZES: [usize; 7] = [1, 3, 50, 64, 100, 500, 1000];
+const AGENT: &str = "hostile-agent";
+const PROBE_INTERVAL: Duration = Duration::from_millis(20);
+const BYSTANDER_INTERVAL: Duration = Duration::from_millis(200);
+
+pub async fn run(fleet: &Fleet, growth: &mut Growth, overloads: &mut Overloads) {
+    let members = Members::record(&fleet.members[2]).await;
+    register(fleet, &members.server.client).await;
+    for (column, size) in [(Size::Tenth, 100), (Size::Whole, 1000)] {
+        let cpu = cold_kubectl(fleet, size).await.as_secs_f64();
+        growth.column(column).add("Cold kubectl with 300 CRDs, second caller: CPU", "s", cpu, Budget::AtMost(0.5));
+    }
+    let wanted = std::env::var("FLAGSHIP_BENCH_LOAD").unwrap_or_default();
+    for load in LOADS.iter().filter(|load| load.title.contains(&wanted)) {
+        overloads.add(load.title, &[strain(fleet, &members, load, 1).await, strain(fleet, &members, load, 10).await]);
+    }
+}
+
+async fn register(fleet: &Fleet, server: &Client) {
+    eprintln!("Registering 1,000 light members...");
+    let hub = fleet.hub.connect().await;
+    let secret = json!({"metadata": {"name": "light"}, "stringData": {"token": "t".repeat(900), "ca.crt": server.ca}});
+    hub.send("POST", "/api/v1/namespaces/flagship-system/secrets", secret.to_string()).await.ok();
+    let add = async |member: serde_json::Value| {
+        hub.send("POST", "/apis/flagship.dev/v1alpha1/memberclusters", member.to_string()).await.ok();
+    };
+    let member = |number: usize| {
+        let name = format!("light-{number:03}");
+        let sizes = FLEET_SIZES.into_iter().filter(|&size| number < size);
+        let labels: serde_json::Value = sizes.map(|size| (format!("among-{size}"), "")).collect();
+        json!({
+            "apiVersion": "flagship.dev/v1alpha1", "kind": "MemberCluster", "metadata": {"name": name, "labels": labels},
+            "spec": {"server": format!("{}/{name}", server.url()), "secretRef": {"name": "light"}},
+        })
+    };
+    stream::iter(0..1000).map(member).for_each_concurrent(8, add).await;
+    add(agent_member(&json!({"name": AGENT, "labels": {"among-1": ""}}))).await;
+}
+
+async fn daemon(fleet: &Fleet, size: usize, settings: Vec<String>) -> Daemon {
+    let daemon = fleet.daemon_with(&[settings, vec![format!("hub.selector=among-{size}")]].concat()).await;
+    eventually("every member to be up", async || {
+        let metrics = daemon.admin("/metrics", "").await?.1;
+        let up = metrics.lines().filter(|line| line.starts_with("flagship_member_up") && line.ends_with(" 1")).count();
+        expect(up == size, up)
+    })
+    .await;
+    daemon
+}
+
+/// The daemon's CPU time for a real `kubectl get pods` with an empty cache, after another caller's.
+async fn cold_kubectl(fleet: &Fleet, size: usize) -> Duration {
+    let daemon = daemon(fleet, size, Vec::new()).await;
+    // The leader's status writes are not part of it.
+    let last = format!("/apis/flagship.dev/v1alpha1/memberclusters/light-{:03}", size - 1);
+    fleet.hub.until(&last, |member| member["status"]["conditions"][0]["status"] == "True").await;
+    let proxy = daemon.client(&fleet.hub).await.under("/clusters/*");
+    let get_pods = async |user: &str| {
+        let kubectl = proxy.with_certificate(fleet.hub.ca.client(user, "system:masters")).kubectl("few");
+        assert_eq!(kubectl.run("get pods --no-headers").await.stdout().lines().count(), size);
+    };
+    get_pods("first").await;
+    let (cost, ()) = Cost::of(Some(daemon.id()), get_pods("second")).await;
+    stop(daemon).await;
+    cost.cpu
+}
+
+async fn strain(fleet: &Fleet, members: &Members, load: &Load, times: usize) -> Strain {
+    let link = Link::default();
+    let daemon = daemon(fleet, load.members, link.principal_settings()).await;
+    let proxy = daemon.client(&fleet.hub).await.under("/clusters/*");
+    let target = Target { hub: &fleet.hub, members, proxy, agent: link.client(AGENT), admin_port: daemon.admin_port };
+    members.reset();
+
+    let is_over = Arc::new(AtomicBool::new(false));
+    let probing = std::thread::spawn({
+        let (is_over, port) = (is_over.clone(), daemon.admin_port);
+        move || slowest_probe(port, &is_over)
+    });
+    let bystander = tokio::spawn(failed_gets(target.user("bystander"), is_over.clone()));
+    let outcomes = (load.run)(&target, load.count * times).await;
+    is_over.store(true, Relaxed);
+
+    let count = |wanted: Outcome| outcomes.iter().filter(|&&outcome| outcome == wanted).count();
+    let failed_gets = bystander.await.unwrap();
+    let faults = [
+        (count(Outcome::Failed), "failed"),
+        (if load.is_legitimate && times == 1 { count(Outcome::Refused) } else { 0 }, "refused"),
+        (failed_gets, "GETs beside it failed"),
+        (
+            daemon.log().lines().filter(|line| line.contains("member is down") && !line.contains(AGENT)).count(),
+            "members down",
+        ),
+    ];
+    let strain = Strain {
+        peak_mebibytes: resident_memory(daemon.id(), "VmHWM"),
+        slowest_probe: probing.join().unwrap(),
+        served: count(Outcome::Served),
+        refused: count(Outcome::Refused),
+        faults: faults.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what}")).collect(),
+    };
+    stop(daemon).await;
+    strain
+}
+
+/// Probes on a thread of its own, so that the load's work in this process does not count.
+fn slowest_probe(port: u16, is_over: &AtomicBool) -> Duration {
+    let mut slowest = Duration::ZERO;
+    while !is_over.load(Relaxed) {
+        let started = Instant::now();
+        let mut socket = std::net::TcpStream::connect(("127.0.0.1", port)).unwrap();
+        let mut reply = String::new();
+        socket.write_all(b"GET /healthz HTTP/1.0\r\n\r\n").and_then(|()| socket.read_to_string(&mut reply)).unwrap();
+        assert!(reply.starts_with("HTTP/1.0 200"), "{reply}");
+        slowest = slowest.max(started.elapsed());
+        std::thread::sleep(PROBE_INTERVAL);
+    }
+    slowest
+}
+
+/// Reads one small object again and again, each time on a new connection and without retries.
+async fn failed_gets(user: Client, is_over: Arc<AtomicBool>) -> usize {
+    let mut failures = 0;
+    while !is_over.load(Relaxed) {
+        let reply = user.try_send("GET", "/api/v1/namespaces/a/pods/a@light-000", "").await;
+        if !reply.as_ref().is_ok_and(|reply| reply.code == 200) {
+            eprintln!("  the GET beside the load failed: {reply:?}");
+            failures += 1;
+        }
+        tokio::time::sleep(BYSTANDER_INTERVAL).await;
+    }
+    failures
+}
