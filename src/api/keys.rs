@@ -86,6 +86,11 @@ pub const GARDENER_TIMESTAMP: &str = "gardener.cloud/timestamp";
 /// The annotation on a Cluster that names the Secret with the shoot's kubeconfig template.
 pub const GARDENER_GENERIC_KUBECONFIG: &str = "generic-token-kubeconfig.secret.gardener.cloud/name";
 
+// Cluster API
+
+/// The label on a Machine or a Secret that names its Cluster.
+pub const CAPI_CLUSTER_NAME: &str = "cluster.x-k8s.io/cluster-name";
+
 // ACR pull secrets
 
 /// The label on a pull secret that names its binding.

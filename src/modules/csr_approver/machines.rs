@@ -12,7 +12,7 @@ use super::{
     rejection::{Rejection, UnknownReason},
 };
 use crate::{
-    api::is_dns_name,
+    api::{is_dns_name, keys::CAPI_CLUSTER_NAME},
     k8s::{
         hub::Hub,
         object::{Object, ObjectExt},
@@ -101,7 +101,7 @@ impl Machines {
 async fn list(hub: Client, namespace: String, cluster: String) -> Result<Arc<Vec<Object>>, CachedError> {
     let at = async |version: &str| {
         let machines = ObjectApi::new(&hub, resource(&format!("cluster.x-k8s.io/{version}"), "Machine"));
-        machines.search(&namespace, &format!("cluster.x-k8s.io/cluster-name={cluster}")).await
+        machines.search(&namespace, &format!("{CAPI_CLUSTER_NAME}={cluster}")).await
     };
     let listed = match at("v1beta2").await {
         Err(not_served) if not_served.is_not_found() => at("v1beta1").await,

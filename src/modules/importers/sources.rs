@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::credential::{NoCredential, context, invalid, is_set, kubeconfig};
 use crate::{
-    api::keys::{ARGOCD_AGENT_NAME, ARGOCD_SECRET_TYPE, MANAGED_BY, SHOOT},
+    api::keys::{ARGOCD_AGENT_NAME, ARGOCD_SECRET_TYPE, CAPI_CLUSTER_NAME, MANAGED_BY, SHOOT},
     k8s::object::{Key, Object, ObjectExt},
     util::text::decode_lossy,
 };
@@ -62,7 +62,7 @@ impl Tool {
     pub fn secrets(self) -> Option<watcher::Config> {
         let all = watcher::Config::default();
         match self {
-            Self::Capi => Some(all.labels("cluster.x-k8s.io/cluster-name")),
+            Self::Capi => Some(all.labels(CAPI_CLUSTER_NAME)),
             Self::Argocd => None,
             Self::Fleet | Self::Profile => Some(all.fields("type!=helm.sh/release.v1")),
         }
