@@ -1,5 +1,7 @@
 //! An agent that sends more than a replica has room for.
 
+use testbed::grpc::Event;
+
 use super::*;
 
 #[tokio::test]
@@ -20,17 +22,19 @@ async fn a_message_that_inflates_past_the_agents_share_is_skipped_and_the_sessio
 #[tokio::test]
 async fn an_agents_objects_take_only_so_much_even_over_several_sessions() {
     let fleet = Fleet::start("autonomous", &["memory.budget=64Mi"]).await;
-    // As a tree, each takes 14 of the 32 MiB that an agent may have.
+    // As a tree, each takes 7 of the 32 MiB that an agent may have.
     let dense = |name: &str| {
         let mut app = argocd::application(name);
-        app["status"] = json!({"resources": vec![json!({"name": "a"}); 20_000]});
-        app
+        app["status"] = json!({"resources": vec![json!({"name": "a"}); 10_000]});
+        Event::new("application/create", name, name, &app)
     };
-    for name in ["a", "b", "c"] {
-        let mut call = fleet.subscribe(&fleet.east.name, "autonomous").await;
-        call.tell("application/create", &dense(name)).await;
+    for name in ["a", "b", "c", "d"] {
+        let call = fleet.subscribe(&fleet.east.name, "autonomous").await;
+        call.send(dense(name));
+        fleet.hub.until(&fleet.paths(name).0, |_| true).await;
     }
-    let mirrors = fleet.hub.get(&applications(&fleet.east.name)).await.ok();
-    assert_eq!(mirrors["items"].as_array().unwrap().len(), 2);
-    assert_eq!(fleet.daemon.metric("flagship_argocd_events_refused_total{reason=\"too_many\"}").await, Some(1.0));
+    let call = fleet.subscribe(&fleet.east.name, "autonomous").await;
+    call.send(dense("e"));
+    fleet.daemon.until_metric("flagship_argocd_events_refused_total{reason=\"too_many\"}", Some(1.0)).await;
+    assert_eq!(fleet.hub.get(&fleet.paths("e").0).await.code, 404);
 }

@@ -266,13 +266,17 @@ impl Call {
 
     /// Skips to the first event that is `wanted`.
     pub async fn until(&mut self, wanted: impl Fn(&Event) -> bool) -> Event {
-        loop {
-            match self.next().await.unwrap() {
-                event if wanted(&event) => return event,
-                event if event.name() != "eventProcessed/processed" => self.send(event.acknowledgement()),
-                _ => {}
+        let skip = async {
+            loop {
+                match self.next().await.unwrap() {
+                    event if wanted(&event) => return event,
+                    event if event.name() != "eventProcessed/processed" => self.send(event.acknowledgement()),
+                    _ => {}
+                }
             }
-        }
+        };
+        // Keepalives never stop coming, so the wait for one message is no bound.
+        timeout(PATIENCE, skip).await.expect("the wanted event did not come")
     }
 
     /// Sends an event, and waits for its acknowledgement.
