@@ -7,7 +7,8 @@
 pub mod pipe;
 mod server;
 
-use futures::future::BoxFuture;
+use bytes::Bytes;
+use futures::{TryStreamExt, future::BoxFuture};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 pub use server::serve;
 
@@ -100,7 +101,9 @@ impl<W: Wire> Transport for Remote<W> {
             Ok(match agreed.and_then(|protocol| headers::known_protocol(protocol.as_bytes())) {
                 Some(protocol) => {
                     headers::set_upgrade(&mut head.headers, protocol);
-                    Upgrade::Switched(head.headers, pipe::join(body.into_data_stream(), writer))
+                    // Copied, since a reader keeps its last chunk until the next comes, and that may hold the whole window.
+                    let incoming = body.into_data_stream().map_ok(|chunk| Bytes::copy_from_slice(&chunk));
+                    Upgrade::Switched(head.headers, pipe::join(incoming, writer))
                 }
                 None => Upgrade::Refused(Response::from_parts(head, body)),
             })

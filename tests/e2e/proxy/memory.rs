@@ -11,11 +11,11 @@ use crate::world::{World, keys};
 const SMALLEST_BUDGET: &str = "memory.budget=64Mi";
 const RESERVED: &str = "flagship_memory_reserved_bytes";
 
-/// Waits until nothing is reserved but for connections between flagship's own parts.
+/// Waits until nothing is reserved but for two connections: a caller's, and that of an agent with a tunnel.
 async fn until_returned(world: &World) {
     eventually("the memory to be returned", async || {
         let reserved = world.daemon.metric(RESERVED).await.unwrap();
-        expect(reserved < 100_000.0, reserved)
+        expect(reserved < 150_000.0, reserved)
     })
     .await;
 }

@@ -98,3 +98,48 @@ impl AgentTunnel {
         self.connection.store(None);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use futures::future::BoxFuture;
+    use tokio::io::{AsyncReadExt, duplex, repeat, sink};
+
+    use super::*;
+    use crate::{
+        link::tunnel::serve,
+        net::{http2::ReadAhead, kube_http::headers, memory::unlimited, transport::Upgrade},
+    };
+
+    const OUTPUT_BYTES: usize = 1 << 20;
+
+    /// An API server that switches protocols, and then sends as fast as it can.
+    struct Download;
+
+    impl Transport for Download {
+        fn send(&self, _: Request) -> BoxFuture<'_, Result<Response, TransportError>> {
+            Box::pin(async { Err(disconnected()) })
+        }
+
+        fn upgrade(&self, request: Request) -> BoxFuture<'_, Result<Upgrade, TransportError>> {
+            let io = tokio::io::join(repeat(0).take(OUTPUT_BYTES as u64), sink());
+            Box::pin(async { Ok(Upgrade::Switched(request.into_parts().0.headers, Box::new(io))) })
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_upgraded_stream_carries_more_than_its_window() {
+        let (near, far) = duplex(64 << 10);
+        tokio::spawn(serve(Box::new(far), unlimited(), |_| Ok(Arc::new(Download))));
+        let connection = Connection::handshake(Box::new(near), &DialConfig::default(), 1).await.unwrap();
+
+        let mut request = Request::default();
+        headers::set_upgrade(request.headers_mut(), "websocket");
+        let read_ahead = ReadAhead { account: unlimited(), min: 4 << 10, max: 1 << 20, starts_wide: false };
+        request.extensions_mut().insert(read_ahead);
+        let Ok(Upgrade::Switched(_, mut io)) = Remote(connection).upgrade(request).await else { panic!("no upgrade") };
+        let received = timeout(Duration::from_secs(1), io.read_to_end(&mut Vec::new())).await;
+        assert_eq!(received.unwrap().unwrap(), OUTPUT_BYTES);
+    }
+}
