@@ -27,6 +27,8 @@ use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_util::{either::Either, sync::CancellationToken, task::TaskTracker};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How many connections may wait to be accepted. A burst overflows the usual 128, and a probe then loses a second.
+const MAX_BACKLOG: i32 = 4096;
 
 /// The bytes of an accepted connection.
 pub type Stream = PreAuthReadLimit<Either<TcpStream, TlsStream<TcpStream>>>;
@@ -55,6 +57,7 @@ impl Listener {
         let socket = TcpListener::bind(address)
             .await
             .with_context(|| format!("cannot listen on {address}; free that port or change {key}"))?;
+        SockRef::from(&socket).listen(MAX_BACKLOG)?;
         let address = socket.local_addr()?;
         tracing::info!(key, %address, "listening");
         Ok(Self { socket: Arc::new(ArcSwapOption::from_pointee(socket)), address })

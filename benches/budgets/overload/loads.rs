@@ -11,7 +11,7 @@ use futures::{
 use http::Response;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use serde_json::json;
+use serde_json::{Value, json};
 use testbed::{
     Client, Cluster, Connection,
     grpc::{AuthRequest, Grpc, SUBSCRIBE, Wire},
@@ -36,7 +36,8 @@ const MAX_HELD_CONNECTIONS: usize = 5000;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Outcome {
     Served,
-    /// With a 429 and `Retry-After`, or a 413. For a stranger or an upload, also by closing the connection.
+    /// With a 429 and `Retry-After`, a 429 event on a watch, or a 413. For a stranger or an upload, also by closing the
+    /// connection.
     Refused,
     Failed,
 }
@@ -123,7 +124,8 @@ async fn read(body: Result<Incoming, Outcome>, mut lines: Option<usize>) -> Outc
             other => return failed(other),
         };
         if data.starts_with(br#"{"type":"ERROR""#) {
-            return failed(data);
+            let is_refusal = serde_json::from_slice::<Value>(&data).is_ok_and(|event| event["object"]["code"] == 429);
+            return if is_refusal { Outcome::Refused } else { failed(data) };
         }
         lines = lines.map(|lines| lines.saturating_sub(memchr::memchr_iter(b'\n', &data).count()));
     }

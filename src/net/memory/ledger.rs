@@ -225,6 +225,7 @@ impl Owner {
         let held = self.held[claim.class as usize] + claim.bytes;
         let is_modest = self.total() + claim.bytes <= left.saturating_mul(MAX_TOTAL_FACTOR);
         match claim.class {
+            _ if claim.bytes == 0 => true,
             // An owner who holds much can still ask for a little, if only to be told to wait.
             Class::Arrival => held <= left / if is_modest { 2 } else { 16 },
             Class::ReadAhead => is_modest && held <= left / 2,

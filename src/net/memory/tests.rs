@@ -83,6 +83,14 @@ async fn a_newcomer_evicts_the_largest_owner_and_no_other() {
 }
 
 #[tokio::test]
+async fn what_is_paid_for_already_needs_no_room() {
+    let budget = MemoryBudget::new(LIMIT);
+    let _hoard = hoard(&budget, "strangers", &CancellationToken::new());
+    let newcomer = account(&budget, "strangers");
+    assert!(newcomer.try_reserve(Arrival, 1).is_err() && newcomer.try_reserve(Arrival, 0).is_ok());
+}
+
+#[tokio::test]
 async fn kept_bytes_last_as_long_as_any_handle_to_their_account() {
     let budget = MemoryBudget::new(LIMIT);
     let user = account(&budget, "user");
