@@ -18,7 +18,7 @@ use serde_json::json;
 use testbed::{Client, Daemon, argocd::Link, eventually, expect};
 
 use self::{
-    loads::{LOADS, Load, Outcome, Target},
+    loads::{LOADS, Load, Outcome, SMALL_OBJECT, Target},
     members::Members,
 };
 use crate::{
@@ -40,7 +40,7 @@ pub async fn run(fleet: &Fleet, growth: &mut Growth, overloads: &mut Overloads) 
         growth.column(column).add("Cold kubectl with 300 CRDs, second caller: CPU", "s", cpu, Budget::AtMost(0.5));
     }
     let wanted = std::env::var("FLAGSHIP_BENCH_LOAD").unwrap_or_default();
-    for load in LOADS.iter().filter(|load| load.title.contains(&wanted)) {
+    for load in LOADS.iter().filter(|load| wanted.split(',').any(|word| load.title.contains(word))) {
         overloads.add(load.title, &[strain(fleet, &members, load, 1).await, strain(fleet, &members, load, 10).await]);
     }
 }
@@ -151,7 +151,7 @@ fn slowest_probe(port: u16, is_over: &AtomicBool) -> Duration {
 async fn failed_gets(user: Client, is_over: Arc<AtomicBool>) -> usize {
     let mut failures = 0;
     while !is_over.load(Relaxed) {
-        let reply = user.try_send("GET", "/api/v1/namespaces/a/pods/a@light-000", "").await;
+        let reply = user.try_send("GET", SMALL_OBJECT, "").await;
         if !reply.as_ref().is_ok_and(|reply| reply.code == 200) {
             eprintln!("  the GET beside the load failed: {reply:?}");
             failures += 1;

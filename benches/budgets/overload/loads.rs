@@ -26,6 +26,7 @@ use super::members::{AGGREGATED, LARGE_OBJECTS_EACH, Members};
 
 const LARGE: &str = "/api/v1/namespaces/a/configmaps";
 const LARGE_OBJECT: &str = "/api/v1/namespaces/a/configmaps/large@light-000";
+pub const SMALL_OBJECT: &str = "/api/v1/namespaces/a/pods/a@light-000";
 const PODS: &str = "/api/v1/pods";
 const STREAMS_PER_CONNECTION: usize = 128;
 /// How long what is unread or unfinished is kept so.
@@ -85,11 +86,14 @@ loads! {
     4 "watches that replay 1 MB objects of 50 members", 50, true, |it, count| it.initial_events(count, 50);
     5 "watches with a 1 MB update on each of 100 members", 100, true, |it, count| it.updates(count, 100);
     1 "Table watch with ever new columns", 3, true, |it, count| it.new_columns(count);
+    2000 "idle watches of one member", 1, true, |it, count| idle_watches(it.proxy.under("/clusters/light-000"), count);
+    4 "idle watches of 1,000 members", 1000, true, |it, count| idle_watches(it.proxy.clone(), count);
     512 "unread GETs of 1 MB", 1, false, |it, count| it.unread(1, count, LARGE_OBJECT);
     3 "users with 8 unread lists on 64 members", 64, false, |it, count| it.unread(count, 8, PODS);
     2 "users with 512 unread lists", 1, false, |it, count| it.unread(count, 512, PODS);
     2 "crafted bodies of 3 MiB, and as many just within the limit", 1, false, |it, count| it.crafted_bodies(count);
     200 "unfinished uploads of 3 MiB", 1, false, |it, count| it.unfinished_uploads(count);
+    500 "idle connections of users with a grant", 1, true, |it, count| it.granted_connections(count);
     4096 "connections of users without a grant", 1, false, |it, count| it.ungranted_connections(count);
     1300 "unfinished requests to the admin port", 1, false, |it, count| it.admin_flood(count);
     2 "gzip messages of 200 MiB from an agent, and as many of 60 MiB", 1, false, |it, count| it.gzip_bombs(count);
@@ -152,6 +156,13 @@ async fn get_each<T>(
 
 async fn read_all(client: Client, count: usize, path: &str) -> Vec<Outcome> {
     get_each(&client, count, path, async |body| read(body, None).await).await
+}
+
+async fn idle_watches(client: Client, count: usize) -> Vec<Outcome> {
+    let path = "/api/v1/secrets?watch=1&sendInitialEvents=false&resourceVersionMatch=NotOlderThan";
+    let bodies = get_each(&client, count, path, async |body| body).await;
+    sleep(HOLD).await;
+    bodies.into_iter().map(|body| body.err().unwrap_or(Outcome::Served)).collect()
 }
 
 impl Target<'_> {
@@ -228,6 +239,16 @@ impl Target<'_> {
         };
         let held: Vec<_> = stream::iter(0..count).map(upload).buffer_unordered(400).collect().await;
         held.iter().map(|socket| if socket.is_ok() { Outcome::Served } else { Outcome::Refused }).collect()
+    }
+
+    async fn granted_connections(&self, count: usize) -> Vec<Outcome> {
+        let users: Vec<Client> = (0..4).map(|number| self.user(&format!("user-{number}"))).collect();
+        let open = async |user: &Client| {
+            let connection = user.connect_with_window(1 << 20).await.ok()?;
+            let outcome = read(judge(connection.try_open("GET", SMALL_OBJECT, "").await), None).await;
+            (outcome == Outcome::Served).then_some(connection)
+        };
+        hold(stream::iter(users.iter().cycle().take(count)).map(open).buffer_unordered(128)).await
     }
 
     async fn ungranted_connections(&self, count: usize) -> Vec<Outcome> {

@@ -1,6 +1,7 @@
 //! Any number of members in one light server, which plays back a real API server's discovery and OpenAPI.
 //!
-//! ConfigMaps take a megabyte each, pods are of the usual size, and a watch of widgets never stops adding columns.
+//! ConfigMaps take a megabyte each, pods are of the usual size, there are no Secrets, and a watch of widgets never stops
+//! adding columns.
 
 use std::{
     collections::HashMap,
@@ -120,7 +121,8 @@ impl State {
             ("configmaps", false) => list(&self.large_object, LARGE_OBJECTS_EACH),
             ("pods", _) => list(&self.pod, if path.contains("/few/") { 1 } else { PODS_EACH }),
             ("widgets", true) => FakeReply::streaming(200, stream::iter(2..).map(|round| Ok(new_columns(round)))),
-            ("widgets", false) => list(&self.pod, 0),
+            ("secrets", true) => FakeReply::streaming(200, stream::pending()),
+            ("widgets" | "secrets", false) => list(&self.pod, 0),
             ("large", _) => FakeReply::new(200, self.large_object.clone()),
             ("a", _) => FakeReply::new(200, self.pod.clone()),
             _ => FakeReply::new(403, "{}"),
