@@ -104,9 +104,11 @@ impl Call {
     /// `Accept` and `User-Agent` headers.
     pub fn copied_bytes(&self) -> usize {
         let target = self.head.uri.path_and_query().map_or(0, |target| target.as_str().len());
+        // Each member gets its own part of these, and not the whole.
+        let replaced = self.api.query.get("resourceVersion").len() + self.api.query.get("continue").len();
         let headers =
             [header::ACCEPT, header::USER_AGENT].map(|name| self.head.headers.get(name).map_or(0, HeaderValue::len));
-        2 * target + headers.iter().sum::<usize>()
+        2 * target.saturating_sub(replaced) + headers.iter().sum::<usize>()
     }
 
     /// Reserves `bytes` for something that is kept until the call ends.
