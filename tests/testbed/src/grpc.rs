@@ -352,7 +352,7 @@ async fn over_websocket(
         tokio_tungstenite::client_async(request, client.tls("http/1.1").await?).await?.0.split();
     let mut unsent = unsent.chain(futures::stream::iter([Bytes::from_static(&[0x80, 0, 0, 0, 0])])).fuse();
     let mut has_headers = false;
-    loop {
+    let trailers = loop {
         tokio::select! {
             Some(frame) = unsent.next() => drop(sink.send(tungstenite::Message::Binary(frame)).await),
             message = source.next() => if let tungstenite::Message::Binary(frame) = message.ok_or("no trailers")?? {
@@ -361,9 +361,19 @@ async fn over_websocket(
                     replied.unbounded_send(Ok(frame))?;
                 } else if std::mem::replace(&mut has_headers, true) {
                     let lines = str::from_utf8(&frame[5..])?.split_terminator("\r\n").map(|line| line.split_once(": ").unwrap());
-                    return Ok(lines.map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect());
+                    break lines.map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
                 }
             },
+        }
+    };
+    // A stock agent discards the trailers unless a regular close follows them.
+    loop {
+        match source.next().await.ok_or("no close")?? {
+            tungstenite::Message::Close(Some(close)) if matches!(close.code.into(), 1000_u16 | 1001) => {
+                return Ok(trailers);
+            }
+            tungstenite::Message::Ping(_) => {}
+            other => return Err(format!("non-EOF error while reading response body: {other:?}").into()),
         }
     }
 }

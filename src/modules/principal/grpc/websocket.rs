@@ -20,7 +20,11 @@ use tokio::{
 };
 use tokio_tungstenite::{
     WebSocketStream,
-    tungstenite::{Message, handshake::derive_accept_key, protocol::Role},
+    tungstenite::{
+        Message,
+        handshake::derive_accept_key,
+        protocol::{CloseFrame, Role, frame::coding::CloseCode},
+    },
 };
 use tokio_util::{io::InspectReader, sync::CancellationToken, task::TaskTracker};
 use tonic::body::Body;
@@ -162,11 +166,13 @@ async fn serve_call(
     };
     let write = async {
         let mut pings = interval(keepalive);
+        // A stock agent takes a close without this code for a failure, whatever the trailers said.
+        let close = Message::Close(Some(CloseFrame { code: CloseCode::Normal, reason: "".into() }));
         loop {
             tokio::select! {
                 reply = unsent.next() => match reply {
                     Some(reply) => sink.send(reply).await?,
-                    None => return Ok::<_, BoxError>(sink.close().await?),
+                    None => return Ok::<_, BoxError>(sink.send(close).await?),
                 },
                 _ = pings.tick() => sink.send(Message::Ping(Bytes::new())).await?,
             }
