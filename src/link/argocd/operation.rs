@@ -108,6 +108,8 @@ pub fn start(app: &mut Object, operation: &Value) -> bool {
     let started = started[started.len().saturating_sub(MAX_REMEMBERED_IDS)..].join(",");
     app.set_annotation(STARTED_OPERATIONS, Some(&*started).filter(|ids| !ids.is_empty()));
     set(&mut app.data, &["operation"], operation.clone());
+    // As Argo CD's API does. Its controller merges the new state into the old, whose `prune` would otherwise survive.
+    set(&mut app.data, &["status", "operationState"], Value::Null);
     true
 }
 
@@ -126,6 +128,15 @@ mod tests {
             json!({"operation": spent, "status": {"operationState": {"phase": "Succeeded", "operation": spent}}});
         stamp(&mut app);
         assert!(id(&app.data["operation"]).is_some_and(|id| id != "1"));
+    }
+
+    #[test]
+    fn a_sync_inherits_nothing_from_the_last_one() {
+        let mut app = Key::new("n", "a").blank();
+        let last = json!({"phase": "Succeeded", "operation": {"sync": {"prune": true}}});
+        app.data = json!({"status": {"operationState": last, "history": []}});
+        assert!(start(&mut app, &json!({"sync": {}})));
+        assert_eq!(app.data, json!({"operation": {"sync": {}}, "status": {"history": []}}));
     }
 
     proptest! {
