@@ -43,6 +43,8 @@ use crate::{
 /// Probes have no credential, so no connection has a lasting place here.
 const MAX_CONNECTIONS: usize = 128;
 const MAX_BYTES_PER_CONNECTION: usize = 256 << 10;
+/// Room for a browser's cookies. A probe waits for every earlier connection's head to be scanned.
+const MAX_HEADER_BYTES: u32 = 16 << 10;
 const MAX_STREAMS_PER_CONNECTION: u32 = 4;
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -163,7 +165,11 @@ impl Admin {
             .route("/healthz", get(healthz))
             .route("/readyz", get(readyz))
             .with_state(self.clone());
-        let http = HttpLimits { max_streams: MAX_STREAMS_PER_CONNECTION, ..HttpLimits::default() };
+        let http = HttpLimits {
+            max_header_bytes: MAX_HEADER_BYTES,
+            max_streams: MAX_STREAMS_PER_CONNECTION,
+            ..HttpLimits::default()
+        };
         let serve = move |connection: Accepted| {
             let router = router.clone();
             async move {

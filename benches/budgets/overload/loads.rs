@@ -264,7 +264,8 @@ impl Target<'_> {
     }
 
     async fn admin_flood(&self, count: usize) -> Vec<Outcome> {
-        let head = format!("GET /healthz HTTP/1.1\r\nX-Padding: {}", "a".repeat(30_000));
+        // Just within the limit.
+        let head = format!("GET /healthz HTTP/1.1\r\nX-Padding: {}", "a".repeat(16_000));
         let open = async |_| {
             let mut socket = TcpStream::connect(("127.0.0.1", self.admin_port)).await.ok()?;
             socket.write_all(head.as_bytes()).await.ok().map(|()| socket)

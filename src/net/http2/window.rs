@@ -24,6 +24,9 @@ const MAX_RATE: f64 = 64e6;
 const MIN_ROUND_TRIP: Duration = Duration::from_millis(4);
 /// Credit is granted each time that this share of the window has been read, and a window grows by at most this factor.
 const GRANTS_PER_WINDOW: usize = 4;
+/// Each grant costs a write, so however short the round trip, a window holds what is read in this time, up to this size.
+const BATCH_DURATION: Duration = Duration::from_millis(500);
+const MAX_BATCH_BYTES: usize = 32 << 10;
 
 /// The extension of a request whose reply is read at a caller's pace.
 #[derive(Clone)]
@@ -77,8 +80,10 @@ impl Sizing {
 /// The window for a reader that took `consumed` bytes in `elapsed`. Credit cannot be taken back, so a window shrinks
 /// only by not granting again some of what was read.
 fn next_size(size: usize, consumed: usize, elapsed: Duration, round_trip: Duration) -> usize {
-    let per_round_trip = consumed as f64 * round_trip.div_duration_f64(elapsed.max(Duration::from_micros(1)));
-    ((per_round_trip * GRANTS_PER_WINDOW as f64) as usize).clamp(size - consumed / 2, size * GRANTS_PER_WINDOW)
+    let rate = consumed as f64 / elapsed.max(Duration::from_micros(1)).as_secs_f64();
+    let read_in = |duration: Duration| (rate * duration.as_secs_f64()) as usize;
+    let wanted = read_in(round_trip * GRANTS_PER_WINDOW as u32).max(read_in(BATCH_DURATION).min(MAX_BATCH_BYTES));
+    wanted.clamp(size - consumed / 2, size * GRANTS_PER_WINDOW)
 }
 
 impl Window {
@@ -164,6 +169,13 @@ mod tests {
         assert_eq!(budget.reserved(), (4 << 20) - INITIAL_WINDOW);
         assert_eq!(read(&window, 10, ROUND_TRIP * 20).await, INITIAL_WINDOW);
         assert_eq!(budget.reserved(), 0);
+    }
+
+    #[test]
+    fn a_busy_stream_on_a_short_line_is_not_granted_event_by_event() {
+        let size_after =
+            |size, milliseconds| next_size(size, size, Duration::from_millis(milliseconds), MIN_ROUND_TRIP);
+        assert_eq!([size_after(16 << 10, 200), size_after(16 << 10, 2000)], [MAX_BATCH_BYTES, 8 << 10]);
     }
 
     #[tokio::test(start_paused = true)]
