@@ -50,7 +50,12 @@ async fn a_caller_at_a_limit_gets_429_and_nobody_else_notices() {
     let log = world.path("pods/a/log?follow=true");
     let unread = [one.open("GET", &log, "").await, one.open("GET", &log, "").await];
     until_code(&world.all, &path, 429).await;
-    assert_busy(&one.get(&log).await, "proxy.limits.requests");
+    // One stalled log was enough for that. The other may still be filling the buffers on its way.
+    let refused = eventually("both logs to count", async || {
+        let reply = one.open("GET", &log, "").await?;
+        expect(reply.status() == 429, reply.status()).map(|()| reply)
+    });
+    assert_busy(&Reply::read(refused.await).await.unwrap(), "proxy.limits.requests");
     drop(unread);
     until_code(&world.all, &path, 200).await;
 
