@@ -183,7 +183,8 @@ async fn until_silent(mut pings: PingPong, liveness: &Liveness, interval: Durati
 }
 
 pub enum SendError {
-    /// The connection was already going away. The body is untouched, so another connection may take the request.
+    /// The connection was going away. The server has processed nothing and the body is untouched,
+    /// so another connection may take the request.
     Unsent(h2::Error, Body),
     Failed(h2::Error),
 }
@@ -210,7 +211,14 @@ impl StreamPermit {
         let registration = self.0.credits.register(id);
         let window = Window::open(&self.0.credits, id, read_ahead, *self.0.liveness.round_trip.lock());
         let upload = has_body.then(|| AbortOnDropHandle::new(tokio::spawn(upload(body, stream))));
-        let response = reply.await.map_err(SendError::Failed)?;
+        let response = match reply.await {
+            // `h2` gives this only to streams past the last one that the server has promised to process.
+            Err(error) if error.is_go_away() && error.is_remote() => {
+                self.0.liveness.is_closed.store(true, Relaxed);
+                return Err(if has_body { SendError::Failed(error) } else { SendError::Unsent(error, Body::empty()) });
+            }
+            response => response.map_err(SendError::Failed)?,
+        };
         Ok(response.map(|stream| {
             let inbox = Arc::new(Mutex::new(Inbox::new(stream)));
             self.0.inboxes.lock().insert(id, inbox.clone());
@@ -284,4 +292,26 @@ impl hyper::body::Body for Download {
     fn is_end_stream(&self) -> bool {
         self.inbox.lock().is_end_stream()
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_crosses_a_goaway_may_be_sent_on_another_connection() {
+    const SECOND: Duration = Duration::from_secs(1);
+    let (near, far) = tokio::io::duplex(64 << 10);
+    let go_away_without_reading = async {
+        let mut server = h2::server::handshake(far).await.unwrap();
+        assert!(timeout(SECOND, server.accept()).await.is_err());
+        sleep(2 * SECOND).await;
+        server.abrupt_shutdown(Reason::NO_ERROR);
+        drop(server.accept().await);
+        server
+    };
+    let ask = async {
+        let connection = Connection::handshake(Box::new(near), &DialConfig::default(), 1).await.unwrap();
+        sleep(2 * SECOND).await;
+        let request = http::Request::get("https://member.invalid/").body(Body::empty()).unwrap();
+        assert!(matches!(connection.reserve().unwrap().send(request).await, Err(SendError::Unsent(..))));
+        assert!(connection.is_closed());
+    };
+    drop(tokio::join!(go_away_without_reading, ask));
 }

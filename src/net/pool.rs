@@ -3,7 +3,8 @@
 //! - A request never waits for another: if all connections are full, it gets a new one.
 //! - Requests fill the oldest connections first, so those that a burst left behind fall idle.
 //! - The next request closes any connection that has been idle for [`IDLE_TIMEOUT`], except the one that it takes.
-//! - A read that fails on a pooled connection is sent once more, on a new one. A write that may have left never is.
+//! - A read that fails on a pooled connection is sent once more, on a new one. A write that may have been
+//!   processed never is.
 
 use std::{
     sync::{
@@ -34,6 +35,8 @@ use crate::net::error::Reason;
 /// dial again and again.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_IDLE_HTTP1: usize = 16;
+/// How many connections may turn a request away unprocessed. An API server closes one after each 401.
+const MAX_ATTEMPTS: usize = 4;
 /// What an HTTP/1 connection reads ahead, and its memory in all.
 const HTTP1_BUFFER_BYTES: usize = 64 << 10;
 const HTTP1_CONNECTION_BYTES: usize = HTTP1_BUFFER_BYTES + (32 << 10);
@@ -67,20 +70,22 @@ impl Pool {
 
     /// Sends a request. A pooled connection may have died unnoticed, which is why a read is tried once more.
     pub async fn send(&self, request: Request) -> Result<Response, TransportError> {
-        let Some(checkout) = self.check_out() else {
-            return self.send_on(self.check_out_or_dial().await?, request).await.map_err(|(failure, _)| failure);
-        };
-        let (head, body) = request.into_parts();
+        let (head, mut body) = request.into_parts();
         let is_read = matches!(head.method, Method::GET | Method::HEAD) && body.is_end_stream();
-        let body = match self.send_on(checkout, Request::from_parts(head.clone(), body)).await {
-            Ok(response) => return Ok(response),
-            Err((_, Some(unsent))) => unsent,
-            Err(_) if is_read => Body::empty(),
-            Err((failure, None)) => return Err(failure),
-        };
-        self.send_on(self.check_out_or_dial().await?, Request::from_parts(head, body))
-            .await
-            .map_err(|(failure, _)| failure)
+        let mut attempt = 1;
+        loop {
+            let (checkout, was_pooled) = match self.check_out() {
+                Some(checkout) => (checkout, true),
+                None => (self.check_out_or_dial().await?, false),
+            };
+            body = match self.send_on(checkout, Request::from_parts(head.clone(), body)).await {
+                Ok(response) => return Ok(response),
+                Err((_, Some(unsent))) if attempt < MAX_ATTEMPTS => unsent,
+                Err(_) if is_read && was_pooled && attempt == 1 => Body::empty(),
+                Err((failure, _)) => return Err(failure),
+            };
+            attempt += 1;
+        }
     }
 
     pub async fn upgrade(&self, request: Request) -> Result<Upgrade, TransportError> {
