@@ -18,7 +18,7 @@ use super::{
     proto::{cloudevents::CloudEvent, eventstreamapi},
     unique_id,
 };
-use crate::{k8s::error::CallError, util::text::truncate};
+use crate::{k8s::error::CallError, net::memory::Allowance, util::text::truncate};
 
 /// How long the peer may acknowledge nothing before a delivery fails. A peer withholds an acknowledgement to have the
 /// event sent again. One that is busy with earlier events is not doing that, so any acknowledgement restarts this.
@@ -70,7 +70,8 @@ pub enum StreamEnded {
 
 /// The sending side of a stream, and the acknowledgements that it waits for.
 pub struct EventStream {
-    events: mpsc::Sender<CloudEvent>,
+    /// The unsent events, each with whatever pays for it.
+    events: mpsc::Sender<(CloudEvent, Option<Allowance>)>,
     acks: mpsc::Sender<CloudEvent>,
     /// The principal's UID, if this is its end. It goes on every event.
     principal_uid: Option<String>,
@@ -128,7 +129,7 @@ impl EventStream {
         let (acks, mut unsent_acks) = mpsc::channel(MAX_UNSENT_ACKS);
         let outgoing = stream::poll_fn(move |cx| match unsent_acks.poll_recv(cx) {
             Poll::Ready(Some(ack)) => Poll::Ready(Some(ack)),
-            _ => unsent_events.poll_recv(cx),
+            _ => unsent_events.poll_recv(cx).map(|unsent| unsent.map(|(event, _memory)| event)),
         });
         let last_acknowledged = Mutex::new(Instant::now());
         let stream = Self { events, acks, principal_uid, awaited: Mutex::default(), last_acknowledged };
@@ -155,7 +156,7 @@ impl EventStream {
         let id = unique_id();
         let started = Instant::now();
         self.awaited.lock().insert(id.clone(), acknowledged.clone());
-        self.send(event, &id, &id).await;
+        self.send(event, &id, &id, None).await;
         while timeout(ACK_IDLE_TIMEOUT, acknowledged.cancelled()).await.is_err() {
             if self.last_acknowledged.lock().elapsed() >= ACK_IDLE_TIMEOUT || started.elapsed() >= ACK_TIMEOUT {
                 self.awaited.lock().remove(&id);
@@ -168,14 +169,20 @@ impl EventStream {
     /// Sends part of the live view once. Whoever asked has a deadline, and nothing is worth repeating after it.
     #[cfg(feature = "argocd")]
     pub async fn send_unacked(&self, message: live::Message) {
+        self.send_unacked_within(message, None).await;
+    }
+
+    /// Like [`send_unacked`](Self::send_unacked), and holds `memory` until the message has left the queue.
+    #[cfg(feature = "argocd")]
+    pub async fn send_unacked_within(&self, message: live::Message, memory: Option<Allowance>) {
         let event_id = message.uuid().map_or_else(unique_id, str::to_owned);
         let resource_id = if message.is_request() { event_id.clone() } else { unique_id() };
-        self.send(Event::Live(message.into()), &resource_id, &event_id).await;
+        self.send(Event::Live(message.into()), &resource_id, &event_id, memory).await;
     }
 
     /// Queues an event. Ids are never reused, so an object's events keep their order only because each sender waits for
     /// one before it sends the next.
-    async fn send(&self, event: impl StreamEvent, resource_id: &str, event_id: &str) {
+    async fn send(&self, event: impl StreamEvent, resource_id: &str, event_id: &str, memory: Option<Allowance>) {
         let mut extensions = vec![
             ("resourceid".to_owned(), resource_id.to_owned()),
             ("eventid".to_owned(), event_id.to_owned()),
@@ -187,7 +194,7 @@ impl EventStream {
         let envelope = event.to_envelope(extensions);
         metrics::counter!("flagship_argocd_events_sent_total").increment(1);
         // If the stream is gone, whatever is waiting here is about to be dropped.
-        drop(self.events.send(envelope).await);
+        drop(self.events.send((envelope, memory)).await);
     }
 
     /// Sends `filler` at every interval. Load balancers that speak HTTP/2 answer pings themselves, and cut streams that
@@ -196,7 +203,7 @@ impl EventStream {
         loop {
             sleep(interval).await;
             let id = unique_id();
-            self.send(filler.clone(), &id, &id).await;
+            self.send(filler.clone(), &id, &id, None).await;
         }
     }
 

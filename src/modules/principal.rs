@@ -31,7 +31,9 @@ use self::{
     live_view::{ClusterInfo, RedisProxy, ResourceProxy},
     replicas::{AgentRouter, FailureDetector, PeerServer, Peers, Presence, Replica},
     session::{SessionRunner, Sessions},
-    sync::{ApplicationsByAgent, ClusterSecrets, Finalizers, LeaderReconciler, Preflight, Routing, Syncer},
+    sync::{
+        ApplicationsByAgent, ClusterSecrets, Finalizers, LeaderReconciler, ObjectQuota, Preflight, Routing, Syncer,
+    },
     watchers::{AgentWatcher, ObjectWatcher},
 };
 use crate::{
@@ -89,7 +91,8 @@ pub async fn spawn(
     let resource_proxy_ca = SharedCa::new("resource-proxy", hub);
     let routing = Arc::new(Routing::new(config));
     let index = Arc::new(ApplicationsByAgent::new(&routing));
-    let syncer = Arc::new(Syncer::new(config, &stores, &routing, &directory, &index, budget));
+    let quota = Arc::new(ObjectQuota::new(&routing, budget));
+    let syncer = Arc::new(Syncer::new(config, &stores, &routing, &directory, &index, &quota));
     let secrets = ClusterSecrets::new(config, &stores.secrets, &directory, &tokens, &resource_proxy_ca);
     let finalizers = Finalizers::new(&stores, &routing, &directory);
     let leader = Arc::new(LeaderReconciler::new(config, leadership, &directory, &index, secrets, finalizers));
@@ -97,7 +100,7 @@ pub async fn spawn(
 
     let agents = AgentWatcher::new(&directory, &sessions, &authenticator, &syncer, &presence, &leader, &cas);
     agents.observe(members);
-    let objects = ObjectWatcher::new(&stores, &routing, &index, &sessions, &leader, &agents);
+    let objects = ObjectWatcher::new(&stores, &routing, &index, &quota, &sessions, &leader, &agents);
     let state = StateTask {
         directory: directory.clone(),
         tokens: tokens.clone(),

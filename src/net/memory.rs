@@ -127,6 +127,11 @@ impl Account {
         if is_granted { Ok(Reservation { account: self.clone(), claim }) } else { Err(Exhausted) }
     }
 
+    /// Like [`try_reserve`](Self::try_reserve), for one whole object, whose size decides the class.
+    pub fn try_reserve_object(&self, bytes: usize) -> Result<Reservation, Exhausted> {
+        self.try_reserve(allowance::step_for(bytes).0, bytes)
+    }
+
     /// Reserves `bytes`, and waits for room as long as some is likely to come.
     pub async fn reserve(&self, class: Class, bytes: usize) -> Result<Reservation, Exhausted> {
         match self.try_reserve(class, bytes) {

@@ -1,10 +1,11 @@
 //! Members from MemberCluster objects and their Secrets.
 
+mod dial_schedule;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     convert::Infallible,
     sync::Arc,
-    time::Duration,
 };
 
 use futures::FutureExt;
@@ -16,6 +17,7 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
+use self::dial_schedule::DialSchedule;
 use crate::{
     api::{ClusterIdentity, MemberCluster, is_dns_label},
     k8s::{
@@ -32,11 +34,6 @@ use crate::{
     },
     runtime::{health::Gate, leadership::Leadership, supervisor::Supervisor},
 };
-
-/// How many new members are dialled at once, and the pause before each further one. TLS handshakes by the thousand
-/// would otherwise hold up their own probes.
-const DIAL_BURST: u32 = 100;
-const DIAL_INTERVAL: Duration = Duration::from_micros(2500);
 
 /// Makes the transport for a member's tunnel, from its name.
 pub type Tunnels = Arc<dyn Fn(&str) -> Box<dyn Transport> + Send + Sync>;
@@ -71,8 +68,7 @@ struct Changes {
 struct Members {
     by_name: BTreeMap<String, Entry>,
     monitors: JoinSet<()>,
-    /// When the newest member is first dialled.
-    last_dial: Instant,
+    dials: DialSchedule,
 }
 
 struct Entry {
@@ -133,7 +129,7 @@ impl HubSource {
     async fn follow(&self, changes: &Mutex<Changes>, gate: &Gate) -> anyhow::Result<Infallible> {
         let mut clusters = self.clusters.subscribe();
         let mut secrets = self.secrets.subscribe();
-        let mut members = Members { by_name: BTreeMap::new(), monitors: JoinSet::new(), last_dial: burst_start() };
+        let mut members = Members { by_name: BTreeMap::new(), monitors: JoinSet::new(), dials: DialSchedule::new() };
         let mut duplicates = Duplicates::new(&self.registry);
         let mut is_due = true;
         let mut is_ready = false;
@@ -150,7 +146,7 @@ impl HubSource {
                     let fleet = members.by_name.iter().map(|(name, entry)| (name.clone(), entry.member.clone()));
                     self.registry.publish(duplicates.mark(fleet.collect(), &self.clusters.by_name()));
                 }
-                is_ready |= members.last_dial <= Instant::now();
+                is_ready |= members.dials.last() <= Instant::now();
                 waiting_for = (!is_ready).then(|| "every member to have been dialled".to_owned());
             }
             gate.set(waiting_for);
@@ -160,7 +156,7 @@ impl HubSource {
                 changed = clusters.changed() => changed?,
                 changed = secrets.changed() => changed?,
                 () = duplicates.changed(&self.clusters) => is_due = true,
-                () = sleep_until(members.last_dial), if is_synced && !is_ready => {}
+                () = sleep_until(members.dials.last()), if is_synced && !is_ready => {}
                 Some(ended) = members.monitors.join_next() => ended?,
             }
         }
@@ -291,16 +287,9 @@ impl HubSource {
             }
             health_changes.send_replace(());
         });
-        members.last_dial = members.last_dial.max(burst_start()) + DIAL_INTERVAL;
-        members.monitors.spawn(sleep_until(members.last_dial).then(|()| monitor));
+        members.monitors.spawn(sleep_until(members.dials.add()).then(|()| monitor));
         backend
     }
-}
-
-/// The time from which a whole burst of dials is due at once.
-fn burst_start() -> Instant {
-    let now = Instant::now();
-    now.checked_sub(DIAL_INTERVAL * DIAL_BURST).unwrap_or(now)
 }
 
 fn keep_only_credentials(secret: &mut Secret) {

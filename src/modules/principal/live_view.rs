@@ -37,10 +37,16 @@ use crate::{
     modules::principal::grpc::Messages,
     net::{
         error::TransportError,
+        http2::ReadAhead,
         kube_http::{ApiError, ApiRequest, Request, Response},
+        memory::Account,
         transport::{Transport, Upgrade},
     },
 };
+
+/// The window of a reply that comes through another replica. The smallest is part of what a request is admitted with.
+const MIN_REPLY_WINDOW: usize = 16 << 10;
+const MAX_REPLY_WINDOW: usize = 4 << 20;
 
 /// The live view of one session's member.
 pub struct LiveViewClient {
@@ -86,12 +92,29 @@ impl LiveViewClient {
 
     async fn answer(&self, request: Request) -> Result<Response, ApiError> {
         let api = parse(&request)?;
+        let account = payer(&request)?;
         match &api.resource {
-            None if api.path.starts_with(cache::PREFIX) => cache::ask(&self.requests, &api).await,
-            Some(pod) if pod.subresource.as_deref() == Some("log") => logs::ask(&self.requests, &api, pod).await,
-            _ => resources::ask(&self.requests, &api, request).await,
+            None if api.path.starts_with(cache::PREFIX) => cache::ask(&self.requests, &account, &api).await,
+            Some(pod) if pod.subresource.as_deref() == Some("log") => {
+                logs::ask(&self.requests, &account, &api, pod).await
+            }
+            _ => resources::ask(&self.requests, &account, &api, request).await,
         }
     }
+}
+
+/// Makes `account` pay for the reply to `request`, whether the agent's session is here or on another replica.
+fn charge_to(account: &Account, mut request: Request) -> Request {
+    let account = account.clone();
+    let read_ahead = ReadAhead { account, min: MIN_REPLY_WINDOW, max: MAX_REPLY_WINDOW, starts_wide: false };
+    request.extensions_mut().insert(read_ahead);
+    request
+}
+
+/// The account that [`charge_to`] has named, or the server for other replicas.
+fn payer(request: &Request) -> Result<Account, ApiError> {
+    let read_ahead = request.extensions().get::<ReadAhead>();
+    read_ahead.map(|read_ahead| read_ahead.account.clone()).ok_or_else(|| ApiError::unavailable("it was not admitted"))
 }
 
 fn parse(request: &Request) -> Result<ApiRequest, ApiError> {

@@ -6,17 +6,18 @@
 //! - [`preflight`] checks that a session may start. It then runs in [`managed`] or [`autonomous`] mode, and in both,
 //!   [`requests`] carries syncs, refreshes and terminations.
 //! - [`routing`] decides which agent gets which object, and [`mirror`] what an agent's object looks like on the hub.
+//! - The [`quota`] limits how much agents can add to the hub's objects.
 //! - The [`leader_reconciler`] does what needs no agent: [`cluster_secrets`] and [`finalizers`].
 
 mod applications_by_agent;
 mod autonomous;
 mod cluster_secrets;
 mod finalizers;
-mod footprint;
 mod leader_reconciler;
 mod managed;
 mod mirror;
 mod preflight;
+mod quota;
 mod requests;
 pub mod routing;
 
@@ -32,6 +33,7 @@ pub use finalizers::Finalizers;
 pub use leader_reconciler::{LeaderReconciler, WorkKey};
 use parking_lot::Mutex;
 pub use preflight::Preflight;
+pub use quota::ObjectQuota;
 pub use routing::Routing;
 
 use self::{
@@ -48,13 +50,10 @@ use crate::{
         argocd::{Event, ObjectId, Stores},
         event_stream::{Ack, EventStream, Refusal},
     },
-    net::memory::MemoryBudget,
 };
 
 /// The most objects that one agent can make the principal keep track of.
 const MAX_OBJECTS: usize = 50_000;
-/// One agent's objects may take this many times less memory than the budget has.
-const FOOTPRINT_DIVISOR: usize = 2;
 
 /// The hub's side of syncing, which all sessions read.
 struct HubState {
@@ -63,8 +62,7 @@ struct HubState {
     directory: Arc<Directory>,
     index: Arc<ApplicationsByAgent>,
     prunes_orphans: bool,
-    /// The limit of each agent's [`footprint`].
-    max_footprint: usize,
+    quota: Arc<ObjectQuota>,
     released: ReleasedApplications,
 }
 
@@ -82,7 +80,7 @@ impl Syncer {
         routing: &Arc<Routing>,
         directory: &Arc<Directory>,
         index: &Arc<ApplicationsByAgent>,
-        budget: &MemoryBudget,
+        quota: &Arc<ObjectQuota>,
     ) -> Self {
         let hub = HubState {
             stores: stores.clone(),
@@ -90,7 +88,7 @@ impl Syncer {
             directory: directory.clone(),
             index: index.clone(),
             prunes_orphans: config.prune_orphans,
-            max_footprint: budget.limit() / FOOTPRINT_DIVISOR,
+            quota: quota.clone(),
             released: ReleasedApplications::default(),
         };
         Self { hub, delivered: Mutex::default() }

@@ -10,7 +10,7 @@ use super::{
     directory::{Declaration, Directory, MemberStore, agent_status},
     replicas::Presence,
     session::Sessions,
-    sync::{ApplicationsByAgent, LeaderReconciler, Routing, Syncer, WorkKey, routing},
+    sync::{ApplicationsByAgent, LeaderReconciler, ObjectQuota, Routing, Syncer, WorkKey, routing},
 };
 use crate::{
     api::{MemberCluster, keys::ARGOCD_AGENT_NAME},
@@ -104,6 +104,7 @@ pub struct ObjectWatcher {
     stores: Arc<Stores>,
     routing: Arc<Routing>,
     index: Arc<ApplicationsByAgent>,
+    quota: Arc<ObjectQuota>,
     sessions: Arc<Sessions>,
     leader: Arc<LeaderReconciler>,
     agents: Arc<AgentWatcher>,
@@ -114,6 +115,7 @@ impl ObjectWatcher {
         stores: &Arc<Stores>,
         routing: &Arc<Routing>,
         index: &Arc<ApplicationsByAgent>,
+        quota: &Arc<ObjectQuota>,
         sessions: &Arc<Sessions>,
         leader: &Arc<LeaderReconciler>,
         agents: &Arc<AgentWatcher>,
@@ -122,6 +124,7 @@ impl ObjectWatcher {
             stores: stores.clone(),
             routing: routing.clone(),
             index: index.clone(),
+            quota: quota.clone(),
             sessions: sessions.clone(),
             leader: leader.clone(),
             agents: agents.clone(),
@@ -137,6 +140,7 @@ impl ObjectWatcher {
         if kind == Kind::Application {
             self.index.update(old, new);
         }
+        self.quota.update(kind, old, new);
         for object in [old, new].into_iter().flatten() {
             // The stores of Secrets and ConfigMaps also hold cluster Secrets and the blocklist.
             match kind {

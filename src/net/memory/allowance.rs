@@ -9,6 +9,11 @@ const MIN_GROWTH_BYTES: usize = 16 << 10;
 const STEPS: [(Class, usize); 3] =
     [(Class::Backlog, 256 << 10), (Class::LargeObject, 4608 << 10), (Class::HugeObject, 34 << 20)];
 
+/// The class of a buffer of this size, and what one that has to wait asks for.
+pub(super) fn step_for(bytes: usize) -> (Class, usize) {
+    STEPS.into_iter().find(|&(_, step)| step >= bytes).unwrap_or((Class::HugeObject, bytes + bytes / 4))
+}
+
 /// Bytes that grow and shrink with a buffer, and return to the budget when this is dropped.
 ///
 /// While there is room, it takes only what is needed. Otherwise it waits for a whole step at once, since buffers that
@@ -47,8 +52,7 @@ impl Allowance {
     /// Grows to at least `bytes`, and waits for room if it must.
     pub async fn cover(&mut self, bytes: usize) -> Result<(), Exhausted> {
         if self.try_cover(bytes).is_err() {
-            let step = STEPS.into_iter().find(|&(_, step)| step >= bytes);
-            let (class, step) = step.unwrap_or((Class::HugeObject, bytes + bytes / 4));
+            let (class, step) = step_for(bytes);
             let reservation = self.account.reserve(class, step - self.bytes()).await?;
             self.absorb(reservation);
         }

@@ -42,12 +42,7 @@ impl Live {
             .await;
         let agent = connect(&fleet).await;
         fleet.create_on_hub("web", json!({})).await;
-        let secret = fleet.hub.until(&fleet.fill(&fleet.in_argo("secrets/cluster-$east")), |_| true).await;
-        let config: Value = unbase64(&secret["data"]["config"]).parse().unwrap();
-        let argo = Client::new(port, &unbase64(&config["tlsClientConfig"]["caData"]))
-            .with_token(config["bearerToken"].as_str().unwrap());
-        // The agent's session refuses a list without asking the agent, so this shows that the way to it is open.
-        until_code(&argo, &fleet.path("configmaps"), 403).await;
+        let argo = argo_client(&fleet, port).await;
         (Self { fleet, argo, redis, redis_proxy, _front: front }, agent)
     }
 
@@ -74,6 +69,17 @@ impl Live {
         request.headers_mut().insert("sec-websocket-protocol", "v5.channel.k8s.io".parse().unwrap());
         tokio_tungstenite::client_async(request, self.argo.tls("http/1.1").await.unwrap()).await.unwrap().0
     }
+}
+
+/// A client for the resource proxy on `port`, with the credential in east's cluster Secret, once that reaches the agent.
+async fn argo_client(fleet: &Fleet, port: u16) -> Client {
+    let secret = fleet.hub.until(&fleet.fill(&fleet.in_argo("secrets/cluster-$east")), |_| true).await;
+    let config: Value = unbase64(&secret["data"]["config"]).parse().unwrap();
+    let argo = Client::new(port, &unbase64(&config["tlsClientConfig"]["caData"]))
+        .with_token(config["bearerToken"].as_str().unwrap());
+    // The agent's session refuses a list without asking the agent, so this shows that the way to it is open.
+    until_code(&argo, &fleet.path("configmaps"), 403).await;
+    argo
 }
 
 fn tracked(name: &str) -> Value {
@@ -258,6 +264,45 @@ async fn a_stock_agent_is_asked_in_its_own_terms_and_nobody_can_answer_for_it() 
     reply["body"] = json!({"get": {"bytes": base64("tree"), "cacheHit": true, "error": ""}, "pong": null});
     east.send(Event::new("redis/redis-response", "fresh", reply["uuid"].as_str().unwrap(), &reply));
     assert_eq!(argo.until("tree\r\n").await, "+OK\r\n$4\r\ntree\r\n");
+}
+
+#[tokio::test]
+async fn replies_that_nobody_reads_are_charged_to_whoever_asked() {
+    const REPLY_BYTES: usize = 3 << 20;
+    let port = free_port();
+    let listen = format!("principal.resource_proxy.listen=127.0.0.1:{port}");
+    let fleet = Fleet::start("managed", &[&listen, "memory.budget=64Mi"]).await;
+    let mut agent = fleet.subscribe(&fleet.east.name, "managed").await;
+    let argo = argo_client(&fleet, port).await;
+    let mut answer = async |status: u16, resource: String| {
+        let request = asked(&mut agent, "resource/GET").await;
+        agent
+            .tell("resource/response", &json!({"uuid": request["uuid"], "status": status, "resource": resource}))
+            .await;
+    };
+
+    let (pod, connection) = (fleet.path("pods/web"), argo.connect_with_window(1024).await.unwrap());
+    let mut replies = Vec::new();
+    for _ in 0..14 {
+        replies.push(tokio::join!(connection.open("GET", &pod, ""), answer(200, "a".repeat(REPLY_BYTES))).0);
+    }
+    let served = replies.iter().take_while(|reply| reply.status() == 200).count();
+    assert!((4..=10).contains(&served), "{served}");
+    assert!(replies.iter().all(|reply| reply.status() == 200 || reply.headers().contains_key("retry-after")));
+    let reserved = async || fleet.daemon.metric("flagship_memory_reserved_bytes").await.unwrap() as usize;
+    assert!(reserved().await > served * REPLY_BYTES);
+    assert_eq!(tokio::join!(argo.get(&pod), answer(200, "\"small\"".to_owned())).0.ok(), "small");
+
+    // A Status with a huge tree is not parsed.
+    let crafted = json!({"message": "parsed", "padding": vec![json!({"": 0}); 20_000]});
+    assert_eq!(tokio::join!(argo.get(&pod), answer(409, crafted.to_string())).0.failure(409), "Conflict");
+
+    drop((replies, connection));
+    testbed::eventually("the memory to return", async || {
+        let bytes = reserved().await;
+        testbed::expect(bytes < REPLY_BYTES, bytes)
+    })
+    .await;
 }
 
 #[tokio::test]

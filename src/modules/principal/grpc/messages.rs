@@ -19,6 +19,7 @@ use crate::{
         proto::{STREAM_WINDOW, eventstreamapi::Event},
     },
     net::{
+        body::guarded,
         kube_http::protobuf,
         memory::{Account, Allowance, Class, Exhausted, Reservation},
     },
@@ -132,12 +133,12 @@ struct Reader {
     unread: Bytes,
     /// What is left of a message that was passed over.
     to_skip: usize,
-    /// Pays for one message, until the next is asked for.
+    /// Pays for the copies of one message, until the next is asked for.
     allowance: Allowance,
 }
 
 impl Reader {
-    /// The next message, or `None` at the end of the body.
+    /// The next message, or `None` at the end of the body. It stays charged for as long as any slice of it is kept.
     async fn next(&mut self, limit: usize) -> Result<Option<Result<Bytes, Skipped>>, Status> {
         self.allowance.shrink_to(0);
         while self.to_skip > 0 {
@@ -153,7 +154,11 @@ impl Reader {
         }
         let Some(message) = self.take_exactly(length).await? else { return Ok(None) };
         self.allowance.account().mark_active();
-        Ok(Some(if is_compressed { Box::pin(self.inflate(&message, limit)).await } else { Ok(message) }))
+        let message = if is_compressed { Box::pin(self.inflate(&message, limit)).await } else { Ok(message) };
+        Ok(Some(message.map(|message| {
+            let memory = self.allowance.split(message.len());
+            guarded(message, memory)
+        })))
     }
 
     async fn cover(&mut self, length: usize, limit: usize) -> Result<(), Skipped> {
@@ -240,6 +245,8 @@ mod tests {
             let read: Vec<_> = runtime.block_on(stream.messages(LIMIT).try_collect()).unwrap();
             let expected = |&(length, _): &(usize, bool)| if length > LIMIT { Err(Skipped::TooLarge(LIMIT)) } else { Ok(Bytes::from(message(length))) };
             prop_assert!(read == sent.iter().map(expected).collect::<Vec<_>>());
+            prop_assert_eq!(budget.reserved(), read.iter().flatten().map(Bytes::len).sum::<usize>());
+            drop(read);
             prop_assert_eq!(budget.reserved(), 0);
         }
     }

@@ -7,7 +7,10 @@ use futures::{Stream, stream};
 use http::StatusCode;
 use tokio::time::{Instant, Interval, interval_at};
 
-use super::requests::{Answer, OpenRequest, OpenRequests};
+use super::{
+    charge_to,
+    requests::{Answer, OpenRequest, OpenRequests},
+};
 use crate::{
     link::{
         argocd::live::{
@@ -17,8 +20,10 @@ use crate::{
         unique_id,
     },
     net::{
+        body::guarded,
         error::TransportError,
-        kube_http::{ApiError, ApiRequest, Body, BodyError, Request, Response, read_body},
+        kube_http::{ApiError, ApiRequest, Body, BodyError, Request, Response, read_body_within},
+        memory::{Account, Allowance},
         rest_client::form,
         transport::Transport,
     },
@@ -46,23 +51,26 @@ pub enum CacheError {
     Body(#[from] BodyError),
 }
 
-/// The value of a key, through the live view `view`.
-pub async fn get(view: &dyn Transport, key: &str) -> Result<Option<Bytes>, CacheError> {
-    let Some(body) = call(view, VALUE_PATH, key).await? else { return Ok(None) };
-    Ok(Some(read_body(body, MAX_PAYLOAD_BYTES).await?))
+/// The value of a key, through the live view `view`. For as long as it is kept, `account` pays for it and for one copy.
+pub async fn get(view: &dyn Transport, account: &Account, key: &str) -> Result<Option<Bytes>, CacheError> {
+    let Some(body) = call(view, account, VALUE_PATH, key).await? else { return Ok(None) };
+    let mut memory = Allowance::new(account, 0);
+    let value = read_body_within(body, MAX_PAYLOAD_BYTES, &mut memory, 0).await?;
+    Ok(Some(guarded(value, memory)))
 }
 
 /// The notifications on a channel, through the live view `view`.
 pub async fn subscribe(
     view: &dyn Transport,
+    account: &Account,
     channel: &str,
 ) -> Result<impl Stream<Item = Result<Bytes, axum::Error>> + use<>, CacheError> {
-    Ok(call(view, SUBSCRIPTION_PATH, channel).await?.unwrap_or_default().into_data_stream())
+    Ok(call(view, account, SUBSCRIPTION_PATH, channel).await?.unwrap_or_default().into_data_stream())
 }
 
-async fn call(view: &dyn Transport, path: &str, key: &str) -> Result<Option<Body>, CacheError> {
+async fn call(view: &dyn Transport, account: &Account, path: &str, key: &str) -> Result<Option<Body>, CacheError> {
     let request: Request = http::Request::get(format!("{path}?{}", form(&[("key", key)]))).body(Body::empty())?;
-    let response = view.send(request).await?;
+    let response = view.send(charge_to(account, request)).await?;
     match response.status() {
         StatusCode::OK => Ok(Some(response.into_body())),
         StatusCode::NOT_FOUND => Ok(None),
@@ -71,25 +79,26 @@ async fn call(view: &dyn Transport, path: &str, key: &str) -> Result<Option<Body
 }
 
 /// Answers a request of [`get`] or [`subscribe`] by asking the agent.
-pub async fn ask(requests: &Arc<OpenRequests>, api: &ApiRequest) -> Result<Response, ApiError> {
-    let request = requests.open()?;
+pub async fn ask(requests: &Arc<OpenRequests>, account: &Account, api: &ApiRequest) -> Result<Response, ApiError> {
+    let request = requests.open(account)?;
     let key = api.query.get("key").to_owned();
     if api.path == VALUE_PATH { ask_for_value(request, key).await } else { ask_for_subscription(request, key).await }
 }
 
 async fn ask_for_value(mut request: OpenRequest, key: String) -> Result<Response, ApiError> {
     let get = message(&request, RedisRequest { get: Some(RedisKey { key }), ..Default::default() });
-    let value = request.ask(get, |answer| redis_reply(answer)?.get).await?;
+    let (value, memory) = request.ask(get, |answer| redis_reply(answer)?.get).await?;
     check(&value.error)?;
     if !value.cache_hit {
         return Err(ApiError::not_found(""));
     }
-    Ok(Response::new(value.bytes.unwrap_or_default().0.into()))
+    Ok(Response::new(guarded(value.bytes.unwrap_or_default().0, memory).into()))
 }
 
 async fn ask_for_subscription(mut request: OpenRequest, channel: String) -> Result<Response, ApiError> {
     let subscribe = message(&request, RedisRequest { subscribe: Some(RedisChannel { channel }), ..Default::default() });
-    check(&request.ask(subscribe, |answer| redis_reply(answer)?.subscribe_response).await?.error)?;
+    let (outcome, _) = request.ask(subscribe, |answer| redis_reply(answer)?.subscribe_response).await?;
+    check(&outcome.error)?;
     let pings = interval_at(Instant::now() + PING_INTERVAL, PING_INTERVAL);
     let notifications = stream::unfold((request, pings), |(mut request, mut pings)| async move {
         next_notification(&mut request, &mut pings).await?;
@@ -102,13 +111,16 @@ async fn ask_for_subscription(mut request: OpenRequest, channel: String) -> Resu
 async fn next_notification(request: &mut OpenRequest, pings: &mut Interval) -> Option<()> {
     loop {
         tokio::select! {
-            answer = request.next() => {
-                if redis_reply(answer?).is_some_and(|reply| reply.push_from_subscribe.is_some()) {
+            delivery = request.next() => {
+                // One that there was no room for may have been a push.
+                let Ok((answer, _)) = delivery? else { return Some(()) };
+                if redis_reply(answer).is_some_and(|reply| reply.push_from_subscribe.is_some()) {
                     return Some(());
                 }
             }
             _ = pings.tick() => {
-                request.send(message(request, RedisRequest { ping: Some(Empty {}), ..Default::default() })).await;
+                let ping = message(request, RedisRequest { ping: Some(Empty {}), ..Default::default() });
+                request.send(ping).await;
             }
         }
     }

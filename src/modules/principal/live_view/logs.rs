@@ -15,7 +15,10 @@ use crate::{
         proto::logstreamapi::{LogStreamData, LogStreamResponse},
     },
     modules::principal::grpc::Messages,
-    net::kube_http::{ApiError, ApiRequest, Body, Resource, Response, Verb, reply},
+    net::{
+        kube_http::{ApiError, ApiRequest, Body, Resource, Response, Verb, reply},
+        memory::Account,
+    },
     util::text::truncate,
 };
 
@@ -48,11 +51,16 @@ fn options(api: &ApiRequest) -> impl Iterator<Item = (String, Value)> {
 }
 
 /// Asks the agent for a pod's log, and streams it.
-pub async fn ask(requests: &Arc<OpenRequests>, api: &ApiRequest, pod: &Resource) -> Result<Response, ApiError> {
+pub async fn ask(
+    requests: &Arc<OpenRequests>,
+    account: &Account,
+    api: &ApiRequest,
+    pod: &Resource,
+) -> Result<Response, ApiError> {
     if api.verb != Verb::Get || pod.qualified_plural() != "pods" {
         return Err(ApiError::forbidden("only pods' logs can be read"));
     }
-    let mut request = requests.open_stream()?;
+    let mut request = requests.open_stream(account)?;
     let message = Message::Logs(LogRequest {
         uuid: request.uuid().to_owned(),
         namespace: pod.namespace.clone().unwrap_or_default(),
@@ -60,7 +68,7 @@ pub async fn ask(requests: &Arc<OpenRequests>, api: &ApiRequest, pod: &Resource)
         options: options(api).collect(),
     });
     let pick = |answer| if let Answer::Logs(chunks) = answer { Some(chunks) } else { None };
-    let mut chunks = request.ask(message, pick).await?;
+    let (mut chunks, _) = request.ask(message, pick).await?;
     let first = timeout(FIRST_CHUNK_TIMEOUT, chunks.recv()).await.ok().flatten();
     let first = first.transpose().map_err(|error| ApiError::bad_request(error.to_string()))?;
     let rest = stream::poll_fn(move |cx| {

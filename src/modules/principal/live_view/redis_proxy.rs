@@ -25,7 +25,7 @@ use crate::{
     modules::principal::{directory::Directory, replicas::AgentRouter, session::AgentService, sync::Routing},
     net::{
         listener::{self, Accepted, ConnectionPermit, Listener, PreAuthLimits},
-        memory::MemoryBudget,
+        memory::{Account, Class, MemoryBudget, Reservation},
     },
     runtime::supervisor::Supervisor,
     util::{backoff::Backoff, digest::random_id, error::BoxError},
@@ -37,6 +37,8 @@ const OWNER: &str = "redis";
 const MAX_UNAUTHENTICATED: usize = 256;
 const MAX_PRE_AUTH_BYTES: usize = 32 << 10;
 const MAX_UNSENT_PUSHES: usize = 16;
+/// The memory of one subscription on an agent, with its window.
+const SUBSCRIPTION_BYTES: usize = 24 << 10;
 const RESUBSCRIBE: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
 
 /// Serves `principal.redis_proxy_listen`.
@@ -145,6 +147,7 @@ impl RedisProxy {
     ) -> io::Result<Infallible> {
         let (pushes, mut pushed) = mpsc::channel::<Vec<u8>>(MAX_UNSENT_PUSHES);
         let mut subscriptions = HashMap::new();
+        let account = permit.open_account(OWNER);
         let mut null: &[u8] = b"$-1\r\n";
         loop {
             let reply = tokio::select! {
@@ -156,8 +159,10 @@ impl RedisProxy {
                 permit.authorize(OWNER).await.map_err(io::Error::other)?;
             }
             if let Some(key) = bulk(&reply).and_then(|(echo, _)| echo.strip_prefix(mark)) {
-                let answer = match self.fetch(key).await {
-                    Ok(value) => value.map_or(null.to_vec(), |value| encode_bulk(&value)),
+                // Kept until it has been written, since it pays for its copy.
+                let fetched = self.fetch(&account, key).await;
+                let answer = match &fetched {
+                    Ok(value) => value.as_ref().map_or(null.to_vec(), |value| encode_bulk(value)),
                     Err(error) => {
                         format!("-ERR the agent: {}\r\n", error.to_string().replace(['\r', '\n'], " ")).into()
                     }
@@ -168,7 +173,14 @@ impl RedisProxy {
             match first_words(&reply) {
                 [b"subscribe", name] if let Some(channel) = self.agent_key(name) => {
                     let (started, has_started) = oneshot::channel();
-                    let follow = self.clone().follow(channel, reply[0], pushes.clone(), started);
+                    let memory = account.reserve(Class::Admission, SUBSCRIPTION_BYTES + name.len()).await;
+                    let follow = self.clone().follow(
+                        memory.map_err(io::Error::other)?,
+                        channel,
+                        reply[0],
+                        pushes.clone(),
+                        started,
+                    );
                     subscriptions.insert(name.to_vec(), AbortOnDropHandle::new(tokio::spawn(follow)));
                     drop(has_started.await);
                 }
@@ -181,22 +193,24 @@ impl RedisProxy {
         }
     }
 
-    async fn fetch(&self, key: &[u8]) -> Result<Option<Bytes>, CacheError> {
+    async fn fetch(&self, account: &Account, key: &[u8]) -> Result<Option<Bytes>, CacheError> {
         let Some(AgentKey { agent, key }) = self.agent_key(key) else { return Ok(None) };
-        cache::get(&*self.router.transport(&agent, AgentService::LiveView)?, &key).await
+        cache::get(&*self.router.transport(&agent, AgentService::LiveView)?, account, &key).await
     }
 
     async fn subscribe(
         &self,
+        account: &Account,
         channel: &AgentKey,
     ) -> Result<impl Stream<Item = Result<Bytes, axum::Error>> + use<>, CacheError> {
-        cache::subscribe(&*self.router.transport(&channel.agent, AgentService::LiveView)?, &channel.key).await
+        cache::subscribe(&*self.router.transport(&channel.agent, AgentService::LiveView)?, account, &channel.key).await
     }
 
     /// Pushes a channel's notifications, as frames of this `kind`, across the agent's sessions. After a gap it notifies
     /// once, since something may have been missed. `started` is dropped after the first attempt.
     async fn follow(
         self: Arc<Self>,
+        memory: Reservation,
         channel: AgentKey,
         kind: u8,
         pushes: mpsc::Sender<Vec<u8>>,
@@ -206,7 +220,7 @@ impl RedisProxy {
         let mut started = Some(started);
         let notify = || pushes.send(array(kind, &[b"message", channel.key.as_bytes(), b""])).map(drop);
         loop {
-            let subscribed = self.subscribe(&channel).await;
+            let subscribed = self.subscribe(memory.account(), &channel).await;
             let is_first = started.take().is_some();
             if let Ok(mut notifications) = subscribed {
                 backoff.reset();

@@ -8,6 +8,7 @@ use hyper_util::rt::TokioIo;
 use rustls::pki_types::CertificateDer;
 use tokio_rustls::TlsAcceptor;
 
+use super::charge_to;
 use crate::{
     modules::principal::{
         auth::{Tokens, open_client_ca},
@@ -17,7 +18,7 @@ use crate::{
         session::AgentService,
     },
     net::{
-        body::Guarded,
+        body::Metered,
         error::TransportError,
         kube_http::{ApiError, Body, Request, Response, headers, reply},
         listener::{Accepted, HttpLimits, Listener, PreAuthLimits},
@@ -96,8 +97,8 @@ impl ResourceProxy {
                 let owner = format!("live-view:{agent}");
                 permit.authorize(&owner).await?;
                 let memory = permit.open_account(&owner).reserve(Class::Admission, REQUEST_BYTES).await?;
-                let response = proxy.answer(&agent, request.map(Body::new)).await?;
-                Ok(response.map(|body| Body::new(Guarded::new(body, memory))))
+                let response = proxy.answer(&agent, charge_to(memory.account(), request.map(Body::new))).await?;
+                Ok(response.map(|body| Body::new(Metered::new(body, memory))))
             };
             answer.map(|answer| answer.unwrap_or_else(ApiError::into_response))
         };

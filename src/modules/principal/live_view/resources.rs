@@ -3,14 +3,25 @@
 use std::sync::Arc;
 
 use http::{Method, StatusCode, header};
+use tokio::time::timeout;
 
-use super::requests::{Answer, OpenRequests};
+use super::requests::{Answer, OpenRequests, REPLY_TIMEOUT};
 use crate::{
     link::argocd::live::{METHODS, Message, PLAIN_SUBRESOURCES, ResourceRequest},
-    net::kube_http::{ApiError, ApiRequest, Request, Response, Verb, read_body, reply},
+    net::{
+        body::guarded,
+        kube_http::{
+            ApiError, ApiRequest, Body, BodyError, MAX_STATUS_TREE_BYTES, Request, Response, Verb, read_body_within,
+            reply,
+        },
+        memory::{Account, Allowance},
+    },
+    util::tree::parse_json,
 };
 
 const MAX_BODY_BYTES: usize = 3 << 20;
+/// How many times its size a body takes on its way to the agent: once as it came, and twice in base64.
+const BODY_COPIES: usize = 4;
 
 /// What an agent is asked, if this is a request that Argo CD makes.
 fn translate(method: &Method, api: &ApiRequest, query: &str) -> Result<ResourceRequest, ApiError> {
@@ -53,13 +64,31 @@ fn refused(what: &str) -> ApiError {
     ApiError::forbidden(format!("the live view does not serve {what}; use the fleet's proxy for that"))
 }
 
+/// Reads a request's body, and leaves `memory` large enough to send it on.
+async fn read_request_body(body: Body, memory: &mut Allowance) -> Result<Vec<u8>, ApiError> {
+    let body = match timeout(REPLY_TIMEOUT, read_body_within(body, MAX_BODY_BYTES, memory, 0)).await {
+        Ok(Ok(body)) => body,
+        Ok(Err(BodyError::Exhausted(exhausted))) => return Err(exhausted.into()),
+        Ok(Err(error)) => return Err(ApiError::too_large(error.to_string())),
+        Err(_) => return Err(ApiError::timeout(format!("the request's body did not arrive within {REPLY_TIMEOUT:?}"))),
+    };
+    memory.cover(body.len() * BODY_COPIES).await?;
+    Ok(body.into())
+}
+
 /// Has the agent make a request to its API server.
-pub async fn ask(requests: &Arc<OpenRequests>, api: &ApiRequest, request: Request) -> Result<Response, ApiError> {
+pub async fn ask(
+    requests: &Arc<OpenRequests>,
+    account: &Account,
+    api: &ApiRequest,
+    request: Request,
+) -> Result<Response, ApiError> {
     let (head, body) = request.into_parts();
     let mut asked = translate(&head.method, api, head.uri.query().unwrap_or_default())?;
-    let body = read_body(body, MAX_BODY_BYTES).await.map_err(|error| ApiError::too_large(error.to_string()))?;
+    let mut body_memory = Allowance::new(account, 0);
+    let body = read_request_body(body, &mut body_memory).await?;
     // Stock agents want options even where there are none.
-    let body = if body.is_empty() && head.method == Method::DELETE { b"{}".to_vec() } else { body.into() };
+    let body = if body.is_empty() && head.method == Method::DELETE { b"{}".to_vec() } else { body };
     asked.body = Some(k8s_openapi::ByteString(body)).filter(|body| !body.0.is_empty());
     if head.method == Method::PATCH
         && let Some(kind) = head.headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok())
@@ -67,13 +96,23 @@ pub async fn ask(requests: &Arc<OpenRequests>, api: &ApiRequest, request: Reques
         asked.params.get_or_insert_default().insert("content-type".to_owned(), kind.to_owned());
     }
 
-    let mut request = requests.open()?;
+    let mut request = requests.open(account)?;
+    request.charge_message(body_memory);
     asked.uuid = request.uuid().to_owned();
     let pick = |answer| if let Answer::Resource(reply) = answer { Some(reply) } else { None };
-    let answer = request.ask(Message::Resource(asked), pick).await?;
+    let (answer, memory) = match request.ask(Message::Resource(asked), pick).await {
+        // Clients would repeat it after a 429.
+        Err(error) if error.is_exhausted() && head.method != Method::GET => {
+            return Err(ApiError::unavailable(format!("the write was sent, but its answer was dropped: {error}")));
+        }
+        answered => answered?,
+    };
     match StatusCode::from_u16(answer.status).unwrap_or(StatusCode::BAD_GATEWAY) {
-        code if code.is_success() => Ok(reply("application/json", answer.resource)),
-        code => Err(ApiError::from_status(code, serde_json::from_str(&answer.resource).unwrap_or_default())),
+        code if code.is_success() => Ok(reply("application/json", guarded(answer.resource, memory))),
+        code => {
+            let status = parse_json(answer.resource.as_bytes(), MAX_STATUS_TREE_BYTES);
+            Err(ApiError::from_status(code, status.unwrap_or_default()))
+        }
     }
 }
 

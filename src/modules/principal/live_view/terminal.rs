@@ -18,7 +18,7 @@ use tokio_tungstenite::{
 use tonic::Status;
 
 use super::{
-    parse,
+    parse, payer,
     requests::{Answer, OpenRequests, REPLY_TIMEOUT},
 };
 use crate::{
@@ -30,15 +30,20 @@ use crate::{
     modules::principal::grpc::Messages,
     net::{
         kube_http::{ApiError, Request, Resource, headers},
+        memory::Class,
         transport::Upgrade,
     },
-    util::error::BoxError,
+    util::{error::BoxError, text::truncate, tree::parse_json},
 };
 
 const SESSION_TIMEOUT: Duration = Duration::from_mins(30);
 const PROTOCOLS: [&str; 4] = ["v5.channel.k8s.io", "v4.channel.k8s.io", "v3.channel.k8s.io", "v2.channel.k8s.io"];
+const MAX_ERROR_BYTES: usize = 1024;
+const MAX_SIZE_TREE_BYTES: usize = 4 << 10;
 const MAX_FRAME_BYTES: usize = 512 << 10;
 const BUFFER_BYTES: usize = 64 << 10;
+/// The memory of a terminal: its buffers, and the frames that are being read, queued and sent to the agent.
+const TERMINAL_BYTES: usize = 3 * BUFFER_BYTES + 3 * MAX_FRAME_BYTES;
 
 // A frame's first byte is its channel.
 const STDIN: u8 = 0;
@@ -60,7 +65,7 @@ fn from_caller(frame: &Bytes) -> Option<TerminalStreamData> {
             Some(TerminalStreamData { data: frame.slice(1..), stream_type: "stdin".to_owned(), ..Default::default() })
         }
         (&RESIZE, size) => {
-            let size: Value = serde_json::from_slice(size).ok()?;
+            let size: Value = parse_json(size, MAX_SIZE_TREE_BYTES).ok()?;
             let [cols, rows] = ["Width", "Height"].map(|key| size[key].as_u64().unwrap_or_default() as u32);
             Some(TerminalStreamData { resize: true, cols, rows, ..Default::default() })
         }
@@ -85,12 +90,13 @@ async fn relay(io: DuplexStream, call: TerminalCall, uuid: &str) -> Result<(), B
     let relay_output = async {
         let error = loop {
             let Ok(Some(piece)) = output.try_next().await else { break "the agent broke off".to_owned() };
-            if !piece.data.is_empty() {
-                let channel = if piece.stream_type == "stderr" { STDERR } else { STDOUT };
-                sink.send(Frame::binary([&[channel], &piece.data[..]].concat())).await?;
+            let channel = if piece.stream_type == "stderr" { STDERR } else { STDOUT };
+            // The sink keeps a buffer as large as its largest frame.
+            for part in piece.data.chunks(BUFFER_BYTES) {
+                sink.send(Frame::binary([&[channel], part].concat())).await?;
             }
             if piece.eof || !piece.error.is_empty() {
-                break piece.error;
+                break truncate(&piece.error, MAX_ERROR_BYTES);
             }
         };
         let status =
@@ -107,6 +113,7 @@ async fn relay(io: DuplexStream, call: TerminalCall, uuid: &str) -> Result<(), B
 /// Has the agent open a terminal, and returns the caller's end of it.
 pub async fn open(requests: &Arc<OpenRequests>, mode: AgentMode, exec: Request) -> Result<Upgrade, ApiError> {
     let api = parse(&exec)?;
+    let account = payer(&exec)?;
     let (head, _) = exec.into_parts();
     let is_exec = |pod: &Resource| pod.qualified_plural() == "pods" && pod.subresource.as_deref() == Some("exec");
     let Some(pod) = api.resource.filter(|pod| is_exec(pod) && mode == AgentMode::Managed) else {
@@ -115,7 +122,8 @@ pub async fn open(requests: &Arc<OpenRequests>, mode: AgentMode, exec: Request) 
     let agreed =
         accept_websocket(&head.headers).ok_or_else(|| ApiError::bad_request("exec needs a WebSocket, not SPDY"))?;
 
-    let mut request = requests.open_stream()?;
+    let mut request = requests.open_stream(&account)?;
+    let memory = account.reserve(Class::Admission, TERMINAL_BYTES).await?;
     let query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
     let message = Message::Terminal(TerminalRequest {
         uuid: request.uuid().to_owned(),
@@ -129,9 +137,12 @@ pub async fn open(requests: &Arc<OpenRequests>, mode: AgentMode, exec: Request) 
         stderr: true,
     });
     let pick = |answer| if let Answer::Terminal(call) = answer { Some(call) } else { None };
-    let call = request.ask(message, pick).await?;
+    let (call, _) = request.ask(message, pick).await?;
     let (near, far) = tokio::io::duplex(BUFFER_BYTES);
-    let session = async move { timeout(SESSION_TIMEOUT, relay(far, call, request.uuid())).await };
+    let session = async move {
+        let _lasts_as_long_as_the_terminal = memory;
+        timeout(SESSION_TIMEOUT, relay(far, call, request.uuid())).await
+    };
     tokio::spawn(requests.session_closed().clone().run_until_cancelled_owned(session));
     Ok(Upgrade::Switched(agreed, Box::new(near)))
 }
@@ -152,7 +163,7 @@ pub fn receive(
     requests: Arc<OpenRequests>,
     mut call: Messages<TerminalStreamData>,
 ) -> impl Stream<Item = Result<TerminalStreamData, Status>> {
-    let (input, mut typed) = mpsc::channel(8);
+    let (input, mut typed) = mpsc::channel(1);
     let hand_over = async move {
         let uuid = match timeout(REPLY_TIMEOUT, call.try_next()).await {
             Ok(Ok(Some(first))) => first.request_uuid,

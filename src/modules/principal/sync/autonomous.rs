@@ -11,7 +11,7 @@ use std::{
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use super::{HubState, MAX_OBJECTS, SyncSession, footprint::Footprint, mirror, requests::Requests};
+use super::{HubState, MAX_OBJECTS, SyncSession, mirror, quota::SessionQuota, requests::Requests};
 use crate::{
     k8s::{
         error::CallError,
@@ -36,7 +36,7 @@ pub struct Autonomous<'a> {
     sources: Mutex<HashMap<ObjectId, (Source, Acks)>>,
     /// Projects about which a stock agent has been asked, and whose answer is therefore not to be trusted.
     filtered: Mutex<HashSet<ObjectId>>,
-    footprint: Footprint,
+    quota: SessionQuota<'a>,
 }
 
 /// What this session knows about one of the agent's objects.
@@ -58,7 +58,6 @@ struct KnownSource {
 
 impl<'a> Autonomous<'a> {
     pub(super) fn start(hub: &'a HubState, session: &'a SyncSession, requests: Requests<'a>) -> Self {
-        let mirrors = |kind| hub.stores.items(kind, |object| mirror::belongs_to(kind, object, &session.agent));
         let sync = Self {
             hub,
             session,
@@ -66,7 +65,7 @@ impl<'a> Autonomous<'a> {
             cluster: hub.directory.cluster_name(&session.agent),
             sources: Mutex::default(),
             filtered: Mutex::default(),
-            footprint: Footprint::of_mirrors(hub, Kind::MIRRORED.into_iter().flat_map(mirrors)),
+            quota: hub.quota.for_session(&session.agent),
         };
         sync.ask_about_mirrors();
         sync
@@ -126,13 +125,15 @@ impl<'a> Autonomous<'a> {
                 if action == Action::SpecUpdate && self.filtered.lock().remove(&id) && self.mirror(&id).is_some() {
                     return Ok(());
                 }
-                self.footprint.admit(&id, &object)?;
+                let encode = |object: &Object| serde_json::to_vec(object).map_err(|_| Refusal::Malformed);
+                let mut json = encode(&object)?;
+                self.quota.admit(&id, &object, json.len())?;
                 self.requests.observe(&id.1, &object);
                 if self.mirror(&id).is_none() {
                     set(&mut object.data, &["operation"], Value::Null);
+                    json = encode(&object)?;
                 }
-                let json = serde_json::to_vec(&object).map_err(|_| Refusal::Malformed)?.into();
-                (id, Source::Known(Arc::new(KnownSource { uid: object.metadata.uid, json })))
+                (id, Source::Known(Arc::new(KnownSource { uid: object.metadata.uid, json: json.into() })))
             }
             Event::Object(kind, Action::Delete, object) => {
                 let id = self.locate(kind, &name)?;
@@ -213,7 +214,7 @@ impl<'a> Autonomous<'a> {
             && acks.is_empty()
         {
             sources.remove(&id);
-            self.footprint.remove(&id);
+            self.quota.release(&id);
         }
         Ok(None)
     }

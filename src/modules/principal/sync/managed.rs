@@ -18,7 +18,7 @@ use self::{
     reports::{Report, Reports},
     scope::Scope,
 };
-use super::{HubState, SyncSession, footprint::Footprint, requests::Requests, routing};
+use super::{HubState, SyncSession, quota::SessionQuota, requests::Requests, routing};
 use crate::{
     api::keys::ARGOCD_REMAPPED,
     k8s::{
@@ -44,7 +44,7 @@ pub struct Managed<'a> {
     copies: Copies<'a>,
     reports: Reports<'a>,
     withdrawals: Withdrawals<'a>,
-    footprint: Footprint,
+    quota: SessionQuota<'a>,
 }
 
 impl<'a> Managed<'a> {
@@ -55,10 +55,9 @@ impl<'a> Managed<'a> {
         requests: Requests<'a>,
         orphans_changed: &'a (dyn Fn() + Sync),
     ) -> Self {
-        let applications = || hub.index.of(&session.agent).into_iter().map(|key| ObjectId(Kind::Application, key));
         for kind in Kind::ALL {
             let ids = match kind {
-                Kind::Application => applications().collect(),
+                Kind::Application => hub.index.of(&session.agent).into_iter().map(|key| ObjectId(kind, key)).collect(),
                 _ => hub.stores.items(kind, |_| true),
             };
             for id in ids {
@@ -73,7 +72,7 @@ impl<'a> Managed<'a> {
             copies: Copies::new(hub, session),
             reports: Reports::new(hub, session),
             withdrawals: Withdrawals::new(hub, session, orphans_changed),
-            footprint: Footprint::of_reports(hub, applications()),
+            quota: hub.quota.for_session(&session.agent),
         }
     }
 
@@ -142,7 +141,7 @@ impl<'a> Managed<'a> {
             return if presence == CopyPresence::Unknown { Err(Refusal::Forbidden) } else { Ok(()) };
         }
         if let Report::Status(status) = &report {
-            self.footprint.admit(&id, status)?;
+            self.quota.admit(&id, status, 0)?;
             self.requests.observe(&id.1, status);
         }
         self.reports.insert(&id.1, report, ack);
@@ -188,7 +187,7 @@ impl<'a> Managed<'a> {
                 self.requests.send(&app).await.map(|()| None)
             }
             app => {
-                self.footprint.remove(id);
+                self.quota.release(id);
                 self.withdrawals.withdraw(id, app.as_deref(), &self.copies, &self.requests).await
             }
         }

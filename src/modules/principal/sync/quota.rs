@@ -1,0 +1,213 @@
+//! The limit on the memory that agents' objects take.
+//!
+//! What an agent reports is written to the hub, and every replica caches that. It lasts beyond any session, so the
+//! memory budget cannot take it back. It has a quota of its own instead. The count follows the cache, and so includes
+//! what agents have reported to other replicas.
+
+use std::{collections::HashMap, sync::Arc};
+
+use parking_lot::Mutex;
+
+use super::Routing;
+use crate::{
+    api::keys::MIRROR_OF,
+    k8s::object::{Object, ObjectExt},
+    link::{
+        argocd::{Kind, ObjectId},
+        event_stream::Refusal,
+    },
+    net::memory::MemoryBudget,
+    util::tree::TreeSize,
+};
+
+/// The quota is this many times smaller than the memory budget.
+const BUDGET_DIVISOR: usize = 2;
+/// An agent may have this many times what it leaves free, so that no few agents leave the others nothing.
+const MAX_SHARE_FACTOR: usize = 3;
+/// The memory of an object apart from its fields.
+const OBJECT_BYTES: usize = 1 << 10;
+
+/// The sizes of all agents' Applications and mirrored projects.
+pub struct ObjectQuota {
+    routing: Arc<Routing>,
+    usage: Mutex<Usage>,
+}
+
+/// One session's use of the quota. What it has reported stops counting when this is dropped, unless it is cached.
+pub struct SessionQuota<'a> {
+    quota: &'a ObjectQuota,
+    agent: &'a str,
+}
+
+struct Usage {
+    limit: usize,
+    total: usize,
+    by_agent: HashMap<String, AgentUsage>,
+}
+
+#[derive(Default)]
+struct AgentUsage {
+    total: usize,
+    by_id: HashMap<ObjectId, ObjectSize>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct ObjectSize {
+    cached: usize,
+    /// The size that a session of this replica last admitted, which may not have reached the cache yet.
+    reported: usize,
+}
+
+impl ObjectSize {
+    fn bytes(self) -> usize {
+        self.cached.max(self.reported)
+    }
+}
+
+impl ObjectQuota {
+    pub fn new(routing: &Arc<Routing>, budget: &MemoryBudget) -> Self {
+        Self { routing: routing.clone(), usage: Mutex::new(Usage::new(budget.limit() / BUDGET_DIVISOR)) }
+    }
+
+    pub(super) fn for_session<'a>(&'a self, agent: &'a str) -> SessionQuota<'a> {
+        SessionQuota { quota: self, agent }
+    }
+
+    /// Takes in a change of the cache.
+    pub fn update(&self, kind: Kind, old: Option<&Object>, new: Option<&Object>) {
+        for (object, is_cached) in old.map(|old| (old, false)).into_iter().chain(new.map(|new| (new, true))) {
+            if let Some(agent) = self.agent_of(kind, object) {
+                let cached = if is_cached { tree_bytes(object) } else { 0 };
+                self.usage.lock().change(agent, &ObjectId(kind, object.key()), |size| size.cached = cached);
+            }
+        }
+    }
+
+    /// The agent that writes to an object, if one does.
+    fn agent_of<'a>(&self, kind: Kind, object: &'a Object) -> Option<&'a str> {
+        match kind {
+            Kind::Application => object.annotation(MIRROR_OF).or_else(|| self.routing.concerned(object).next()),
+            Kind::AppProject => object.annotation(MIRROR_OF),
+            Kind::Repository | Kind::GpgKey => None,
+        }
+    }
+}
+
+impl SessionQuota<'_> {
+    /// Counts `object` in place of what `id` was, unless that grows it past the agent's share. `text_bytes` is the size
+    /// of a copy that the session keeps.
+    pub fn admit(&self, id: &ObjectId, object: &Object, text_bytes: usize) -> Result<(), Refusal> {
+        let bytes = tree_bytes(object) + text_bytes;
+        let admitted = self.quota.usage.lock().admit(self.agent, id, bytes);
+        admitted.inspect_err(|_| {
+            let (agent, key) = (self.agent, &id.1);
+            tracing::warn!(agent, %key, "agents' objects take too much memory; raise memory.budget to sync this one");
+        })
+    }
+
+    pub fn release(&self, id: &ObjectId) {
+        self.quota.usage.lock().change(self.agent, id, |size| size.reported = 0);
+    }
+}
+
+impl Drop for SessionQuota<'_> {
+    fn drop(&mut self) {
+        self.quota.usage.lock().release_all(self.agent);
+    }
+}
+
+impl Usage {
+    fn new(limit: usize) -> Self {
+        Self { limit, total: 0, by_agent: HashMap::new() }
+    }
+
+    fn admit(&mut self, agent: &str, id: &ObjectId, bytes: usize) -> Result<(), Refusal> {
+        let usage = self.by_agent.get(agent);
+        let before = usage.and_then(|usage| usage.by_id.get(id)).map_or(0, |size| size.bytes());
+        let growth = bytes.saturating_sub(before);
+        let held = usage.map_or(0, |usage| usage.total) + growth;
+        let left = self.limit.saturating_sub(self.total + growth);
+        if growth > 0 && held > left.saturating_mul(MAX_SHARE_FACTOR) {
+            return Err(Refusal::TooMany);
+        }
+        self.change(agent, id, |size| size.reported = bytes);
+        Ok(())
+    }
+
+    fn release_all(&mut self, agent: &str) {
+        let ids: Vec<_> = self.by_agent.get(agent).into_iter().flat_map(|usage| usage.by_id.keys().cloned()).collect();
+        for id in ids {
+            self.change(agent, &id, |size| size.reported = 0);
+        }
+    }
+
+    fn change(&mut self, agent: &str, id: &ObjectId, edit: impl FnOnce(&mut ObjectSize)) {
+        let usage = self.by_agent.entry(agent.to_owned()).or_default();
+        let mut size = usage.by_id.remove(id).unwrap_or_default();
+        let before = size.bytes();
+        edit(&mut size);
+        usage.total = usage.total - before + size.bytes();
+        self.total = self.total - before + size.bytes();
+        if size.bytes() > 0 {
+            usage.by_id.insert(id.clone(), size);
+        } else if usage.by_id.is_empty() {
+            self.by_agent.remove(agent);
+        }
+    }
+}
+
+fn tree_bytes(object: &Object) -> usize {
+    let metadata = serde_json::to_value(&object.metadata).unwrap_or_default();
+    OBJECT_BYTES + TreeSize::of_value(&metadata) + TreeSize::of_value(&object.data)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::k8s::object::Key;
+
+    fn id(name: impl ToString) -> ObjectId {
+        ObjectId(Kind::Application, Key::new("east", &name.to_string()))
+    }
+
+    #[test]
+    fn an_agent_at_its_limit_may_shrink_and_delete_but_not_grow() {
+        let mut usage = Usage::new(100);
+        usage.change("east", &id("old"), |size| size.cached = 200);
+        assert_eq!(usage.admit("east", &id("new"), 1), Err(Refusal::TooMany));
+        assert_eq!(usage.admit("east", &id("old"), 150), Ok(()));
+        usage.change("east", &id("old"), |size| *size = ObjectSize::default());
+        assert_eq!(usage.admit("east", &id("new"), 75), Ok(()));
+        assert_eq!(usage.admit("east", &id("next"), 1), Err(Refusal::TooMany));
+        assert_eq!(usage.admit("west", &id("other"), 18), Ok(()));
+    }
+
+    proptest! {
+        #![proptest_config(crate::util::seeded())]
+
+        #[test]
+        fn agents_together_stay_below_the_quota_and_leave_nothing_behind(
+            steps in prop::collection::vec((0..6_u8, 0..4_u8, 0..600_usize, 0..4_u8), 0..80),
+        ) {
+            let mut usage = Usage::new(1000);
+            for &(agent, name, bytes, action) in &steps {
+                let agent = agent.to_string();
+                match action {
+                    0 => usage.release_all(&agent),
+                    1 => usage.change(&agent, &id(name), |size| size.cached = size.reported),
+                    _ => _ = usage.admit(&agent, &id(name), bytes),
+                }
+                let sizes = usage.by_agent.values().flat_map(|agent| agent.by_id.values());
+                prop_assert_eq!(usage.total, sizes.map(|size| size.bytes()).sum::<usize>());
+                prop_assert!(usage.total < 1000);
+            }
+            for &(agent, name, ..) in &steps {
+                usage.release_all(&agent.to_string());
+                usage.change(&agent.to_string(), &id(name), |size| size.cached = 0);
+            }
+            prop_assert_eq!((usage.total, usage.by_agent.len()), (0, 0));
+        }
+    }
+}
