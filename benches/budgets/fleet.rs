@@ -82,9 +82,15 @@ impl Fleet {
     }
 
     pub async fn daemon_with(&self, settings: &[String]) -> Daemon {
+        self.daemon_through(self.hub.port, settings).await
+    }
+
+    /// A daemon that reaches the hub on `port`, which may be a relay's.
+    pub async fn daemon_through(&self, port: u16, settings: &[String]) -> Daemon {
         let more = std::env::var("FLAGSHIP_BENCH_SET").unwrap_or_default();
         let settings: Vec<&str> = settings.iter().map(String::as_str).chain(more.split_whitespace()).collect();
-        let daemon = Daemon::spawn(flagship(), &self.hub.with_token(&self.daemon_token), NAMESPACE, &settings);
+        let daemon =
+            Daemon::spawn(flagship(), &self.hub.with_token(&self.daemon_token).with_port(port), NAMESPACE, &settings);
         daemon.ready().await;
         eprintln!("  flagship is process {}", daemon.id());
         daemon

@@ -1,4 +1,4 @@
-//! What the callers, members and agents of each overload do.
+//! The list of overloads, and what their callers and members do.
 
 use std::{collections::VecDeque, sync::atomic::Ordering::Relaxed, time::Duration};
 
@@ -11,26 +11,28 @@ use futures::{
 use http::Response;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use serde_json::{Value, json};
-use testbed::{
-    Client, Cluster, Connection,
-    grpc::{AuthRequest, Grpc, SUBSCRIBE, Wire},
-};
+use serde_json::Value;
+use testbed::{Client, Cluster, Connection};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
     time::{sleep, timeout},
 };
 
-use super::members::{AGGREGATED, LARGE_OBJECTS_EACH, Members};
+use super::{
+    agents::{Agents, Via},
+    members::{AGGREGATED, LARGE_OBJECTS_EACH, Members},
+};
 
 const LARGE: &str = "/api/v1/namespaces/a/configmaps";
 const LARGE_OBJECT: &str = "/api/v1/namespaces/a/configmaps/large@light-000";
+const TUNNELLED_OBJECT: &str = "/api/v1/namespaces/a/configmaps/large@tunnelled";
+const TUNNELLED_PODS: &str = "/clusters/tunnelled/api/v1/pods";
 pub const SMALL_OBJECT: &str = "/api/v1/namespaces/a/pods/a@light-000";
 const PODS: &str = "/api/v1/pods";
 const STREAMS_PER_CONNECTION: usize = 128;
 /// How long what is unread or unfinished is kept so.
-const HOLD: Duration = Duration::from_secs(3);
+pub const HOLD: Duration = Duration::from_secs(3);
 /// How many of a flood's connections this process keeps. The daemon has closed the older ones by then.
 const MAX_HELD_CONNECTIONS: usize = 5000;
 
@@ -48,13 +50,15 @@ pub struct Target<'a> {
     pub members: &'a Members,
     /// The view of all members, as the hub's admin.
     pub proxy: Client,
-    pub agent: Client,
+    pub agents: &'a Agents<'a>,
     pub admin_port: u16,
 }
 
 pub struct Load {
     pub title: &'static str,
     pub members: usize,
+    /// How the load reaches agents, if it does.
+    pub via: Option<Via>,
     /// The number that the title starts with. The larger size multiplies it.
     pub count: usize,
     /// Whether all of it has to be served at its own size.
@@ -63,10 +67,13 @@ pub struct Load {
 }
 
 macro_rules! loads {
-    ($($count:literal $title:literal, $members:literal, $is_legitimate:literal, |$target:ident, $times:ident| $run:expr;)*) => {
+    (@via) => { None };
+    (@via $via:ident) => { Some(Via::$via) };
+    ($($count:literal $title:literal, $members:literal $(via $via:ident)?, $is_legitimate:literal, |$target:ident, $times:ident| $run:expr;)*) => {
         pub const LOADS: &[Load] = &[$(Load {
             title: concat!($count, " ", $title),
             members: $members,
+            via: loads!(@via $($via)?),
             count: $count,
             is_legitimate: $is_legitimate,
             run: |$target, $times| $run.boxed_local(),
@@ -96,10 +103,19 @@ loads! {
     500 "idle connections of users with a grant", 1, true, |it, count| it.granted_connections(count);
     4096 "connections of users without a grant", 1, false, |it, count| it.ungranted_connections(count);
     1300 "unfinished requests to the admin port", 1, false, |it, count| it.admin_flood(count);
-    2 "gzip messages of 200 MiB from an agent, and as many of 60 MiB", 1, false, |it, count| it.gzip_bombs(count);
+    2 "gzip messages of 200 MiB from an agent, and as many of 60 MiB", 1 via SameReplica, false, |it, count| it.agents.gzip_bombs(count);
+    512 "unread GETs of 1 MB through a tunnel", 1 via SameReplica, false, |it, count| it.unread(1, count, TUNNELLED_OBJECT);
+    512 "unread GETs of 1 MB through another replica's tunnel", 1 via OtherReplica, false, |it, count| it.unread(1, count, TUNNELLED_OBJECT);
+    50 "lists of 1,000 pods through another replica's tunnel", 1 via OtherReplica, true, |it, count| read_all(it.proxy.under(""), count, TUNNELLED_PODS);
+    100 "unread live-view replies of 2 MB", 1 via SameReplica, false, |it, count| it.agents.unread_replies(count);
+    100 "unread live-view replies of 2 MB through another replica", 1 via OtherReplica, false, |it, count| it.agents.unread_replies(count);
+    32 "unread live-view logs of 8 MB", 1 via SameReplica, false, |it, count| it.agents.unread_logs(count);
+    20 "unread Redis values of 8 MB", 1 via SameReplica, false, |it, count| it.agents.unread_values(count);
+    50 "live-view writes of 3 MB that the agent never answers", 1 via SameReplica, false, |it, count| it.agents.unanswered_writes(count);
+    2 "autonomous agents with 16 texts of 1 MB and 16 trees of 4 MB each", 1 via OtherReplica, false, |it, count| it.agents.large_objects(count);
 }
 
-fn judge(response: hyper::Result<Response<Incoming>>) -> Result<Incoming, Outcome> {
+pub fn judge(response: hyper::Result<Response<Incoming>>) -> Result<Incoming, Outcome> {
     match response {
         Ok(response) if response.status() == 200 => Ok(response.into_body()),
         Ok(response) if response.status() == 413 => Err(Outcome::Refused),
@@ -110,7 +126,7 @@ fn judge(response: hyper::Result<Response<Incoming>>) -> Result<Incoming, Outcom
     }
 }
 
-fn failed(what: impl std::fmt::Debug) -> Outcome {
+pub fn failed(what: impl std::fmt::Debug) -> Outcome {
     eprintln!("  failed: {:.300}", format!("{what:?}"));
     Outcome::Failed
 }
@@ -137,7 +153,7 @@ async fn read(body: Result<Incoming, Outcome>, mut lines: Option<usize>) -> Outc
 }
 
 /// Enough connections for `count` requests at once.
-async fn connections(client: &Client, count: usize, window: u32) -> Vec<Connection> {
+pub async fn connections(client: &Client, count: usize, window: u32) -> Vec<Connection> {
     let connect = async |_| client.connect_with_window(window).await.unwrap();
     join_all((0..count.div_ceil(STREAMS_PER_CONNECTION)).map(connect)).await
 }
@@ -158,11 +174,25 @@ async fn read_all(client: Client, count: usize, path: &str) -> Vec<Outcome> {
     get_each(&client, count, path, async |body| read(body, None).await).await
 }
 
-async fn idle_watches(client: Client, count: usize) -> Vec<Outcome> {
-    let path = "/api/v1/secrets?watch=1&sendInitialEvents=false&resourceVersionMatch=NotOlderThan";
-    let bodies = get_each(&client, count, path, async |body| body).await;
+/// Sends `count` GETs at once, on connections whose windows let next to nothing of the replies through.
+pub async fn open_unread(client: &Client, count: usize, path: &str) -> Vec<Result<Incoming, Outcome>> {
+    let connections = connections(client, count, 1024).await;
+    let open = async |connection: &Connection| match connection.try_open("GET", path, "").await {
+        // The connection was closed to take its memory back.
+        Err(_) => Err(Outcome::Refused),
+        response => judge(response),
+    };
+    join_all(connections.iter().cycle().take(count).map(open)).await
+}
+
+pub async fn hold_unread(bodies: Vec<Result<Incoming, Outcome>>) -> Vec<Outcome> {
     sleep(HOLD).await;
     bodies.into_iter().map(|body| body.err().unwrap_or(Outcome::Served)).collect()
+}
+
+async fn idle_watches(client: Client, count: usize) -> Vec<Outcome> {
+    let path = "/api/v1/secrets?watch=1&sendInitialEvents=false&resourceVersionMatch=NotOlderThan";
+    hold_unread(get_each(&client, count, path, async |body| body).await).await
 }
 
 impl Target<'_> {
@@ -199,19 +229,8 @@ impl Target<'_> {
     }
 
     async fn unread(&self, users: usize, count: usize, path: &str) -> Vec<Outcome> {
-        let open_all = async |number: usize| {
-            let connections = connections(&self.user(&format!("user-{number}")), count, 1024).await;
-            let open = async |connection: &Connection| match connection.try_open("GET", path, "").await {
-                // The connection was closed to take its memory back.
-                Err(_) => Err(Outcome::Refused),
-                response => judge(response),
-            };
-            (join_all(connections.iter().cycle().take(count).map(open)).await, connections)
-        };
-        let held = join_all((0..users).map(open_all)).await;
-        sleep(HOLD).await;
-        let bodies = held.iter().flat_map(|(bodies, _)| bodies);
-        bodies.map(|body| body.as_ref().err().copied().unwrap_or(Outcome::Served)).collect()
+        let open_all = async |number: usize| open_unread(&self.user(&format!("user-{number}")), count, path).await;
+        hold_unread(join_all((0..users).map(open_all)).await.into_iter().flatten().collect()).await
     }
 
     async fn crafted_bodies(&self, count: usize) -> Vec<Outcome> {
@@ -271,17 +290,6 @@ impl Target<'_> {
             socket.write_all(head.as_bytes()).await.ok().map(|()| socket)
         };
         hold(stream::iter(0..count).then(open)).await
-    }
-
-    async fn gzip_bombs(&self, count: usize) -> Vec<Outcome> {
-        let grpc = Grpc(self.agent.clone(), Wire::Gzip);
-        let mut call = grpc.call(SUBSCRIBE, &grpc.log_in(AuthRequest::new("mtls", "managed")).await.unwrap().access);
-        for size in [200 << 20, 60 << 20].repeat(count) {
-            call.send_bytes(&vec![0; size]);
-            // Its acknowledgement shows that the session has got past the message.
-            call.tell("heartbeat/ping", &json!({})).await;
-        }
-        vec![Outcome::Refused; 2 * count]
     }
 }
 
