@@ -108,9 +108,13 @@ pub const ACR_FINALIZER: &str = "msi-acrpull.microsoft.com";
 
 // Argo CD sync
 
-/// The start of a finalizer, followed by an agent's name. It is put on an Application before that agent gets a copy,
-/// and is the only proof on which the copy is ever deleted.
+/// The start of a finalizer, followed by an agent's name, that the release 5ee49c0 put on Applications. It counts as an
+/// entry of that agent's inventory, and is removed once the agent has no copy.
 pub const AGENT_FINALIZER_PREFIX: &str = "agent.flagship.dev/";
+/// The label on an inventory that names its agent.
+pub const INVENTORY_OF: &str = "flagship.dev/inventory-of";
+/// The annotation on an inventory with the UID that the principal's identity had. A restore changes that UID.
+pub const INVENTORY_HUB_UID: &str = "flagship.dev/hub-uid";
 /// The annotation that names the agent whose object this shows. It stays a mirror, and goes down to nobody, if that
 /// agent changes its mode.
 pub const MIRROR_OF: &str = "flagship.dev/mirror-of";
@@ -141,8 +145,15 @@ pub const ARGOCD_REMAPPED: &str = "argocd.argoproj.io/namespace-remapped";
 pub const ARGOCD_REFRESH: &str = "argocd.argoproj.io/refresh";
 /// The annotation that asks Argo CD to hydrate an Application's source.
 pub const ARGOCD_HYDRATE: &str = "argocd.argoproj.io/hydrate";
+/// The annotations that make up a request to refresh: [`ARGOCD_REFRESH`], and those that Argo CD sets along with it.
+pub const ARGOCD_REFRESH_REQUEST: [&str; 4] =
+    [ARGOCD_REFRESH, ARGOCD_HYDRATE, "argocd.argoproj.io/refresh-timestamp", "argocd.argoproj.io/hydrate-timestamp"];
+/// The annotation with the time at which a user confirmed the deletion of an Application's resources.
+pub const ARGOCD_DELETION_APPROVED: &str = "argocd.argoproj.io/deletion-approved";
 /// The annotation on a cluster Secret that keeps the hub's Argo CD from reconciling that cluster.
 pub const ARGOCD_SKIP_RECONCILE: &str = "argocd.argoproj.io/skip-reconcile";
+/// The annotation on a ClusterServiceVersion that names its OperatorGroup, which Argo CD takes for its owner.
+pub const OLM_OPERATOR_GROUP: &str = "olm.operatorGroup";
 /// The annotation that names the Application which a resource belongs to.
 pub const ARGOCD_TRACKING_ID: &str = "argocd.argoproj.io/tracking-id";
 /// The annotation that the notifications controller writes beside the object, and which is therefore never copied.

@@ -18,13 +18,19 @@ use super::{
     proto::{cloudevents::CloudEvent, eventstreamapi},
     unique_id,
 };
-use crate::{k8s::error::CallError, net::memory::Allowance, util::text::truncate};
+use crate::{
+    k8s::error::CallError,
+    net::memory::Allowance,
+    util::{backoff::Backoff, text::truncate},
+};
 
 /// How long the peer may acknowledge nothing before a delivery fails. A peer withholds an acknowledgement to have the
 /// event sent again. One that is busy with earlier events is not doing that, so any acknowledgement restarts this.
 const ACK_IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long one event waits for its acknowledgement, however busy the peer is.
 const ACK_TIMEOUT: Duration = Duration::from_mins(1);
+/// The pauses before a request to resync is repeated, which can take a large stock agent minutes.
+const REPEAT: Backoff = Backoff::new(Duration::from_mins(2), Duration::from_mins(30));
 /// How many events queue for the stream before their senders wait.
 const MAX_UNSENT_EVENTS: usize = 32;
 /// How many acknowledgements queue for the stream. Further ones are dropped, and the peer sends their events again.
@@ -142,8 +148,16 @@ impl EventStream {
     }
 
     /// Repeats an event that is about no one object until it is acknowledged, and then waits for ever.
+    /// A late acknowledgement counts, since a stock agent does all that such an event asks for before it gives one.
     pub async fn send_until_acked(&self, event: impl StreamEvent + Clone) -> Infallible {
-        while self.deliver(event.clone()).await.is_err() {}
+        let acknowledged = CancellationToken::new();
+        let mut backoff = REPEAT;
+        while !acknowledged.is_cancelled() {
+            let id = unique_id();
+            self.awaited.lock().insert(id.clone(), acknowledged.clone());
+            self.send(event.clone(), &id, &id, None).await;
+            acknowledged.run_until_cancelled(backoff.sleep()).await;
+        }
         std::future::pending().await
     }
 
@@ -262,4 +276,21 @@ fn record_refusal(envelope: &CloudEvent, refusal: Refusal) {
     let subject = truncate(attribute(envelope, "subject").unwrap_or_default(), 128);
     tracing::info!(reason = refusal.as_str(), ?kind, ?subject, "refused an event");
     metrics::counter!("flagship_argocd_events_refused_total", "reason" => refusal.as_str()).increment(1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_peer_is_asked_to_resync_seldom_and_its_late_acknowledgement_counts() {
+    let (stream, outgoing) = EventStream::new(None);
+    let mut outgoing = std::pin::pin!(outgoing);
+    let peer = async {
+        let first = outgoing.next().await.unwrap().event.unwrap();
+        assert!(timeout(Duration::from_secs(50), outgoing.next()).await.is_err());
+        assert!(timeout(Duration::from_mins(5), outgoing.next()).await.is_ok());
+        stream.handle_ack(&first);
+        assert!(timeout(Duration::from_hours(9), outgoing.next()).await.is_err());
+    };
+    tokio::select! {
+        never = stream.send_until_acked(ControlEvent::Ping) => match never {},
+        () = peer => {}
+    }
 }

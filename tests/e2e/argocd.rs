@@ -2,6 +2,7 @@
 
 mod auth;
 mod autonomous;
+mod deletion;
 mod faults;
 mod link;
 mod live;
@@ -9,6 +10,7 @@ mod managed;
 mod mapping;
 mod memory;
 mod replicas;
+mod requests;
 
 use std::ops::Deref;
 
@@ -241,6 +243,12 @@ impl Fleet {
     /// A path in the core group and the hub's Argo CD namespace.
     fn in_argo(&self, rest: &str) -> String {
         format!("/api/v1/namespaces/argo-{}/{rest}", self.ns)
+    }
+
+    /// Waits until east's inventory has exactly these lines.
+    async fn until_inventory_is(&self, lines: &str) {
+        let path = self.fill(&self.in_argo("configmaps/flagship-inventory-$east"));
+        self.hub.until(&path, |inventory| inventory["data"]["applications"] == self.fill(lines)).await;
     }
 
     /// Waits for an operation on the member, and does with it what Argo CD would.

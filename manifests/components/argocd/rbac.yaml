@@ -20,7 +20,7 @@ metadata: {name: flagship-principal-argocd}
 rules:
   - {apiGroups: [argoproj.io], resources: [appprojects], verbs: [get, list, watch, create, update, delete]}
   - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, update, delete]}
-  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, update, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -6,7 +6,7 @@ use k8s_openapi::ByteString;
 use serde::{Deserialize, Serialize};
 
 use super::event::{json, parse, parse_tree};
-use crate::link::event_stream::Refusal;
+use crate::{api::is_dns_name, link::event_stream::Refusal};
 
 /// The HTTP methods of requests for resources and logs. Such an event has its method as its type.
 pub const METHODS: [&str; 4] = ["GET", "POST", "PATCH", "DELETE"];
@@ -14,6 +14,17 @@ pub const METHODS: [&str; 4] = ["GET", "POST", "PATCH", "DELETE"];
 pub const MAX_PAYLOAD_BYTES: usize = 64 << 20;
 /// The subresources that Argo CD's resource actions use.
 pub const PLAIN_SUBRESOURCES: [&str; 3] = ["", "status", "scale"];
+
+/// The `resource` of a request, which only our agent knows, for a document that describes the API server. Its `name` is
+/// the document's path, its parameter `accept` the media type, and the answer is in base64.
+pub const DOCUMENT: &str = "flagship.dev/document";
+
+/// Whether a path is that of the API server's version or of its OpenAPI.
+pub fn is_document(path: &str) -> bool {
+    let is_group_version = |rest: &str| rest.split('/').all(is_dns_name);
+    matches!(path, "/version" | "/openapi/v2" | "/openapi/v3")
+        || path.strip_prefix("/openapi/v3/").is_some_and(is_group_version)
+}
 
 /// A request of the live view, or an answer.
 #[derive(Clone, Debug, PartialEq)]
@@ -157,12 +168,15 @@ pub struct RedisPush {
 }
 
 /// What a member's Argo CD has in its cache.
-#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Counts {
     pub applications_count: i64,
     pub apis_count: i64,
     pub resources_count: i64,
+    /// Only our agent gives it.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub server_version: String,
 }
 
 impl Message {

@@ -64,6 +64,38 @@ pub fn stamp(app: &mut Object) {
     }
 }
 
+/// Puts back the id of a request that has been written again without it, unless that request has finished meanwhile.
+pub fn restore_id(app: &mut Object, earlier: &Value) {
+    if let (Some(operation), Some(earlier_id)) = (requested(app), id(earlier))
+        && id(operation).is_none()
+        && !has_finished(app, earlier_id)
+        && with_info(operation, OPERATION_ID, earlier_id) == *earlier
+    {
+        set(&mut app.data, &["operation"], earlier.clone());
+    }
+}
+
+/// Whether a user has terminated a request that the member has not started. Argo CD then marks the last operation,
+/// which has finished, and no controller would ever end that.
+pub fn is_terminated_before_start(app: &Object) -> bool {
+    let is_pending = requested(app).and_then(id).is_some_and(|id| !has_started(app, id));
+    is_pending && state(app)["phase"] == "Terminating" && state(app)["finishedAt"].is_string()
+}
+
+/// Ends a request on the hub that the member will not run, as Argo CD's controller ends an operation.
+pub fn abandon(app: &mut Object, phase: &str, message: &str) {
+    let mut operation = app.data["operation"].take();
+    // With its id, it would count as started.
+    if let Some(info) = operation.get_mut("info").and_then(Value::as_array_mut) {
+        info.retain(|entry| entry["name"] != OPERATION_ID);
+    }
+    let now = format!("{:.0}", jiff::Timestamp::now());
+    let state =
+        json!({"operation": operation, "phase": phase, "message": message, "startedAt": now, "finishedAt": now});
+    set(&mut app.data, &["operation"], Value::Null);
+    set(&mut app.data, &["status", "operationState"], state);
+}
+
 /// Takes the status and operation from a member's report, without undoing a request that the report predates.
 pub fn absorb(app: &mut Object, report: &Object) {
     stamp(app);
@@ -128,6 +160,23 @@ mod tests {
             json!({"operation": spent, "status": {"operationState": {"phase": "Succeeded", "operation": spent}}});
         stamp(&mut app);
         assert!(id(&app.data["operation"]).is_some_and(|id| id != "1"));
+    }
+
+    #[test]
+    fn a_request_that_is_written_again_keeps_its_id_until_it_has_finished() {
+        let request = json!({"sync": {}, "info": [{"name": "Reason", "value": "RollingSync"}]});
+        let earlier = with_info(&request, OPERATION_ID, "1");
+        let id_after = |request: &Value, phase: &str| {
+            let status = json!({"operationState": {"phase": phase, "operation": earlier}});
+            let mut app = Key::new("n", "a").blank().data(json!({"operation": request, "status": status}));
+            restore_id(&mut app, &earlier);
+            id(&app.data["operation"]).map(str::to_owned)
+        };
+        assert_eq!(id_after(&request, "Running").as_deref(), Some("1"));
+        assert_eq!(
+            [id_after(&request, "Succeeded"), id_after(&json!({"sync": {"prune": true}}), "Running")],
+            [None, None]
+        );
     }
 
     #[test]

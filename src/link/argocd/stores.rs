@@ -3,20 +3,19 @@
 use std::{collections::VecDeque, convert::Infallible, sync::Arc};
 
 use futures::future::select_all;
-use kube::{Client, ResourceExt, runtime::watcher};
+use kube::{Client, runtime::watcher};
 use parking_lot::Mutex;
 
 use super::{Kind, ObjectId};
 use crate::{
     api::keys::ARGOCD_SECRET_TYPE,
     k8s::{
-        object::{Key, Object, ObjectExt},
+        object::{Object, ObjectExt},
         object_api::resource,
         store::Store,
     },
 };
 
-const MAX_REMEMBERED_DELETIONS: usize = 256;
 const MAX_REMEMBERED_SHARED_DELETIONS: usize = 4096;
 const ARGO: &str = "argoproj.io/v1alpha1";
 const GPG_KEYS: &str = "argocd-gpg-keys-cm";
@@ -29,9 +28,7 @@ pub struct Stores {
     /// Every Secret that Argo CD reads, cluster Secrets included.
     pub secrets: Store,
     pub config_maps: Store,
-    /// The last Applications that were deleted while they still had finalizers, newest first.
-    deleted_despite_finalizers: Mutex<VecDeque<Arc<Object>>>,
-    /// The last objects of other kinds that were seen to be deleted, newest first.
+    /// The last objects other than Applications that were seen to be deleted, newest first.
     deleted: Mutex<VecDeque<ObjectId>>,
 }
 
@@ -44,7 +41,6 @@ impl Stores {
             projects: Store::new(client, resource(ARGO, "AppProject"), namespace, all()),
             secrets: Store::new(client, resource("v1", "Secret"), namespace, all().labels(ARGOCD_SECRET_TYPE)),
             config_maps: Store::new(client, resource("v1", "ConfigMap"), namespace, all()),
-            deleted_despite_finalizers: Mutex::default(),
             deleted: Mutex::default(),
         }
     }
@@ -107,12 +103,6 @@ impl Stores {
         select_all(kinds.iter().map(watch)).await.0
     }
 
-    /// An Application that was lately seen to be deleted in spite of its finalizers. The API server does that when the
-    /// first one is added while a deletion is under way. Sync takes it as proof of deletion.
-    pub fn deleted_despite_finalizers(&self, key: &Key) -> Option<Arc<Object>> {
-        self.deleted_despite_finalizers.lock().iter().find(|object| object.key() == *key).cloned()
-    }
-
     /// Whether a project, a repository or the GPG keys were lately seen to be deleted.
     pub fn saw_deletion(&self, id: &ObjectId) -> bool {
         self.deleted.lock().contains(id)
@@ -123,11 +113,6 @@ impl Stores {
             let mut deleted = self.deleted.lock();
             deleted.truncate(MAX_REMEMBERED_SHARED_DELETIONS - 1);
             deleted.push_front(ObjectId(kind, object.key()));
-        }
-        if kind == Kind::Application && !object.is_terminating() && !object.finalizers().is_empty() {
-            let mut deleted = self.deleted_despite_finalizers.lock();
-            deleted.truncate(MAX_REMEMBERED_DELETIONS - 1);
-            deleted.push_front(Arc::new(object.clone()));
         }
     }
 }

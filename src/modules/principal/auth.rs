@@ -29,7 +29,7 @@ use super::{
     directory::{DeclaredAgent, Directory},
 };
 use crate::{
-    link::proto::authapi::AuthRequest,
+    link::{VERSION, proto::authapi::AuthRequest},
     util::{config::Pattern, text::truncate},
 };
 
@@ -51,6 +51,13 @@ pub struct AgentLogin {
     pub version: String,
     /// The namespace of its Argo CD. Agents before 0.9 do not say.
     pub namespace: String,
+}
+
+impl AgentLogin {
+    /// Whether the agent is flagship's own, and not a stock argocd-agent.
+    pub fn is_our_agent(&self) -> bool {
+        VERSION.split_once('-').is_some_and(|(name, _)| self.version.starts_with(name))
+    }
 }
 
 /// Checks logins, and the tokens that they lead to.

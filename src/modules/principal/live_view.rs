@@ -6,6 +6,7 @@
 
 mod cache;
 mod cluster_info;
+mod documents;
 mod logs;
 mod redis_proxy;
 mod requests;
@@ -27,14 +28,14 @@ use self::requests::{Answer, OpenRequests};
 use crate::{
     api::AgentMode,
     link::{
-        argocd::live::{Counts, Message},
+        argocd::live::{Counts, Message, is_document},
         event_stream::{EventStream, Refusal},
         proto::{
             logstreamapi::{LogStreamData, LogStreamResponse},
             terminalstreamapi::TerminalStreamData,
         },
     },
-    modules::principal::grpc::Messages,
+    modules::principal::{auth::AgentLogin, grpc::Messages},
     net::{
         error::TransportError,
         http2::ReadAhead,
@@ -42,22 +43,30 @@ use crate::{
         memory::Account,
         transport::{Transport, Upgrade},
     },
+    util::text::truncate,
 };
 
 /// The window of a reply that comes through another replica. The smallest is part of what a request is admitted with.
 const MIN_REPLY_WINDOW: usize = 16 << 10;
 const MAX_REPLY_WINDOW: usize = 4 << 20;
+const MAX_VERSION_BYTES: usize = 64;
 
 /// The live view of one session's member.
 pub struct LiveViewClient {
     requests: Arc<OpenRequests>,
     mode: AgentMode,
+    is_our_agent: bool,
     counts: watch::Sender<Counts>,
 }
 
 impl LiveViewClient {
-    pub fn new(events: &Arc<EventStream>, mode: AgentMode, session_closed: &CancellationToken) -> Self {
-        Self { requests: OpenRequests::new(events, session_closed), mode, counts: watch::Sender::default() }
+    pub fn new(events: &Arc<EventStream>, login: &AgentLogin, session_closed: &CancellationToken) -> Self {
+        Self {
+            requests: OpenRequests::new(events, session_closed),
+            mode: login.agent.mode,
+            is_our_agent: login.is_our_agent(),
+            counts: watch::Sender::default(),
+        }
     }
 
     /// What the member's Argo CD has in its cache, as the agent last said.
@@ -68,7 +77,10 @@ impl LiveViewClient {
     /// Takes in a message from the event stream.
     pub fn handle_message(&self, message: Message) -> Result<(), Refusal> {
         match message {
-            Message::Counts(counts) => self.counts.send_if_modified(|held| std::mem::replace(held, counts) != counts),
+            Message::Counts(counts) => {
+                let counts = Counts { server_version: truncate(&counts.server_version, MAX_VERSION_BYTES), ..counts };
+                self.counts.send_if_modified(|held| std::mem::replace(held, counts) != *held)
+            }
             // Pushes go on for a while after a subscription has ended, and one that is unread stands for any number.
             Message::RedisReply(reply) => self.requests.answer(&reply.connection_uuid, Answer::Redis(reply.body)),
             Message::ResourceReply(reply) => self.requests.answer(&reply.uuid.clone(), Answer::Resource(reply)),
@@ -95,6 +107,9 @@ impl LiveViewClient {
         let account = payer(&request)?;
         match &api.resource {
             None if api.path.starts_with(cache::PREFIX) => cache::ask(&self.requests, &account, &api).await,
+            None if self.is_our_agent && is_document(&api.path) => {
+                documents::ask(&self.requests, &account, &api.path, &request.into_parts().0.headers).await
+            }
             Some(pod) if pod.subresource.as_deref() == Some("log") => {
                 logs::ask(&self.requests, &account, &api, pod).await
             }

@@ -91,7 +91,7 @@ impl Session {
         Self {
             sync: capabilities.syncs.then(|| SyncSession::new(&login, &events)),
             tunnel: Arc::new(AgentTunnel::new(capabilities.offers_tunnel, &closed)),
-            live_view: Arc::new(LiveViewClient::new(&events, login.agent.mode, &closed)),
+            live_view: Arc::new(LiveViewClient::new(&events, &login, &closed)),
             login,
             peer,
             connected_at,

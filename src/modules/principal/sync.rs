@@ -6,6 +6,7 @@
 //! - [`preflight`] checks that a session may start. It then runs in [`managed`] or [`autonomous`] mode, and in both,
 //!   [`requests`] carries syncs, refreshes and terminations.
 //! - [`routing`] decides which agent gets which object, and [`mirror`] what an agent's object looks like on the hub.
+//! - An agent's [`inventory`] is the proof that an Application which the hub lacks was deleted.
 //! - The [`quota`] limits how much agents can add to the hub's objects.
 //! - The [`leader_reconciler`] does what needs no agent: [`cluster_secrets`] and [`finalizers`].
 
@@ -13,6 +14,7 @@ mod applications_by_agent;
 mod autonomous;
 mod cluster_secrets;
 mod finalizers;
+mod inventory;
 mod leader_reconciler;
 mod managed;
 mod mirror;
@@ -24,7 +26,7 @@ pub mod routing;
 use std::{
     collections::{BTreeSet, HashMap},
     convert::Infallible,
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 pub use applications_by_agent::ApplicationsByAgent;
@@ -38,7 +40,7 @@ pub use routing::Routing;
 
 use self::{
     autonomous::Autonomous,
-    managed::{Managed, ReleasedApplications},
+    managed::{FinishedDeletions, Managed},
     requests::{DeliveredOperations, Requests},
 };
 use super::{Config, auth::AgentLogin, directory::Directory};
@@ -46,7 +48,6 @@ use crate::{
     api::AgentMode,
     k8s::{object::Key, work_queue::Queue},
     link::{
-        VERSION,
         argocd::{Event, ObjectId, Stores},
         event_stream::{Ack, EventStream, Refusal},
     },
@@ -63,7 +64,7 @@ struct HubState {
     index: Arc<ApplicationsByAgent>,
     prunes_orphans: bool,
     quota: Arc<ObjectQuota>,
-    released: ReleasedApplications,
+    finished_deletions: FinishedDeletions,
 }
 
 /// Starts the sync of each session, and holds what must outlive sessions.
@@ -89,7 +90,7 @@ impl Syncer {
             index: index.clone(),
             prunes_orphans: config.prune_orphans,
             quota: quota.clone(),
-            released: ReleasedApplications::default(),
+            finished_deletions: FinishedDeletions::default(),
         };
         Self { hub, delivered: Mutex::default() }
     }
@@ -104,8 +105,10 @@ impl Syncer {
         };
         let requests = Requests::new(session, delivered);
         match session.mode {
-            AgentMode::Managed => SyncEngine::Managed(Managed::start(&self.hub, session, requests, orphans_changed)),
-            AgentMode::Autonomous => SyncEngine::Autonomous(Autonomous::start(&self.hub, session, requests)),
+            AgentMode::Managed => {
+                SyncEngine::Managed(Managed::start(&self.hub, session, requests, orphans_changed).into())
+            }
+            AgentMode::Autonomous => SyncEngine::Autonomous(Autonomous::start(&self.hub, session, requests).into()),
         }
     }
 
@@ -122,8 +125,9 @@ pub struct SyncSession {
     agent: String,
     mode: AgentMode,
     version: String,
-    /// The namespace of the agent's Argo CD, which is empty if it has not said.
-    namespace: String,
+    is_our_agent: bool,
+    /// The namespace of the agent's Argo CD, once that is known.
+    namespace: OnceLock<String>,
     events: Arc<EventStream>,
     /// The objects about which something may have to be sent.
     to_agent: Queue<ObjectId>,
@@ -139,7 +143,8 @@ impl SyncSession {
             agent: login.agent.name.clone(),
             mode: login.agent.mode,
             version: login.version.clone(),
-            namespace: login.namespace.clone(),
+            is_our_agent: login.is_our_agent(),
+            namespace: if login.namespace.is_empty() { OnceLock::new() } else { login.namespace.clone().into() },
             events: events.clone(),
             to_agent: Queue::default(),
             to_hub: Queue::default(),
@@ -161,16 +166,21 @@ impl SyncSession {
         self.orphans.lock().iter().take(limit).map(Key::to_string).collect()
     }
 
+    /// The namespace of the agent's Argo CD, which is empty until it is known.
+    fn namespace(&self) -> &str {
+        self.namespace.get().map_or("", String::as_str)
+    }
+
     /// Whether the agent is flagship's own, and not a stock argocd-agent.
     fn is_our_agent(&self) -> bool {
-        VERSION.split_once('-').is_some_and(|(name, _)| self.version.starts_with(name))
+        self.is_our_agent
     }
 }
 
 /// One session's sync, in its agent's mode.
 pub enum SyncEngine<'a> {
-    Managed(Managed<'a>),
-    Autonomous(Autonomous<'a>),
+    Managed(Box<Managed<'a>>),
+    Autonomous(Box<Autonomous<'a>>),
 }
 
 impl SyncEngine<'_> {

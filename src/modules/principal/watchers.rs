@@ -75,7 +75,7 @@ impl AgentWatcher {
         }
         let before = old.map(agent_status).unwrap_or_default();
         let after = new.map(agent_status).unwrap_or_default();
-        if before.argocd != after.argocd {
+        if before.argocd != after.argocd || old.map(ResourceExt::labels) != new.map(ResourceExt::labels) {
             self.leader.enqueue(WorkKey::Agent(name.clone()));
         }
         self.presence.member_changed(&name, &before, &after);
@@ -139,6 +139,10 @@ impl ObjectWatcher {
         // First, so that a session which opens meanwhile either finds it there or is told.
         if kind == Kind::Application {
             self.index.update(old, new);
+            let [before, after] = [old, new].map(|app| app.and_then(|app| self.routing.addressee(app)));
+            if let Some(agent) = before.filter(|_| new.is_some() && before != after) {
+                self.leader.enqueue(WorkKey::Inventory(agent.to_owned()));
+            }
         }
         self.quota.update(kind, old, new);
         for object in [old, new].into_iter().flatten() {

@@ -17,16 +17,6 @@ for_both_agents!(
     orphans_are_pruned_only_if_config_says_so,
 );
 
-/// An unconditional deletion can overtake the finalizer, and a principal that is killed just then leaves an orphan.
-async fn delete_as_read(hub: &Client, path: &str) {
-    eventually("the deletion", async || {
-        let version = hub.get(path).await.ok()["metadata"]["resourceVersion"].take();
-        let reply = hub.send("DELETE", path, &json!({"preconditions": {"resourceVersion": version}})).await;
-        expect(reply.code == 200, reply)
-    })
-    .await;
-}
-
 #[tokio::test]
 async fn killing_either_end_during_a_burst_loses_nothing() {
     let mut fleet = Fleet::start("managed", &[]).await;
@@ -41,7 +31,7 @@ async fn killing_either_end_during_a_burst_loses_nothing() {
             let earlier = format!("app-{}-{number}", round - 1);
             stage.east.send("PATCH", &format!("{on_member}/{earlier}"), &health("Healthy")).await;
             if round > 0 && number.is_multiple_of(4) {
-                delete_as_read(&stage.hub, &format!("{on_hub}/{earlier}")).await;
+                stage.hub.delete(&format!("{on_hub}/{earlier}")).await;
             }
         };
         let kill = async {
@@ -75,7 +65,7 @@ async fn a_copy_that_lands_after_its_deletion_goes_too_and_a_namesake_stays() {
     let mut late = fleet.east.get(&copy).await.ok();
     late["metadata"]["resourceVersion"].take();
     fleet.hub.delete(&original).await;
-    fleet.hub.until_gone(&original).await;
+    fleet.until_inventory_is("").await;
 
     fleet.east.create(&applications(&fleet.ns), &late).await;
     fleet.east.until_gone(&copy).await;
@@ -91,7 +81,7 @@ async fn a_copy_that_lands_after_its_deletion_goes_too_and_a_namesake_stays() {
 }
 
 #[tokio::test]
-async fn a_deletion_that_overtakes_the_finalizer_still_takes_the_copy() {
+async fn a_deletion_that_is_under_way_as_the_copy_is_sent_still_takes_the_copy() {
     let fleet = Fleet::start("managed", &[]).await;
     let _agent = fleet.our_agent(&[]).await;
     fleet.until_connected(true).await;
@@ -99,7 +89,7 @@ async fn a_deletion_that_overtakes_the_finalizer_still_takes_the_copy() {
     fleet.create_on_hub("web", json!({})).await;
     let (original, copy) = fleet.paths("web");
 
-    // Admission runs after the API server has looked for finalizers, so a slow webhook holds the race open.
+    // A slow webhook holds the race open.
     let stage = tokio::sync::watch::Sender::new("unused");
     let shared = stage.clone();
     let admit = move |_, body: bytes::Bytes| {
@@ -277,6 +267,7 @@ async fn a_restored_hub_deletes_nothing(make: Make) {
     {
         wipe(&fleet, path).await;
     }
+    // The inventory stays, as if it had been restored first.
     // First it cannot read the hub, then the hub is empty, then it has an old backup with new UIDs.
     fleet.hub.relay.cut();
     let regain = async |stage: &Stage, network: &Relay| {
@@ -335,6 +326,7 @@ async fn orphans_are_pruned_only_if_config_says_so(make: Make) {
     let own = fleet.east.create(&applications(&fleet.ns), &testbed::argocd::application("own")).await;
     let (original, copy) = fleet.synced("web", json!({})).await;
     fleet.go_offline().await;
+    wipe(&fleet, &fleet.fill(&fleet.in_argo("configmaps/flagship-inventory-$east"))).await;
     wipe(&fleet, &original).await;
     fleet.network.restore();
     fleet.east.until_gone(&copy).await;
@@ -367,7 +359,7 @@ async fn a_deletion_that_hangs_can_be_terminated_and_unstuck() {
 
     fleet.hub.patch(&original, &json!({"status": {"operationState": {"phase": "Terminating"}}})).await;
     fleet.east.until(&copy, |app| app["status"]["operationState"]["phase"] == "Terminating").await;
-    fleet.hub.patch(&original, &json!({"metadata": {"finalizers": [fleet.fill("agent.flagship.dev/$east")]}})).await;
+    fleet.hub.patch(&original, &json!({"metadata": {"finalizers": null}})).await;
     tokio::join!(fleet.east.until_gone(&copy), fleet.hub.until_gone(&original));
 }
 

@@ -129,6 +129,19 @@ async fn our_agent_shows_and_changes_only_what_its_applications_manage() {
     }
     it.east.until_gone(&it.path("configmaps/owned")).await;
 
+    assert_eq!(it.argo.get("/version").await.ok(), it.east.get("/version").await.ok());
+    let protobuf = "application/com.github.proto-openapi.spec.v2@v1.0+protobuf";
+    let schema = it.argo.with_header("accept", protobuf).get("/openapi/v2").await;
+    assert!(schema.code == 200 && schema.body.starts_with(b"\n\x032.0"), "{}", schema.code);
+    assert!(it.argo.get("/openapi/v3/apis/apps/v1").await.ok()["paths"].is_object());
+    it.argo.get("/openapi/other").await.failure(400);
+
+    let settings = json!({"metadata": {"name": "argocd-cm"}, "data": {"application.instanceLabelKey": "owner"}});
+    it.east.create(&it.path("configmaps"), &json!({"metadata": {"name": "keyed", "labels": {"owner": "web"}}})).await;
+    it.argo.get(&it.path("configmaps/keyed")).await.failure(403);
+    it.east.create(&it.path("configmaps"), &settings).await;
+    it.argo.get(&it.path("configmaps/keyed")).await.ok();
+
     let access_token = Grpc(it.link.client(&it.east.name), Wire::Http2)
         .log_in(AuthRequest::new("mtls", "managed"))
         .await
@@ -212,6 +225,7 @@ async fn a_stock_agent_is_asked_in_its_own_terms_and_nobody_can_answer_for_it() 
         call
     };
 
+    assert_eq!(it.argo.get("/version").await.ok()["gitVersion"], "v1.28.0");
     let (pod, answer) = (it.path("pods/web"), async {
         let request = asked(&mut east, "resource/DELETE").await;
         assert_eq!(

@@ -45,6 +45,8 @@ async fn spec_goes_down_status_comes_up_and_nothing_echoes(make: Make) {
     let reported = fleet.east.patch(&copy, &health("Healthy")).await;
     let shown = fleet.hub.until(&original, has_health("Healthy")).await;
     assert_eq!(shown["spec"], changed["spec"]);
+    let owned_by_users = |app: &Value| ["labels", "annotations", "finalizers"].map(|key| app["metadata"][key].clone());
+    assert_eq!(owned_by_users(&shown), [Value::Null, Value::Null, json!([PRUNING, "example.com/hub-only"])]);
     fleet.network.reset();
     fleet.pass_sentinel().await;
     assert_eq!(version(&fleet.hub.get(&original).await.ok()), version(&shown));
@@ -177,10 +179,7 @@ async fn deletion_waits_for_the_members_pruning(make: Make) {
             fleet.hub.delete(&fleet.paths("never-sent").0).await;
         }
         // What `argocd app delete --cascade=false` does first.
-        fleet
-            .hub
-            .patch(&spared.0, &json!({"metadata": {"finalizers": [fleet.fill("agent.flagship.dev/$east")]}}))
-            .await;
+        fleet.hub.patch(&spared.0, &json!({"metadata": {"finalizers": null}})).await;
         for (original, _) in [&cascading, &plain, &spared, &lost] {
             fleet.hub.delete(original).await;
         }
@@ -188,8 +187,7 @@ async fn deletion_waits_for_the_members_pruning(make: Make) {
 
         fleet.east.until(&cascading.1, |app| app["metadata"]["deletionTimestamp"].is_string()).await;
         for (original, copy) in [&plain, &spared, &lost, &fleet.paths("never-sent")] {
-            fleet.hub.until_gone(original).await;
-            assert_eq!(fleet.east.get(copy).await.code, 404, "{copy}");
+            tokio::join!(fleet.hub.until_gone(original), fleet.east.until_gone(copy));
         }
         assert_eq!(fleet.hub.get(&cascading.0).await.code, 200, "it waits for the pruning");
         fleet.east.patch(&cascading.1, &json!({"metadata": {"finalizers": null}})).await;
@@ -216,7 +214,7 @@ async fn an_ignored_application_is_let_go_but_not_deleted(make: Make) {
     fleet.create_on_hub("hidden", ignored.clone()).await;
     let (original, copy) = fleet.synced("web", json!({})).await;
     fleet.hub.patch(&original, &json!({"metadata": ignored})).await;
-    fleet.hub.until(&original, |app| app["metadata"]["finalizers"].is_null()).await;
+    fleet.until_inventory_is("").await;
     fleet
         .hub
         .until(&fleet.member(), |it| it["status"]["agent"]["orphanedApplications"] == json!([fleet.fill("$east/web")]))
@@ -311,4 +309,25 @@ async fn what_argo_cd_tidies_is_no_drift_and_an_adopted_project_is_given_back() 
     fleet.east.until(&format!("{on_member}/default"), is_copy).await;
     fleet.hub.delete(&format!("{on_hub}/default")).await;
     fleet.east.until(&format!("{on_member}/default"), |project| !is_copy(project)).await;
+}
+
+#[tokio::test]
+async fn a_members_labels_reach_its_cluster_secret_beside_those_that_others_put_there() {
+    let fleet = Fleet::start("managed", &[]).await;
+    let _call = fleet.subscribe(&fleet.east.name, "managed").await;
+    let secret = fleet.fill(&fleet.in_argo("secrets/cluster-$east"));
+    let labels = |labels: Value| json!({"metadata": {"labels": labels}});
+    let shown = |secret: &Value| {
+        json!(["env", "team", "argocd.argoproj.io/secret-type"].map(|key| &secret["metadata"]["labels"][key]))
+    };
+    fleet.hub.until(&secret, |_| true).await;
+    fleet.hub.patch(&secret, &labels(json!({"team": "theirs"}))).await;
+    for env in [json!("prod"), json!("test"), Value::Null] {
+        let team = env.as_str().map(|_| "ours");
+        fleet
+            .hub
+            .patch(&fleet.member(), &labels(json!({"env": env, "team": team, "argocd.argoproj.io/secret-type": team})))
+            .await;
+        fleet.hub.until(&secret, |secret| shown(secret) == json!([env, "theirs", "cluster"])).await;
+    }
 }

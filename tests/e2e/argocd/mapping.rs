@@ -25,6 +25,7 @@ async fn destinations_choose_the_agent_and_a_change_moves_the_application() {
         fleet.hub.send("POST", "/api/v1/namespaces", &json!({"metadata": {"name": namespace}})).await;
         let mut app = application("web");
         app["spec"]["destination"]["name"] = fleet.east.name.clone().into();
+        app["metadata"]["finalizers"] = json!([argocd::PRUNING]);
         fleet.hub.create(&applications(&namespace), &app).await;
     }
 
@@ -36,23 +37,19 @@ async fn destinations_choose_the_agent_and_a_change_moves_the_application() {
     }
     let denied = fleet.hub.until(&path("denied-$ns"), has_health("Degraded")).await;
     assert!(denied["status"]["conditions"][0]["message"].as_str().unwrap().contains("argocd.allowed_namespaces"));
-    assert!(fleet.hub.get(&path("$ns-unlisted")).await.ok()["metadata"]["finalizers"].is_null());
+    fleet.until_inventory_is("argo-$ns/web\ndenied-$ns/web\nteam-$ns/web").await;
     fleet.hub.delete(&path("denied-$ns")).await;
     fleet.hub.until_gone(&path("denied-$ns")).await;
 
     fleet.hub.patch(&path("argo-$ns"), &addressed(&fleet.west.name)).await;
     fleet.west.until(&path("$ns"), |_| true).await;
+    // No controller runs here, so it could not go if it were to be pruned.
     fleet.east.until_gone(&path("$ns")).await;
-    fleet
-        .hub
-        .until(&path("argo-$ns"), |app| {
-            app["metadata"]["finalizers"] == json!([fleet.fill("agent.flagship.dev/$west")])
-        })
-        .await;
+    fleet.until_inventory_is("team-$ns/web").await;
 
-    // A typing mistake is no reason to prune.
+    // A typing mistake is no reason to delete.
     fleet.hub.patch(&path("team-$ns"), &addressed("eats")).await;
-    fleet.hub.until(&path("team-$ns"), |app| app["metadata"]["finalizers"].is_null()).await;
+    fleet.until_inventory_is("").await;
     assert_eq!(fleet.east.get(&path("team-$ns")).await.code, 200);
 }
 

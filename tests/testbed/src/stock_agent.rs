@@ -115,7 +115,11 @@ impl State {
         loop {
             tokio::time::sleep(Duration::from_millis(100)).await;
             self.look_around().await;
-            let tokens = match principal.log_in(self.login.clone()).await {
+            let mut login = self.login.clone();
+            if login.version.as_str() < "0.9" {
+                login.namespace.clear();
+            }
+            let tokens = match principal.log_in(login).await {
                 Ok(tokens) => tokens,
                 Err((1 | 3 | 9, message)) => panic!("it would retry without a pause: {message}"),
                 Err(_) => continue,
@@ -236,8 +240,11 @@ impl State {
         match action {
             "request-resource-resync" => self.request_updates(),
             "response-synced-resource" => {
-                let copy = self.local(schema, name).await;
-                self.request_update(kind, name, copy.as_ref());
+                // It looks only in the namespace that it is asked about, and says nothing of what is not a copy.
+                let copy = self.local(schema, name).await.filter(|_| request["namespace"] == *self.login.namespace);
+                if copy.as_ref().is_none_or(|copy| !source_uid(copy).is_null()) {
+                    self.request_update(kind, name, copy.as_ref());
+                }
             }
             "request-synced-resource-list" => {
                 for ((schema, name), object) in self.seen.clone().unwrap() {
@@ -299,7 +306,8 @@ impl State {
                 ("PUT", path, local)
             }
             ("create" | "spec-update", Some(local))
-                if source_uid(&local).is_null() && (schema == "repository" || (is_app && action != "create")) =>
+                if source_uid(&local).is_null()
+                    && (schema == "repository" || (is_app && !may_adopt(action, &local))) =>
             {
                 return true;
             }
@@ -337,6 +345,10 @@ impl State {
         }
         reply.code != 409
     }
+}
+
+fn may_adopt(action: &str, local: &Value) -> bool {
+    action == "create" && local["metadata"]["annotations"]["argocd.argoproj.io/adoption-policy"] != "never"
 }
 
 /// Copies a field, if `from` has it. `holder` is the metadata's annotations or the object itself.

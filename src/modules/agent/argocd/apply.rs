@@ -10,7 +10,7 @@ use super::{
     local::LocalObjects,
 };
 use crate::{
-    api::keys::{ADOPTED, ARGOCD_SOURCE_UID, STARTED_OPERATIONS},
+    api::keys::{ADOPTED, ARGOCD_DELETION_APPROVED, ARGOCD_SOURCE_UID, STARTED_OPERATIONS},
     k8s::{
         error::CallError,
         object::{Key, Object, ObjectExt},
@@ -39,7 +39,7 @@ impl Applier {
 
     pub async fn apply(&self, id: &ObjectId, desired: &DesiredState) -> Result<Applied, CallError> {
         match &desired.deletion {
-            Some(deletion) => self.delete(id, deletion).await.map(|()| Applied::Fully),
+            Some(deletion) => self.delete(id, deletion, desired.is_deletion_approved).await.map(|()| Applied::Fully),
             None => self.write(id, desired).await,
         }
     }
@@ -108,7 +108,12 @@ impl Applier {
     }
 
     /// Deletes a copy. An object of the member's own is not the hub's to delete, so an adopted one is given back.
-    async fn delete(&self, ObjectId(kind, key): &ObjectId, deletion: &CopyDeletion) -> Result<(), CallError> {
+    async fn delete(
+        &self,
+        ObjectId(kind, key): &ObjectId,
+        deletion: &CopyDeletion,
+        is_approved: bool,
+    ) -> Result<(), CallError> {
         let api = self.local.api(*kind);
         let is_copy = |object: &Object| copies::is_copy(object, self.local.config());
         let prepare = |object: &mut Object| {
@@ -122,9 +127,15 @@ impl Applier {
                 copies::set_pruning(object, finalizers);
             }
         };
-        match api.edit(key, prepare).await?.filter(|object| is_copy(object)) {
-            Some(copy) => api.delete(&copy).await,
-            None => Ok(()),
+        let Some(copy) = api.edit(key, prepare).await?.filter(|object| is_copy(object)) else { return Ok(()) };
+        api.delete(&copy).await?;
+        // The copy's deletion is later than the original's, and may be later than the confirmation too.
+        if is_approved
+            && let Some(deleted_at) = api.fetch(key).await?.and_then(|copy| copy.metadata.deletion_timestamp.clone())
+        {
+            let approved_at = deleted_at.0.to_string();
+            api.edit(key, |copy| copy.set_annotation(ARGOCD_DELETION_APPROVED, Some(&approved_at))).await?;
         }
+        Ok(())
     }
 }

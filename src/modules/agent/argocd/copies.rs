@@ -9,23 +9,40 @@ use super::{
 };
 use crate::{
     api::keys::{
-        ADOPTED, ARGOCD_ADOPTION_POLICY, ARGOCD_HYDRATE, ARGOCD_NOTIFIED, ARGOCD_PRUNING_FINALIZER, ARGOCD_REFRESH,
+        ADOPTED, ARGOCD_ADOPTION_POLICY, ARGOCD_NOTIFIED, ARGOCD_PRUNING_FINALIZER, ARGOCD_REFRESH_REQUEST,
         ARGOCD_REMAPPED, ARGOCD_SOURCE_UID, STARTED_OPERATIONS,
     },
     k8s::object::{Object, ObjectExt, set},
     link::argocd::{self, Kind, ObjectId, operation},
 };
 
-/// The annotations that are written on the member, and kept whatever the hub's object has.
-const LOCAL_ANNOTATIONS: [&str; 5] = [ADOPTED, ARGOCD_REFRESH, ARGOCD_NOTIFIED, STARTED_OPERATIONS, ARGOCD_HYDRATE];
+/// The settings of `kustomize` without one of which Argo CD takes the whole block for empty.
+const KUSTOMIZE_SETTINGS: [&str; 13] = [
+    "namePrefix",
+    "nameSuffix",
+    "version",
+    "namespace",
+    "images",
+    "replicas",
+    "commonLabels",
+    "commonAnnotations",
+    "patches",
+    "components",
+    "kubeVersion",
+    "apiVersions",
+    "ignoreMissingComponents",
+];
+
+/// Whether an annotation is written on the member, and kept whatever the hub's object has.
+fn is_local_annotation(name: &str) -> bool {
+    [ADOPTED, ARGOCD_NOTIFIED, STARTED_OPERATIONS].contains(&name) || ARGOCD_REFRESH_REQUEST.contains(&name)
+}
 
 /// The hub's object as it belongs in this cluster.
 pub fn localized(ObjectId(kind, key): &ObjectId, original: &Object) -> Object {
     let mut copy = argocd::portable(original);
     copy.set_annotation(ARGOCD_SOURCE_UID, Some(argocd::source_uid(original)));
-    for name in LOCAL_ANNOTATIONS {
-        copy.set_annotation(name, None);
-    }
+    copy.annotations_mut().retain(|name, _| !is_local_annotation(name));
     set(&mut copy.data, &["status"], Value::Null);
     set(&mut copy.data, &["operation"], Value::Null);
     if *kind == Kind::Application {
@@ -85,7 +102,7 @@ pub fn conform(kind: Kind, local: &mut Object, copy: &Object, is_fresh: bool) {
     // Between events, what the member's controllers add is left alone, so that nobody fights.
     if is_fresh {
         local.labels_mut().clear();
-        local.annotations_mut().retain(|name, _| LOCAL_ANNOTATIONS.contains(&name.as_str()));
+        local.annotations_mut().retain(|name, _| is_local_annotation(name));
     }
     local.labels_mut().extend(copy.labels().clone());
     local.annotations_mut().extend(copy.annotations().clone());
@@ -121,8 +138,10 @@ fn normalized(spec: &Value) -> Value {
     let sources = (0..spec["sources"].as_array().map_or(0, Vec::len)).map(|index| format!("/sources/{index}"));
     for source in sources.chain(["/source".to_owned()]) {
         if let Some(Value::Object(fields)) = spec.pointer_mut(&source) {
-            fields.retain(|name, field| {
-                !matches!(name.as_str(), "directory" | "helm" | "kustomize") || retain_non_empty(field)
+            fields.retain(|name, field| match name.as_str() {
+                "directory" | "helm" => retain_non_empty(field),
+                "kustomize" => retain_non_empty(field) && KUSTOMIZE_SETTINGS.iter().any(|key| field.get(key).is_some()),
+                _ => true,
             });
         }
     }
@@ -146,12 +165,17 @@ pub fn set_pruning(local: &mut Object, wanted: &[String]) {
 
 /// Writes the requests to refresh, to terminate and to start an operation into `app`.
 pub fn apply_requests(app: &mut Object, desired: &DesiredState) -> Applied {
-    if let Some(kind) = &desired.refresh {
-        app.set_annotation(ARGOCD_REFRESH, Some(kind));
-    }
+    app.annotations_mut().extend(desired.refresh.iter().flatten().cloned());
     if desired.termination.as_ref().is_some_and(|started_at| operation::is_running(app, started_at)) {
         operation::terminate(app);
     }
     let Some(requested) = &desired.operation else { return Applied::Fully };
     if operation::start(app, requested) { Applied::Fully } else { Applied::ExceptOperation }
+}
+
+#[test]
+fn a_kustomize_block_of_nothing_but_flags_is_none() {
+    let spec = |kustomize: Value| normalized(&serde_json::json!({"source": {"kustomize": kustomize}}));
+    assert_eq!(spec(serde_json::json!({"labelWithoutSelector": true, "namePrefix": ""})), spec(Value::Null));
+    assert_ne!(spec(serde_json::json!({"labelWithoutSelector": true, "namePrefix": "a"})), spec(Value::Null));
 }

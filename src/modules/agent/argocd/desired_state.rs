@@ -10,7 +10,7 @@ use super::copies;
 use crate::{
     api::{
         AgentMode,
-        keys::{ARGOCD_REFRESH, STARTED_OPERATIONS},
+        keys::{ARGOCD_DELETION_APPROVED, ARGOCD_REFRESH, ARGOCD_REFRESH_REQUEST, STARTED_OPERATIONS},
     },
     k8s::{
         error::CallError,
@@ -38,8 +38,10 @@ pub struct DesiredState {
     pub may_adopt: bool,
     /// The UID of the original that the requests below are for.
     pub uid: String,
-    /// The kind of refresh to ask for.
-    pub refresh: Option<String>,
+    /// The annotations that ask for a refresh.
+    pub refresh: Option<Vec<(String, String)>>,
+    /// Whether a user has confirmed the deletion of resources that ask for that.
+    pub is_deletion_approved: bool,
     /// The operation to start.
     pub operation: Option<Value>,
     /// The start time of the operation to terminate.
@@ -74,7 +76,8 @@ impl DesiredState {
             Action::Release => *self = blank,
             Action::Delete => *self = Self { deletion: Some(CopyDeletion::AsItIs), ..blank },
             _ if is_managed && object.is_terminating() => {
-                *self = Self { deletion: Some(CopyDeletion::WithFinalizers(object.finalizers().to_vec())), ..blank };
+                let deletion = Some(CopyDeletion::WithFinalizers(object.finalizers().to_vec()));
+                *self = Self { deletion, is_deletion_approved: is_deletion_approved(object), ..blank };
             }
             _ => {
                 let uid = argocd::source_uid(object);
@@ -98,8 +101,9 @@ impl DesiredState {
             Action::TerminateOperation => self.termination = Some(operation::state(app)["startedAt"].clone()),
             Action::SetOperation => self.operation = operation::requested(app).cloned(),
             _ => {
-                if let Some(refresh) = app.annotation(ARGOCD_REFRESH) {
-                    self.refresh = Some(refresh.to_owned());
+                if app.annotation(ARGOCD_REFRESH).is_some() {
+                    let entry = |name: &str| Some((name.to_owned(), app.annotation(name)?.to_owned()));
+                    self.refresh = Some(ARGOCD_REFRESH_REQUEST.into_iter().filter_map(entry).collect());
                 }
             }
         }
@@ -123,6 +127,12 @@ impl DesiredState {
             && self.operation.is_none()
             && self.termination.is_none()
     }
+}
+
+/// Whether a terminating Application has a confirmation that is no older than its deletion, as Argo CD demands.
+fn is_deletion_approved(app: &Object) -> bool {
+    let approved_at = app.annotation(ARGOCD_DELETION_APPROVED).and_then(|time| time.parse::<jiff::Timestamp>().ok());
+    approved_at.zip(app.metadata.deletion_timestamp.as_ref()).is_some_and(|(approved, deleted)| approved >= deleted.0)
 }
 
 /// The desired state of every object, and the queue of those that are to be applied.

@@ -46,7 +46,7 @@ impl ClusterInfo {
         // The first write is repeated, in case the agent's last replica was slow to report its loss.
         let mut is_first = true;
         loop {
-            let latest = *counts.borrow_and_update();
+            let latest = counts.borrow_and_update().clone();
             let written = self.write(agent, Some(latest)).await;
             if let Err(error) = &written {
                 tracing::debug!(agent, %error, "cannot write to principal.redis.address");
@@ -69,13 +69,14 @@ impl ClusterInfo {
     async fn write(&self, agent: &str, counts: Option<Counts>) -> io::Result<()> {
         let (status, message) =
             if counts.is_some() { ("Successful", "connected") } else { ("Failed", "not connected") };
-        let Counts { applications_count, apis_count, resources_count } = counts.unwrap_or_default();
+        let Counts { applications_count, apis_count, resources_count, server_version } = counts.unwrap_or_default();
         let info = json!({
             "connectionState": {
                 "status": status,
                 "message": format!("the agent {agent} is {message}"),
                 "attemptedAt": format!("{:.0}", jiff::Timestamp::now()),
             },
+            "serverVersion": server_version,
             "applicationsCount": applications_count,
             "cacheInfo": {"apisCount": apis_count, "resourcesCount": resources_count},
         });

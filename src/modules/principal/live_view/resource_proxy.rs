@@ -37,7 +37,7 @@ const MAX_PRE_AUTH_CONNECTIONS: usize = 256;
 const MAX_PRE_AUTH_BYTES: usize = 64 << 10;
 /// The memory of one request, with its window.
 const REQUEST_BYTES: usize = 96 << 10;
-/// The answer to `/version`, as upstream's proxy gives it. Stock agents cannot be asked for the real one.
+/// The answer to `/version` where the agent gives none, as a stock one cannot. It is that of upstream's proxy.
 const VERSION: &str = r#"{"major":"1","minor":"28","gitVersion":"v1.28.0"}"#;
 const CORE_VERSIONS: &str = r#"{"kind":"APIVersions","versions":["v1"]}"#;
 
@@ -116,13 +116,20 @@ impl ResourceProxy {
         }
     }
 
-    async fn answer(&self, agent: &str, mut request: Request) -> Result<Response, ApiError> {
+    async fn answer(&self, agent: &str, request: Request) -> Result<Response, ApiError> {
         match request.uri().path().split('/').nth(1) {
-            Some("version") => return Ok(reply("application/json", VERSION)),
+            Some("version") => {
+                let real = self.forward(agent, request).await.ok().filter(|real| real.status().is_success());
+                return Ok(real.unwrap_or_else(|| reply("application/json", VERSION)));
+            }
             Some("api") if request.uri().path() == "/api" => return Ok(reply("application/json", CORE_VERSIONS)),
-            Some("api" | "apis") => {}
+            Some("api" | "apis" | "openapi") => {}
             _ => return Err(ApiError::bad_request("the live view serves no such path")),
         }
+        self.forward(agent, request).await
+    }
+
+    async fn forward(&self, agent: &str, mut request: Request) -> Result<Response, ApiError> {
         let offline =
             |failure: TransportError| ApiError::bad_gateway(failure.message).about(format_args!("member {agent:?}"));
         let view = self.router.transport(agent, AgentService::LiveView).map_err(offline)?;

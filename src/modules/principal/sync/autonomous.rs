@@ -20,7 +20,7 @@ use crate::{
     },
     link::{
         argocd,
-        argocd::{Action, Event, Kind, MAX_IN_FLIGHT, ObjectId, Reference, operation},
+        argocd::{Action, Event, Kind, MAX_IN_FLIGHT, ObjectId, Reference},
         event_stream::{Ack, Acks, Refusal},
     },
 };
@@ -184,13 +184,13 @@ impl<'a> Autonomous<'a> {
             }
         }
         if id.0 == Kind::Application {
-            let stamp = |app: &mut Object| {
+            let prepare = |app: &mut Object| {
                 if self.is_mine(id.0, app) {
-                    operation::stamp(app);
+                    self.requests.prepare(app);
                 }
             };
-            match self.hub.stores.applications.api().edit(&id.1, stamp).await? {
-                Some(app) if self.is_mine(id.0, &app) => self.requests.send(&app).await?,
+            match self.hub.stores.applications.api().edit(&id.1, prepare).await? {
+                Some(app) if self.is_mine(id.0, &app) => return self.requests.send(&app).await,
                 _ => self.requests.forget(&id.1),
             }
         }

@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::{
     api::{
         AgentMode,
-        keys::{ARGOCD_AGENT_NAME, ARGOCD_SECRET_TYPE, ARGOCD_SKIP_RECONCILE, MANAGED_BY},
+        keys::{ARGOCD_AGENT_NAME, ARGOCD_SECRET_TYPE, ARGOCD_SKIP_RECONCILE, KEPT_LABELS, MANAGED_BY},
     },
     k8s::{
         error::CallError,
@@ -84,6 +84,12 @@ impl ClusterSecrets {
     }
 
     fn filled(&self, mut secret: Object, agent: &str, config: &str) -> Object {
+        let mut inherited = self.directory.member(agent).map(|member| member.labels().clone()).unwrap_or_default();
+        // A label that somebody else has put on the Secret is theirs.
+        let ours = secret.annotation(KEPT_LABELS).unwrap_or_default();
+        inherited.retain(|key, _| secret.label(key).is_none() || ours.split(',').any(|kept| kept == key));
+        inherited.retain(|key, _| ![ARGOCD_SECRET_TYPE, ARGOCD_AGENT_NAME, MANAGED_BY].contains(&key.as_str()));
+        secret.keep_labels(&inherited);
         let labels = [(ARGOCD_SECRET_TYPE, "cluster"), (ARGOCD_AGENT_NAME, agent), (MANAGED_BY, "flagship")];
         secret.labels_mut().extend(labels.map(|(key, value)| (key.to_owned(), value.to_owned())));
         // This keeps the hub's own controller off the cluster.

@@ -1,8 +1,8 @@
-//! Removing the finalizers that no agent, and no controller on the hub, ever will.
+//! Removing the finalizers and inventory entries that no agent, and no controller on the hub, ever will.
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Routing, routing};
+use super::{Routing, inventory::Inventory, routing};
 use crate::{
     api::AgentMode,
     k8s::{
@@ -46,11 +46,41 @@ impl Finalizers {
             for finalizer in &void {
                 app.set_finalizer(finalizer, false);
             }
-            if !void.is_empty() && self.routing.addressee(app).is_some() {
+            if self.routing.addressee(app).is_some_and(|agent| void.contains(&routing::finalizer(agent))) {
                 routing::finish_deletion(app);
             }
         };
         self.stores.applications.api().edit(key, release).await.map(|_| None)
+    }
+
+    /// The agents that have an inventory, once the hub's objects have been listed.
+    pub async fn agents_with_inventory(&self) -> Vec<String> {
+        tokio::join!(self.stores.applications.synced(|_| ()), self.stores.config_maps.synced(|_| ()));
+        Inventory::agents(&self.stores.config_maps)
+    }
+
+    /// Takes out of an agent's inventory what is addressed to no agent, so that deleting it later leaves the copy. If
+    /// the agent is gone, its terminating Applications are freed and the whole inventory goes.
+    pub async fn release_inventory(&self, agent: &str) -> Result<(), CallError> {
+        let Stores { applications, config_maps, .. } = &*self.stores;
+        // Every inventory is enqueued once these have been listed.
+        if applications.waiting_for().or_else(|| config_maps.waiting_for()).is_some() {
+            return Ok(());
+        }
+        let inventory = Inventory::open(config_maps, &self.routing, agent);
+        let is_gone = match self.directory.agent(agent) {
+            Some(agent) => agent.mode != AgentMode::Managed,
+            None => self.directory.declaration(agent) != Declaration::Unreadable,
+        };
+        for app in inventory.applications().iter().filter_map(|key| applications.get(key)) {
+            let addressee = self.routing.addressee(&app);
+            if is_gone && addressee == Some(agent) {
+                applications.api().edit(&app.key(), routing::finish_deletion).await?;
+            } else if !is_gone && addressee.is_none_or(|name| name != agent && self.directory.agent(name).is_none()) {
+                inventory.set(&app.key(), false).await?;
+            }
+        }
+        if is_gone { inventory.delete().await } else { Ok(()) }
     }
 
     fn never_answers(&self, holder: &str, app: &Object) -> bool {

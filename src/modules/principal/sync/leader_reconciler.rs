@@ -24,6 +24,8 @@ const CREDENTIALS_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 pub enum WorkKey {
     /// An agent's cluster Secret, and the Applications that it holds.
     Agent(String),
+    /// An agent's inventory.
+    Inventory(String),
     /// The finalizers of an Application.
     Application(Key),
     /// The finalizers of a terminating project.
@@ -34,6 +36,7 @@ impl fmt::Display for WorkKey {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Agent(name) => write!(out, "cluster Secret of {name}"),
+            Self::Inventory(name) => write!(out, "inventory of {name}"),
             Self::Application(key) | Self::Project(key) => write!(out, "finalizers of {key}"),
         }
     }
@@ -86,7 +89,14 @@ impl LeaderReconciler {
         for key in self.finalizers.terminating_projects() {
             self.enqueue(WorkKey::Project(key));
         }
+        let enqueue_inventories = async {
+            for name in self.finalizers.agents_with_inventory().await {
+                self.enqueue(WorkKey::Inventory(name));
+            }
+            std::future::pending().await
+        };
         tokio::select! {
+            never = enqueue_inventories => never,
             never = self.queue.run(MAX_CONCURRENT_RECONCILES, |key| self.reconcile(key)) => never,
             never = self.follow_credentials() => never,
         }
@@ -98,8 +108,10 @@ impl LeaderReconciler {
                 for held in self.index.of(&name) {
                     self.enqueue(WorkKey::Application(held));
                 }
+                self.enqueue(WorkKey::Inventory(name.clone()));
                 self.secrets.reconcile(&name).await.map(|()| None)
             }
+            WorkKey::Inventory(name) => self.finalizers.release_inventory(&name).await.map(|()| None),
             WorkKey::Application(key) => self.finalizers.release_application(&key).await,
             WorkKey::Project(key) => self.finalizers.release_project(&key).await,
         }

@@ -1,24 +1,25 @@
 //! Managed mode: the hub's objects go down, and Applications' status comes up.
 //!
 //! [`copies`] is what the session knows about the agent's objects, and [`reports`] writes their status to the hub.
-//! [`deletion`] withdraws an Application, as [`withdrawal`] decides.
+//! [`applications`] takes each Application through its [`lifecycle`].
 
+mod applications;
 mod copies;
-mod deletion;
+mod lifecycle;
+mod orphans;
 mod reports;
 mod scope;
-mod withdrawal;
 
 use std::{convert::Infallible, sync::Arc};
 
-pub use self::deletion::ReleasedApplications;
+pub use self::applications::FinishedDeletions;
 use self::{
+    applications::Applications,
     copies::{Copies, CopyPresence, RemoteObjectState},
-    deletion::Withdrawals,
     reports::{Report, Reports},
     scope::Scope,
 };
-use super::{HubState, SyncSession, quota::SessionQuota, requests::Requests, routing};
+use super::{HubState, SyncSession, quota::SessionQuota, requests::Requests};
 use crate::{
     api::keys::ARGOCD_REMAPPED,
     k8s::{
@@ -27,7 +28,7 @@ use crate::{
         work_queue::RequeueAfter,
     },
     link::{
-        argocd::{self, Action, Event, Kind, MAX_IN_FLIGHT, ObjectId, Reference, operation},
+        argocd::{self, Action, Event, Kind, MAX_IN_FLIGHT, Mapping, ObjectId, Reference},
         event_stream::{Ack, Refusal},
     },
     util::text::truncate,
@@ -43,7 +44,7 @@ pub struct Managed<'a> {
     requests: Requests<'a>,
     copies: Copies<'a>,
     reports: Reports<'a>,
-    withdrawals: Withdrawals<'a>,
+    applications: Applications<'a>,
     quota: SessionQuota<'a>,
 }
 
@@ -55,9 +56,10 @@ impl<'a> Managed<'a> {
         requests: Requests<'a>,
         orphans_changed: &'a (dyn Fn() + Sync),
     ) -> Self {
+        let applications = Applications::new(hub, session, orphans_changed);
         for kind in Kind::ALL {
             let ids = match kind {
-                Kind::Application => hub.index.of(&session.agent).into_iter().map(|key| ObjectId(kind, key)).collect(),
+                Kind::Application => applications.keys().map(|key| ObjectId(kind, key)).collect(),
                 _ => hub.stores.items(kind, |_| true),
             };
             for id in ids {
@@ -71,7 +73,7 @@ impl<'a> Managed<'a> {
             requests,
             copies: Copies::new(hub, session),
             reports: Reports::new(hub, session),
-            withdrawals: Withdrawals::new(hub, session, orphans_changed),
+            applications,
             quota: hub.quota.for_session(&session.agent),
         }
     }
@@ -86,6 +88,7 @@ impl<'a> Managed<'a> {
 
     pub(super) fn handle_event(&self, event: Event, ack: &mut Option<Ack>) -> Result<(), Refusal> {
         let key = event.key().unwrap_or_else(|| Key::new("", ""));
+        self.learn_namespace(&event, &key);
         let is_remapped = |copy: &Object| copy.annotation(ARGOCD_REMAPPED).map(|remapped| remapped == "true");
         match event {
             Event::Object(Kind::Application, Action::StatusUpdate, app) => {
@@ -110,6 +113,18 @@ impl<'a> Managed<'a> {
         }
     }
 
+    /// Notes where the agent's Argo CD is, from a copy that it has. Stock agents before 0.9 do not say.
+    fn learn_namespace(&self, event: &Event, key: &Key) {
+        let has_copy = match event {
+            Event::Object(..) => true,
+            Event::RequestUpdate(reference) => !reference.uid.is_empty(),
+            _ => false,
+        };
+        if has_copy && !key.namespace.is_empty() && self.hub.routing.mapping() == Mapping::Namespace {
+            self.session.namespace.get_or_init(|| key.namespace.clone());
+        }
+    }
+
     /// Takes in the agent's word on which copy it has, if any.
     fn handle_reference(&self, reference: Reference) -> Result<(), Refusal> {
         let id = self.scope.locate(reference.kind, &reference.key(), None);
@@ -129,7 +144,7 @@ impl<'a> Managed<'a> {
         let presence = self.copies.get(&id).presence;
         // A stale report, or a copy that was made too late. The agent will be asked which.
         if presence != CopyPresence::Present
-            && let Some(original) = self.withdrawals.deleted_original(&id.1)
+            && let Some(original) = self.applications.finished_deletion(&id.1)
             && app.as_ref().is_none_or(|app| app.is_terminating() && app.metadata.uid == original.metadata.uid)
         {
             self.copies.insert(&id, RemoteObjectState::sent(&original, CopyPresence::Unknown));
@@ -152,7 +167,10 @@ impl<'a> Managed<'a> {
     /// Brings the agent's copy of one object in line with the hub.
     async fn push(&self, id: ObjectId) -> Result<RequeueAfter, CallError> {
         if id.0 == Kind::Application {
-            return self.push_application(&id).await;
+            if !self.hub.stores.get(&id).is_some_and(|app| self.scope.is_mine(&app)) {
+                self.quota.release(&id);
+            }
+            return self.applications.advance(&id, &self.copies, &self.requests).await;
         }
         match self.scope.shared_object(&id) {
             Some(payload) => self.copies.upsert(&id, payload).await?,
@@ -169,27 +187,5 @@ impl<'a> Managed<'a> {
             }
         }
         Ok(None)
-    }
-
-    async fn push_application(&self, id: &ObjectId) -> Result<RequeueAfter, CallError> {
-        let finalizer = routing::finalizer(&self.session.agent);
-        let is_live = |app: &Object| self.scope.is_mine(app) && !app.is_terminating();
-        let prepare = |app: &mut Object| {
-            if is_live(app) {
-                app.set_finalizer(&finalizer, true);
-                operation::stamp(app);
-            }
-        };
-        match self.hub.stores.applications.api().edit(&id.1, prepare).await? {
-            Some(app) if is_live(&app) => {
-                self.withdrawals.set_orphaned(&id.1, false);
-                self.copies.upsert(id, routing::payload(&app)).await?;
-                self.requests.send(&app).await.map(|()| None)
-            }
-            app => {
-                self.quota.release(id);
-                self.withdrawals.withdraw(id, app.as_deref(), &self.copies, &self.requests).await
-            }
-        }
     }
 }

@@ -4,7 +4,7 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use crate::{
-    api::keys::{ARGOCD_NOTIFIED, ARGOCD_REFRESH, ARGOCD_SOURCE_UID, MIRROR_OF},
+    api::keys::{ARGOCD_NOTIFIED, ARGOCD_REFRESH_REQUEST, ARGOCD_SOURCE_UID, MIRROR_OF},
     k8s::object::{Object, ObjectExt, set},
     link::{
         argocd,
@@ -35,7 +35,7 @@ pub fn reflect(kind: Kind, mirror: &mut Object, source: &Object, agent: &str, cl
     mirror.metadata.finalizers = source.metadata.finalizers.clone();
     mirror.set_annotation(ARGOCD_SOURCE_UID, Some(&source.uid().unwrap_or_default()));
     mirror.set_annotation(MIRROR_OF, Some(agent));
-    for own in [ARGOCD_NOTIFIED, ARGOCD_REFRESH] {
+    for own in ARGOCD_REFRESH_REQUEST.into_iter().chain([ARGOCD_NOTIFIED]) {
         mirror.set_annotation(own, before.annotation(own));
     }
     set(&mut mirror.data, &["spec"], source.data["spec"].clone());

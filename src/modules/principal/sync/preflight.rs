@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// The ConfigMap with the principal's UID. Agents take a new UID to mean a new hub, so upstream's is kept.
-const IDENTITY_CONFIG_MAP: &str = "argocd-agent-principal-identity";
+pub const IDENTITY_CONFIG_MAP: &str = "argocd-agent-principal-identity";
 const IDENTITY_KEY: &str = "principal-uid";
 
 /// Checks that this replica is current, and creates what a session needs.

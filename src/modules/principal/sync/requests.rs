@@ -1,17 +1,25 @@
 //! Sync, refresh and terminate: what users ask of an Application on the hub, in either mode.
 
-use std::{collections::HashMap, sync::Arc};
+mod delivery;
+mod refresh;
 
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use kube::ResourceExt;
 use parking_lot::Mutex;
 use serde_json::Value;
-use tokio_util::sync::CancellationToken;
 
+use self::{
+    delivery::{Delivery, Next},
+    refresh::Refresh,
+};
 use super::{SyncSession, routing::payload};
 use crate::{
-    api::keys::ARGOCD_REFRESH,
+    api::keys::{ARGOCD_HYDRATE, ARGOCD_REFRESH, ARGOCD_REFRESH_REQUEST},
     k8s::{
         error::CallError,
         object::{Key, Object, ObjectExt, set},
+        work_queue::RequeueAfter,
     },
     link::argocd::{Action, Event, Kind, ObjectId, operation},
 };
@@ -19,36 +27,61 @@ use crate::{
 /// The id of the last operation that an agent took, by Application.
 pub type DeliveredOperations = Arc<Mutex<HashMap<Key, String>>>;
 
-/// The requests that one session has sent, so that each is sent once.
+/// The requests that one session has sent, so that each is sent once and none is waited for for ever.
 pub struct Requests<'a> {
     session: &'a SyncSession,
     delivered: DeliveredOperations,
+    deliveries: Mutex<HashMap<Key, Delivery>>,
     refreshes: Mutex<HashMap<Key, Refresh>>,
     /// The start time of the operation that the agent was told to terminate.
     terminations: Mutex<HashMap<Key, Value>>,
 }
 
-/// A refresh that was sent. It has no id, so whether a report is from before or after it has to be worked out.
-struct Refresh {
-    kind: String,
-    acknowledged: CancellationToken,
-    reconciled_before: Value,
-    /// A report has shown the request on the member.
-    has_arrived: bool,
-    is_done: bool,
-}
-
 impl<'a> Requests<'a> {
     pub fn new(session: &'a SyncSession, delivered: DeliveredOperations) -> Self {
-        Self { session, delivered, refreshes: Mutex::default(), terminations: Mutex::default() }
+        let (deliveries, refreshes, terminations) = Default::default();
+        Self { session, delivered, deliveries, refreshes, terminations }
     }
 
-    /// Sends whatever `app` asks for that the agent has not been told. Its operation must have its id.
-    pub async fn send(&self, app: &Object) -> Result<(), CallError> {
-        self.send_refresh(app).await?;
+    /// Edits the hub's Application before it is [sent](Self::send): new requests get their ids, and those that are done
+    /// or will never be are removed.
+    pub fn prepare(&self, app: &mut Object) {
+        self.stamp(app);
+        if operation::is_terminated_before_start(app) {
+            operation::abandon(app, "Failed", "Operation terminated");
+        } else if self.next_for_lost_operation(app) == Some(Next::GiveUp) {
+            operation::abandon(app, "Error", "the agent took this operation but never started it; see the agent's log");
+        }
+        self.clear_refresh_if(app, Refresh::has_expired);
+        // Only a refresh has an end that reports show.
+        if app.annotation(ARGOCD_HYDRATE).is_some() && app.annotation(ARGOCD_REFRESH).is_none() {
+            app.set_annotation(ARGOCD_REFRESH, Some("normal"));
+        }
+    }
+
+    /// Gives a request its id. RollingSync writes its request again and again without one, and that stays one request.
+    pub fn stamp(&self, app: &mut Object) {
+        if let Some(delivery) = self.deliveries.lock().get(&app.key()) {
+            operation::restore_id(app, &delivery.operation);
+        }
+        operation::stamp(app);
+    }
+
+    /// Sends whatever `app` asks for that the agent has not been told. Returns the time to the nearest deadline.
+    pub async fn send(&self, app: &Object) -> Result<RequeueAfter, CallError> {
         self.send_termination(app).await?;
         // Stock agents ignore an operation meanwhile.
-        if operation::state(app)["phase"] == "Terminating" { Ok(()) } else { self.send_operation(app).await }
+        if operation::state(app)["phase"] != "Terminating" {
+            self.send_operation(app).await?;
+        }
+        // Last, since a stock agent may never acknowledge it.
+        self.send_refresh(app).await?;
+        let for_operation = match self.next_for_lost_operation(app) {
+            Some(Next::Wait(time)) => Some(time),
+            Some(Next::SendAgain | Next::GiveUp) => Some(Duration::from_secs(1)),
+            None => None,
+        };
+        Ok(self.refreshes.lock().get(&app.key()).map(Refresh::time_left).into_iter().chain(for_operation).min())
     }
 
     pub async fn send_termination(&self, app: &Object) -> Result<(), CallError> {
@@ -59,35 +92,57 @@ impl<'a> Requests<'a> {
         } else if self.terminations.lock().get(&key) != Some(&state["startedAt"]) {
             let mut payload = payload(app);
             set(&mut payload.data, &["status", "operationState"], state.clone());
-            self.session.events.deliver(Event::object(Kind::Application, Action::TerminateOperation, payload)).await?;
+            self.deliver(Action::TerminateOperation, payload).await?;
             self.terminations.lock().insert(key, state["startedAt"].clone());
         }
         Ok(())
+    }
+
+    async fn deliver(&self, action: Action, payload: Object) -> Result<(), CallError> {
+        self.session.events.deliver(Event::object(Kind::Application, action, payload)).await
+    }
+
+    fn is_delivered(&self, key: &Key, id: &str) -> bool {
+        self.delivered.lock().get(key).is_some_and(|delivered| delivered == id)
+    }
+
+    /// What to do if a stock agent has taken the requested operation, and no report shows it. Ours loses none.
+    fn next_for_lost_operation(&self, app: &Object) -> Option<Next> {
+        let key = app.key();
+        let id = operation::id(operation::requested(app)?)?;
+        if self.session.is_our_agent() || operation::has_started(app, id) || !self.is_delivered(&key, id) {
+            return None;
+        }
+        let is_member_busy = matches!(operation::state(app)["phase"].as_str(), Some("Running" | "Terminating"));
+        self.deliveries.lock().get_mut(&key).map(|delivery| delivery.next(is_member_busy))
     }
 
     async fn send_operation(&self, app: &Object) -> Result<(), CallError> {
         let key = app.key();
         let Some((requested, id)) = operation::requested(app).and_then(|asked| Some((asked, operation::id(asked)?)))
         else {
+            self.deliveries.lock().remove(&key);
             // Our agent may be holding a request that has been withdrawn, until another operation ends.
             let delivered = self.delivered.lock().get(&key).cloned();
             if delivered.is_some_and(|id| !operation::has_started(app, &id)) && self.session.is_our_agent() {
-                self.session
-                    .events
-                    .deliver(Event::object(Kind::Application, Action::SetOperation, payload(app)))
-                    .await?;
+                self.deliver(Action::SetOperation, payload(app)).await?;
             }
             self.delivered.lock().remove(&key);
             return Ok(());
         };
-        if operation::has_started(app, id) || self.delivered.lock().get(&key).is_some_and(|delivered| delivered == id) {
+        if self.deliveries.lock().get(&key).is_none_or(|delivery| operation::id(&delivery.operation) != Some(id)) {
+            self.deliveries.lock().insert(key.clone(), Delivery::new(requested));
+        }
+        let has_it = self.is_delivered(&key, id) && self.next_for_lost_operation(app) != Some(Next::SendAgain);
+        if has_it || operation::has_started(app, id) {
             return Ok(());
         }
         let mut payload = payload(app);
         set(&mut payload.data, &["operation"], requested.clone());
         let action =
             if predates_set_operation(&self.session.version) { Action::SpecUpdate } else { Action::SetOperation };
-        self.session.events.deliver(Event::object(Kind::Application, action, payload)).await?;
+        self.deliver(action, payload).await?;
+        self.deliveries.lock().entry(key.clone()).and_modify(Delivery::mark_sent);
         self.delivered.lock().insert(key, id.to_owned());
         Ok(())
     }
@@ -98,54 +153,41 @@ impl<'a> Requests<'a> {
             self.refreshes.lock().remove(&key);
             return Ok(());
         };
-        if self.refreshes.lock().get(&key).is_some_and(|sent| sent.kind == kind && sent.acknowledged.is_cancelled()) {
+        let acknowledged = {
+            let mut refreshes = self.refreshes.lock();
+            let sent = refreshes.remove(&key).filter(|sent| sent.kind == kind);
+            let refresh = sent.unwrap_or_else(|| Refresh::new(app, kind, self.session.is_our_agent()));
+            refreshes.entry(key).or_insert(refresh).acknowledged.clone()
+        };
+        if acknowledged.is_cancelled() {
             return Ok(());
         }
-        let acknowledged = CancellationToken::new();
-        let reconciled_before = app.data["status"]["reconciledAt"].clone();
-        let refresh = Refresh {
-            kind: kind.to_owned(),
-            acknowledged: acknowledged.clone(),
-            reconciled_before,
-            has_arrived: false,
-            is_done: false,
-        };
-        self.refreshes.lock().insert(key, refresh);
         let mut payload = payload(app);
-        payload.set_annotation(ARGOCD_REFRESH, Some(kind));
-        self.session
-            .events
-            .deliver_and_signal(Event::object(Kind::Application, Action::SpecUpdate, payload), acknowledged)
-            .await
+        for name in ARGOCD_REFRESH_REQUEST {
+            payload.set_annotation(name, app.annotation(name));
+        }
+        let event = Event::object(Kind::Application, Action::SpecUpdate, payload);
+        self.session.events.deliver_and_signal(event, acknowledged).await
     }
 
-    /// Works out from a report whether a refresh is done. It must see every report, in the order of arrival. Our agent
-    /// acknowledges after its write and never reports an older state. A stock one may still have old reports queued.
+    /// Takes in a report, which may show that a refresh is done. It must see every report, in the order of arrival.
     pub fn observe(&self, key: &Key, report: &Object) {
-        let reconciled = &report.data["status"]["reconciledAt"];
-        let mut refreshes = self.refreshes.lock();
-        let Some(refresh) = refreshes.get_mut(key) else { return };
-        let is_acknowledged = refresh.acknowledged.is_cancelled();
-        if report.annotation(ARGOCD_REFRESH).is_some() {
-            refresh.has_arrived = true;
-        } else if refresh.has_arrived
-            || (is_acknowledged && (self.session.is_our_agent() || *reconciled != refresh.reconciled_before))
-        {
-            refresh.is_done = true;
-        } else if !is_acknowledged {
-            refresh.reconciled_before = reconciled.clone();
+        if let Some(refresh) = self.refreshes.lock().get_mut(key) {
+            refresh.observe(report);
+            // Its deadline may have moved.
+            self.session.to_agent.enqueue(ObjectId(Kind::Application, key.clone()));
         }
     }
 
-    /// Removes a refresh request that the member has carried out.
+    /// Removes a refresh request that a report has shown to be done, in the write that brings that report.
     pub fn clear_refresh(&self, app: &mut Object) {
-        if self
-            .refreshes
-            .lock()
-            .get(&app.key())
-            .is_some_and(|refresh| refresh.is_done && app.annotation(ARGOCD_REFRESH) == Some(&refresh.kind))
-        {
-            app.set_annotation(ARGOCD_REFRESH, None);
+        self.clear_refresh_if(app, Refresh::is_done);
+    }
+
+    fn clear_refresh_if(&self, app: &mut Object, is_over: fn(&Refresh) -> bool) {
+        let is_done = |refresh: &Refresh| is_over(refresh) && app.annotation(ARGOCD_REFRESH) == Some(&refresh.kind);
+        if self.refreshes.lock().get(&app.key()).is_some_and(is_done) {
+            app.annotations_mut().retain(|name, _| !ARGOCD_REFRESH_REQUEST.contains(&name.as_str()));
         }
     }
 
@@ -153,7 +195,7 @@ impl<'a> Requests<'a> {
     pub fn written(&self, app: &Object) {
         let key = app.key();
         let mut refreshes = self.refreshes.lock();
-        if app.annotation(ARGOCD_REFRESH).is_none() && refreshes.get(&key).is_some_and(|refresh| refresh.is_done) {
+        if app.annotation(ARGOCD_REFRESH).is_none() && refreshes.get(&key).is_some_and(Refresh::is_done) {
             refreshes.remove(&key);
             self.session.to_agent.enqueue(ObjectId(Kind::Application, key));
         }
@@ -162,6 +204,7 @@ impl<'a> Requests<'a> {
     /// Forgets what was sent about an Application whose copy is gone.
     pub fn forget(&self, key: &Key) {
         self.delivered.lock().remove(key);
+        self.deliveries.lock().remove(key);
         self.refreshes.lock().remove(key);
         self.terminations.lock().remove(key);
     }

@@ -5,27 +5,27 @@ use kube::ResourceExt;
 use serde_json::Value;
 
 use crate::{
-    api::keys::{AGENT_FINALIZER_PREFIX, ARGOCD_MISMATCH_POLICY, ARGOCD_REFRESH, ARGOCD_SOURCE_UID, MIRROR_OF},
+    api::keys::{AGENT_FINALIZER_PREFIX, ARGOCD_MISMATCH_POLICY, ARGOCD_REFRESH_REQUEST, ARGOCD_SOURCE_UID, MIRROR_OF},
     k8s::object::{Key, Object, ObjectExt, set},
     link::{argocd, argocd::Mapping},
     modules::principal::Config,
     util::config::{Labels, Patterns},
 };
 
-/// The finalizer that says that an agent may have a copy.
+/// The finalizer by which the release 5ee49c0 said that an agent may have a copy.
 pub fn finalizer(agent: &str) -> String {
     format!("{AGENT_FINALIZER_PREFIX}{agent}")
 }
 
-/// The agents that may have a copy.
+/// The agents whose [`finalizer`] an Application has.
 pub fn holders(app: &Object) -> impl Iterator<Item = &str> {
     app.finalizers().iter().filter_map(|name| name.strip_prefix(AGENT_FINALIZER_PREFIX))
 }
 
-/// Removes Argo CD's finalizers, which no controller on the hub handles, once the last agent has let go. Not before:
-/// they tell an agent that is still to hear of the deletion whether to prune.
+/// Removes Argo CD's finalizers, which no controller on the hub handles, from a terminating object. Until its
+/// agent has heard of the deletion, they have to stay, as they say whether to prune.
 pub fn finish_deletion(app: &mut Object) {
-    if app.is_terminating() && holders(app).next().is_none() {
+    if app.is_terminating() {
         app.finalizers_mut().retain(|name| !argocd::is_argo_finalizer(name));
     }
 }
@@ -39,7 +39,7 @@ pub fn payload(object: &Object) -> Object {
     let mut payload = argocd::portable(object);
     set(&mut payload.data, &["status"], Value::Null);
     set(&mut payload.data, &["operation"], Value::Null);
-    payload.set_annotation(ARGOCD_REFRESH, None);
+    payload.annotations_mut().retain(|name, _| !ARGOCD_REFRESH_REQUEST.contains(&name.as_str()));
     payload.set_annotation(ARGOCD_MISMATCH_POLICY, Some("upsert"));
     payload
 }
@@ -56,6 +56,10 @@ impl Routing {
     pub fn new(config: &Config) -> Self {
         let Config { argocd_namespace: namespace, mapping, allowed_namespaces: allowed, selector, .. } = config.clone();
         Self { namespace, mapping, allowed, selector }
+    }
+
+    pub fn mapping(&self) -> Mapping {
+        self.mapping
     }
 
     /// The key of an object beside the hub's Argo CD.
@@ -95,7 +99,9 @@ impl Routing {
     /// Where the copy of a hub Application is. `home` is the namespace of the agent's Argo CD, if it has said.
     pub fn on_member(&self, key: &Key, home: &str) -> Key {
         let moves = self.mapping == Mapping::Namespace || key.namespace == self.namespace;
-        if moves && !home.is_empty() { Key::new(home, &key.name) } else { key.clone() }
+        // Until an agent has said, its Argo CD is most likely where the hub's is.
+        let home = if home.is_empty() { &self.namespace } else { home };
+        if moves { Key::new(home, &key.name) } else { key.clone() }
     }
 
     /// The hub Application that an agent means. It can never be one in another agent's namespace.

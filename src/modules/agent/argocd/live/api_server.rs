@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::{Method, header};
 use serde_json::Value;
 use tokio::time::timeout;
@@ -40,6 +41,15 @@ impl<'a> LocalApiServer<'a> {
         body: Vec<u8>,
     ) -> Result<Response, ApiError> {
         let request = http::Request::builder().method(method).uri(target).header(header::CONTENT_TYPE, content_type);
+        self.send(request, body).await
+    }
+
+    /// A document that describes the API server, in the media type `accept`.
+    pub async fn document(&self, path: &str, accept: &str) -> Result<Bytes, ApiError> {
+        read_whole(self.send(http::Request::get(path).header(header::ACCEPT, accept), Vec::new()).await?).await
+    }
+
+    async fn send(&self, request: http::request::Builder, body: Vec<u8>) -> Result<Response, ApiError> {
         let request = request.body(Body::from(body)).map_err(|error| ApiError::bad_request(error.to_string()))?;
         let sent = timeout(CALL_TIMEOUT, self.transport.send(request)).await;
         match sent.map_err(|_| ApiError::timeout("the member's API server does not answer"))? {
@@ -70,10 +80,13 @@ impl<'a> LocalApiServer<'a> {
     }
 }
 
-pub async fn read_json(response: Response) -> Result<Value, ApiError> {
+async fn read_whole(response: Response) -> Result<Bytes, ApiError> {
     let body = timeout(CALL_TIMEOUT, read_body(response.into_body(), MAX_REPLY_BYTES)).await;
-    let parsed = body.ok().and_then(Result::ok).and_then(|body| serde_json::from_slice(&body).ok());
-    parsed.ok_or_else(|| ApiError::bad_gateway("the reply is too large, or broke off"))
+    body.ok().and_then(Result::ok).ok_or_else(|| ApiError::bad_gateway("the reply is too large, or broke off"))
+}
+
+pub async fn read_json(response: Response) -> Result<Value, ApiError> {
+    serde_json::from_slice(&read_whole(response).await?).map_err(|_| ApiError::bad_gateway("the reply is not JSON"))
 }
 
 /// A JSON string, which is empty for any other value.

@@ -88,8 +88,8 @@ impl<'a> RedisReader<'a> {
         let mut reported = None;
         loop {
             let counts = self.counts().await;
-            if reported != Some(counts) {
-                reported = Some(counts);
+            if reported.as_ref() != Some(&counts) {
+                reported = Some(counts.clone());
                 self.stream.send_unacked(Message::Counts(counts)).await;
             }
             sleep(COUNT_INTERVAL).await;
@@ -106,6 +106,7 @@ impl<'a> RedisReader<'a> {
             applications_count: self.local.synced_applications(|_| true).len() as i64,
             apis_count: info["cacheInfo"]["apisCount"].as_i64().unwrap_or_default(),
             resources_count: info["cacheInfo"]["resourcesCount"].as_i64().unwrap_or_default(),
+            server_version: info["serverVersion"].as_str().unwrap_or_default().to_owned(),
         }
     }
 

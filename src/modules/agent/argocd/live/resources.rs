@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use http::Method;
 use serde_json::Value;
 
@@ -12,20 +13,22 @@ use super::{
 use crate::{
     k8s::object::set,
     link::{
-        argocd::live::{Message, PLAIN_SUBRESOURCES, ResourceReply, ResourceRequest},
+        argocd::live::{DOCUMENT, Message, PLAIN_SUBRESOURCES, ResourceReply, ResourceRequest, is_document},
         event_stream::EventStream,
     },
     net::kube_http::ApiError,
 };
 
 /// The query parameters that are passed on.
-const PARAMETERS: [&str; 8] = [
+const PARAMETERS: [&str; 10] = [
     "fieldSelector",
     "labelSelector",
     "limit",
     "continue",
     "dryRun",
     "fieldManager",
+    "fieldValidation",
+    "force",
     "propagationPolicy",
     "gracePeriodSeconds",
 ];
@@ -45,12 +48,26 @@ impl<'a> ResourceHandler<'a> {
     }
 
     pub async fn answer(&self, request: ResourceRequest) {
-        let (status, resource) = match self.execute(&request).await {
-            Ok(object) => (200, object),
-            Err(error) => (error.code.as_u16(), error.to_status()),
+        let answer = if request.resource == DOCUMENT {
+            self.document(&request).await
+        } else {
+            self.execute(&request).await.map(|object| object.to_string())
         };
-        let reply = ResourceReply { uuid: request.uuid, status, resource: resource.to_string() };
+        let (status, resource) = match answer {
+            Ok(text) => (200, text),
+            Err(error) => (error.code.as_u16(), error.to_status().to_string()),
+        };
+        let reply = ResourceReply { uuid: request.uuid, status, resource };
         self.stream.send_unacked(Message::ResourceReply(reply)).await;
+    }
+
+    async fn document(&self, request: &ResourceRequest) -> Result<String, ApiError> {
+        self.tracker.require_enabled()?;
+        if !is_document(&request.name) {
+            return Err(ApiError::forbidden("that path is not served"));
+        }
+        let accept = request.params.as_ref().and_then(|params| params.get("accept")).map_or("*/*", String::as_str);
+        Ok(BASE64_STANDARD.encode(self.api.document(&request.name, accept).await?))
     }
 
     async fn execute(&self, request: &ResourceRequest) -> Result<Value, ApiError> {

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::api_server::{LocalApiServer, elements, path, text};
 use crate::{
-    api::keys::{ARGOCD_TRACKING_ID, INSTANCE},
+    api::keys::{ARGOCD_TRACKING_ID, INSTANCE, OLM_OPERATOR_GROUP},
     k8s::object::{Key, Object, ObjectExt},
     modules::agent::argocd::local::LocalObjects,
     net::kube_http::ApiError,
@@ -67,8 +67,9 @@ impl<'a> Tracker<'a> {
             return self.is_listed(object);
         }
         let mut level = vec![object.clone()];
+        let label = self.instance_label().await;
         for _ in 0..=MAX_OWNER_LEVELS {
-            if level.iter().any(|object| self.is_marked(object)) {
+            if level.iter().any(|object| self.is_marked(object, &label)) {
                 return true;
             }
             level = self.owners(&level).await;
@@ -83,11 +84,19 @@ impl<'a> Tracker<'a> {
         !self.local.synced_applications(lists_object).is_empty()
     }
 
+    /// The label by which this cluster's Argo CD tracks resources, if it does so by label.
+    async fn instance_label(&self) -> String {
+        let target = format!("/api/v1/namespaces/{}/configmaps/argocd-cm", self.local.config().namespace);
+        let settings = self.api.get(&target).await.unwrap_or_default();
+        let label = settings["data"]["application.instanceLabelKey"].as_str().filter(|label| !label.is_empty());
+        label.unwrap_or(INSTANCE).to_owned()
+    }
+
     /// Whether Argo CD's annotation or label names one of the agent's Applications, as `NAME` or `NAMESPACE_NAME`.
-    fn is_marked(&self, object: &Value) -> bool {
+    fn is_marked(&self, object: &Value, label: &str) -> bool {
         let metadata = &object["metadata"];
         let by_id = metadata["annotations"][ARGOCD_TRACKING_ID].as_str().and_then(|id| id.split(':').next());
-        let Some(application) = by_id.or(metadata["labels"][INSTANCE].as_str()) else { return false };
+        let Some(application) = by_id.or(metadata["labels"][label].as_str()) else { return false };
         let (namespace, name) = application.split_once('_').unwrap_or((&self.local.config().namespace, application));
         self.local.is_synced_application(Key::new(namespace, name))
     }
@@ -98,6 +107,13 @@ impl<'a> Tracker<'a> {
             let metadata = &object["metadata"];
             for reference in elements(&metadata["ownerReferences"]).iter().take(MAX_OWNERS_PER_OBJECT) {
                 owners.extend(self.api.resolve(reference, text(&metadata["namespace"])).await);
+            }
+            if object["kind"] == "ClusterServiceVersion"
+                && let Some(group) = metadata["annotations"][OLM_OPERATOR_GROUP].as_str()
+                && let Ok(target) =
+                    path("operators.coreos.com/v1", text(&metadata["namespace"]), "operatorgroups", group)
+            {
+                owners.extend(self.api.get(&target).await.ok());
             }
         }
         owners

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use crate::{
     k8s::{error::CallError, object::Object},
@@ -31,23 +32,26 @@ pub struct RemoteObjectState {
     /// The digest of what was sent.
     pub sent: Option<u64>,
     pub presence: CopyPresence,
-    /// The UID of its original.
+    /// The UID of its original, or of the last one if it is absent.
     pub uid: String,
-    pub deletions: DeletionAttempts,
+    pub deletion: Option<SentDeletion>,
+    /// When the agent took the first question about it that is still unanswered.
+    pub asked_at: Option<Instant>,
 }
 
-/// How often the agent has been told to delete a copy, and with which finalizers.
-#[derive(Clone, Default)]
-pub struct DeletionAttempts {
-    pub finalizers: Vec<String>,
-    pub count: u8,
+/// The last time that the agent was told to delete a copy.
+#[derive(Clone, Copy)]
+pub struct SentDeletion {
+    /// The digest of the original as it was then.
+    pub digest: u64,
+    pub at: Instant,
 }
 
 impl RemoteObjectState {
     /// The state once `payload` has been sent.
     pub fn sent(payload: &Object, presence: CopyPresence) -> Self {
         let uid = argocd::source_uid(payload).to_owned();
-        Self { sent: Some(argocd::digest(payload)), presence, uid, deletions: DeletionAttempts::default() }
+        Self { sent: Some(argocd::digest(payload)), presence, uid, ..Self::default() }
     }
 }
 
@@ -85,6 +89,7 @@ impl<'a> Copies<'a> {
         let Some(copy) = states.get_mut(id) else { return false };
         copy.sent = None;
         copy.presence = CopyPresence::Unknown;
+        copy.deletion = None;
         true
     }
 
@@ -96,7 +101,10 @@ impl<'a> Copies<'a> {
         }
         let copy = states.entry(id.clone()).or_default();
         copy.presence = if uid.is_empty() { CopyPresence::Absent } else { CopyPresence::Present };
-        copy.uid = truncate(uid, MAX_UID_BYTES);
+        copy.asked_at = None;
+        if !uid.is_empty() {
+            copy.uid = truncate(uid, MAX_UID_BYTES);
+        }
         if !is_current {
             copy.sent = None;
         }
@@ -137,8 +145,14 @@ impl<'a> Copies<'a> {
     }
 
     /// Asks the agent whether it has a copy.
-    pub async fn ask_about(&self, ObjectId(kind, key): &ObjectId, uid: &str) -> Result<(), CallError> {
-        let on_member = self.hub.routing.on_member(key, &self.session.namespace);
-        self.session.events.deliver(Event::Synced(Reference::new(*kind, &on_member, uid))).await
+    pub async fn ask_about(&self, id: &ObjectId, uid: &str) -> Result<(), CallError> {
+        let on_member = self.hub.routing.on_member(&id.1, self.session.namespace());
+        self.session.events.deliver(Event::Synced(Reference::new(id.0, &on_member, uid))).await?;
+        self.update(id, |copy| {
+            if copy.presence == CopyPresence::Unknown {
+                copy.asked_at.get_or_insert_with(Instant::now);
+            }
+        });
+        Ok(())
     }
 }

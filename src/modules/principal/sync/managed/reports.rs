@@ -64,6 +64,7 @@ impl<'a> Reports<'a> {
             Report::Status(status)
                 if status.annotation(ARGOCD_SOURCE_UID).is_some_and(|uid| uid != argocd::source_uid(app)) => {}
             Report::Status(status) => {
+                requests.stamp(app);
                 operation::absorb(app, status);
                 requests.clear_refresh(app);
             }

@@ -41,7 +41,7 @@ impl<'a> Scope<'a> {
         let as_is = ObjectId(kind, routing.on_hub(key, agent, false));
         let is_known =
             || self.hub.stores.get(&as_is).is_some_and(|app| routing.concerned(&app).any(|name| name == agent));
-        if key.namespace == self.session.namespace && is_remapped.unwrap_or_else(|| !is_known()) {
+        if key.namespace == self.session.namespace() && is_remapped.unwrap_or_else(|| !is_known()) {
             ObjectId(kind, routing.on_hub(key, agent, true))
         } else {
             as_is

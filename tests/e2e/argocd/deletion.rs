@@ -1,0 +1,131 @@
+//! Proof of deletion, and deletions that have something in their way.
+
+use testbed::argocd::{PRUNING, application};
+
+use super::*;
+use crate::world::version;
+
+const APPROVED: &str = "argocd.argoproj.io/deletion-approved";
+
+for_both_agents!(
+    a_deletion_made_while_the_daemon_is_down_arrives_and_prunes_only_if_asked,
+    the_released_finalizer_is_neither_fought_over_nor_left_behind,
+    a_confirmation_reaches_a_copy_that_is_being_deleted,
+);
+
+fn is_terminating(app: &Value) -> bool {
+    app["metadata"]["deletionTimestamp"].is_string()
+}
+
+async fn a_deletion_made_while_the_daemon_is_down_arrives_and_prunes_only_if_asked(make: Make) {
+    let mut fleet = Fleet::start("managed", &[]).await;
+    let (agent, pruned) = (fleet.agent(make).await, json!({"finalizers": [PRUNING]}));
+    let (cascading, spared) = (fleet.synced("cascading", pruned.clone()).await, fleet.synced("spared", pruned).await);
+    fleet.daemon.signal("KILL");
+    fleet.daemon.exited().await;
+    fleet.hub.patch(&spared.0, &json!({"metadata": {"finalizers": null}})).await;
+    tokio::join!(fleet.hub.delete(&cascading.0), fleet.hub.delete(&spared.0));
+    assert_eq!(fleet.hub.get(&spared.0).await.code, 404);
+    fleet.daemon.restart().await;
+
+    fleet.east.until_gone(&spared.1).await;
+    assert_eq!(fleet.east.until(&cascading.1, is_terminating).await["metadata"]["finalizers"], json!([PRUNING]));
+    fleet.east.patch(&cascading.1, &json!({"metadata": {"finalizers": null}})).await;
+    fleet.hub.until_gone(&cascading.0).await;
+    fleet.until_inventory_is("").await;
+    agent.finish();
+}
+
+async fn the_released_finalizer_is_neither_fought_over_nor_left_behind(make: Make) {
+    let fleet = Fleet::start("managed", &[]).await;
+    let (agent, released) = (fleet.agent(make).await, json!([fleet.fill("agent.flagship.dev/$east")]));
+    let (original, copy) = fleet.synced("web", json!({"finalizers": released})).await;
+    // As an ApplicationSet would whose template lacks it, and then one whose template lists it.
+    for finalizers in [json!([PRUNING]), released] {
+        let written = fleet.hub.patch(&original, &json!({"metadata": {"finalizers": finalizers}})).await;
+        fleet.pass_sentinel().await;
+        assert_eq!(version(&fleet.hub.get(&original).await.ok()), version(&written));
+    }
+    fleet.hub.delete(&original).await;
+    fleet.hub.until_gone(&original).await;
+    assert_eq!(fleet.east.get(&copy).await.code, 404);
+    agent.finish();
+}
+
+async fn a_confirmation_reaches_a_copy_that_is_being_deleted(make: Make) {
+    let fleet = Fleet::start("managed", &[]).await;
+    let agent = fleet.agent(make).await;
+    let stale = json!({"finalizers": [PRUNING], "annotations": {APPROVED: "2020-01-01T00:00:00Z"}});
+    let (original, copy) = fleet.synced("web", stale).await;
+    let is_confirmed = |app: &Value| {
+        is_terminating(app)
+            && app["metadata"]["annotations"][APPROVED].as_str() >= app["metadata"]["deletionTimestamp"].as_str()
+    };
+    fleet.hub.delete(&original).await;
+    let deleted_at = fleet.east.until(&copy, is_terminating).await["metadata"]["deletionTimestamp"].take();
+    fleet.pass_sentinel().await;
+    assert!(!is_confirmed(&fleet.east.get(&copy).await.ok()));
+    fleet.hub.patch(&original, &json!({"metadata": {"annotations": {APPROVED: deleted_at}}})).await;
+    fleet.east.until(&copy, is_confirmed).await;
+    agent.finish();
+}
+
+#[tokio::test]
+async fn a_stock_agent_is_not_told_twice_while_its_member_prunes() {
+    let fleet = Fleet::start("managed", &[]).await;
+    let agent = fleet.agent(Make::Stock).await;
+    let (original, copy) = fleet.synced("web", json!({"finalizers": [PRUNING]})).await;
+    fleet.pass_sentinel().await;
+    let updates = |received: Vec<String>| received.iter().filter(|name| *name == "application/spec-update web").count();
+    fleet.hub.delete(&original).await;
+    fleet.east.until(&copy, is_terminating).await;
+    fleet.pass_sentinel().await;
+    assert_eq!(updates(agent.finish()), 1);
+}
+
+#[tokio::test]
+async fn a_stock_agent_that_never_answers_about_the_members_own_application_holds_up_no_deletion() {
+    let fleet = Fleet::start("managed", &[]).await;
+    let mut own = application("web");
+    own["metadata"]["annotations"] = json!({"argocd.argoproj.io/adoption-policy": "never"});
+    let own = fleet.east.create(&applications(&fleet.ns), &own).await;
+    let agent = fleet.agent(Make::Stock).await;
+    let (original, copy) = fleet.paths("web");
+    fleet.create_on_hub("web", json!({"finalizers": [PRUNING]})).await;
+    fleet.until_inventory_is("$east/web").await;
+    fleet.hub.delete(&original).await;
+    fleet.hub.until_gone(&original).await;
+    assert_eq!(fleet.east.get(&copy).await.ok(), own);
+    agent.finish();
+}
+
+#[tokio::test]
+async fn an_agent_that_does_not_say_its_namespace_is_asked_in_the_one_that_it_reports_from() {
+    let fleet = Fleet::start("managed", &[]).await;
+    let mut agent = fleet.stock_agent(Wire::Http2, "0.8.1");
+    let (original, copy) = fleet.synced("web", json!({"finalizers": [PRUNING]})).await;
+    fleet.east.patch(&copy, &health("Healthy")).await;
+    fleet.hub.until(&original, has_health("Healthy")).await;
+    fleet.hub.delete(&original).await;
+    fleet.east.until(&copy, is_terminating).await;
+    assert_eq!(fleet.hub.get(&original).await.code, 200);
+    agent.received();
+}
+
+#[tokio::test]
+async fn what_is_let_go_while_its_agent_is_away_can_be_deleted_and_the_copy_stays() {
+    let fleet = Fleet::start("managed", &[]).await;
+    let _agent = fleet.agent(Make::Ours).await;
+    let (original, copy) = fleet.synced("web", json!({})).await;
+    fleet.go_offline().await;
+    let ignored = json!({"labels": {"argocd-agent.argoproj-labs.io/ignore-sync": "true"}});
+    fleet.hub.patch(&original, &json!({"metadata": ignored})).await;
+    fleet.until_inventory_is("").await;
+    fleet.hub.delete(&original).await;
+    fleet.network.restore();
+    fleet.hub.until(&fleet.member(), |member| member["status"]["agent"]["orphanedApplications"][0].is_string()).await;
+    fleet.east.get(&copy).await.ok();
+
+    fleet.hub.delete(&fleet.member()).await;
+    fleet.hub.until_gone(&fleet.fill(&fleet.in_argo("configmaps/flagship-inventory-$east"))).await;
+}
