@@ -99,6 +99,7 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
         publisher.installation.principal.trust = certificate.is_none().then(Default::default);
         publisher.installation.principal.url = principal.public_url.clone();
         publisher.installation.argocd_namespace = principal.argocd_enabled.then(|| principal.argocd_namespace.clone());
+        publisher.installation.argocd = principal.argocd_enabled.then(|| principal.argocd_settings(&hub.namespace));
         publisher.principal = certificate;
         tunnels = Some(transports);
     }

@@ -43,7 +43,10 @@ mod util;
 pub mod fuzzing {
     pub use crate::{
         api::keys::CLUSTER_KEY,
-        link::{argocd::Event, proto as wire, websocket},
+        link::{
+            argocd::{Event, redis},
+            proto as wire, websocket,
+        },
         modules::{
             csr_approver::{Guest, reported_addresses},
             proxy::fuzzing::*,

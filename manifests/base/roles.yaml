@@ -20,6 +20,10 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [flagship], verbs: [get]}
   # For join and doctor.
   - {apiGroups: [apps], resources: [deployments], resourceNames: [flagship], verbs: [get]}
+  - {apiGroups: [apps], resources: [deployments, statefulsets], resourceNames: [argocd-application-controller], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [argocd-cmd-params-cm], verbs: [get]}
+  - {apiGroups: [""], resources: [services], resourceNames: [flagship, flagship-live-view], verbs: [get]}
+  - {apiGroups: [argoproj.io], resources: [appprojects], resourceNames: [default], verbs: [get]}
   - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterrolebindings], verbs: [list]}
   - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [get]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}

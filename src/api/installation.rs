@@ -22,8 +22,21 @@ pub struct Installation {
     pub reserved_prefixes: Vec<String>,
     /// `None` unless the principal syncs Argo CD.
     pub argocd_namespace: Option<String>,
+    /// `None` too if the daemon is of the release 5ee49c0.
+    pub argocd: Option<ArgoCdSettings>,
     pub proxy: PublicEndpoint,
     pub principal: PublicEndpoint,
+}
+
+/// The principal's settings that the hub's Argo CD has to agree with.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub struct ArgoCdSettings {
+    pub maps_by_namespace: bool,
+    /// `None` if the resource proxy is off.
+    pub resource_proxy_url: Option<String>,
+    pub has_redis_proxy: bool,
+    pub redis_compression: String,
 }
 
 /// How to reach a listener from outside.

@@ -111,6 +111,12 @@ pub const ACR_FINALIZER: &str = "msi-acrpull.microsoft.com";
 /// The start of a finalizer, followed by an agent's name, that the release 5ee49c0 put on Applications. It counts as an
 /// entry of that agent's inventory, and is removed once the agent has no copy.
 pub const AGENT_FINALIZER_PREFIX: &str = "agent.flagship.dev/";
+/// The annotation on a cluster Secret that declares an agent, with that agent's mode.
+pub const AGENT_MODE: &str = "flagship.dev/agent-mode";
+/// The annotation on such a Secret that holds, as JSON, what a MemberCluster has in `status.agent`.
+pub const AGENT_STATUS: &str = "flagship.dev/agent-status";
+/// The annotation, with the value `true`, on a MemberCluster that its agent's first login made.
+pub const SELF_REGISTERED: &str = "flagship.dev/self-registered";
 /// The label on an inventory that names its agent.
 pub const INVENTORY_OF: &str = "flagship.dev/inventory-of";
 /// The annotation on an inventory with the UID that the principal's identity had. A restore changes that UID.

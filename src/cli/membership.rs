@@ -23,6 +23,7 @@ use crate::{api::AgentMode, k8s::kubeconfig::document::yaml};
   flagship join east --member-context east --label env=prod --with acr-pull
   flagship join --member-context 'prod-*' --label env=prod
   flagship join edge --agent | kubectl --context edge apply -f -
+  flagship join edge --agent --stock --mode autonomous --member-context edge
   flagship join east --member-context east --rotate")]
 pub struct JoinArguments {
     /// The member's name [default: made from its context]
@@ -61,6 +62,12 @@ pub struct JoinArguments {
     /// The agent's image [default: the hub's]
     #[arg(long, requires = "agent")]
     image: Option<String>,
+    /// Install nothing, and give a stock argocd-agent the Secrets that it logs in with
+    #[arg(long, requires = "agent", conflicts_with_all = ["with", "admin_group", "impersonate_user", "image"])]
+    stock: bool,
+    /// How long a stock agent's certificate lasts
+    #[arg(long, value_name = "DURATION", default_value = "8760h", value_parser = duration, requires = "stock")]
+    certificate_ttl: Duration,
     /// How long the enrolment token lasts unused
     #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = duration)]
     token_ttl: Duration,
@@ -95,6 +102,7 @@ fn duration(text: &str) -> serde_json::Result<Duration> {
 
 pub fn join(arguments: JoinArguments) -> anyhow::Result<ExitCode> {
     let JoinArguments { hub, mode, image, token_ttl: token_lifetime, .. } = arguments;
+    let stock_certificate_lifetime = arguments.stock.then_some(arguments.certificate_ttl);
     let names_admins = arguments.no_admin_binding || !arguments.admin_group.is_empty();
     let options = JoinOptions {
         name: arguments.name,
@@ -105,7 +113,7 @@ pub fn join(arguments: JoinArguments) -> anyhow::Result<ExitCode> {
         admin_groups: names_admins.then_some(arguments.admin_group),
         users: arguments.impersonate_user,
         groups: arguments.impersonate_group,
-        agent: arguments.agent.then_some(AgentOptions { mode, image, token_lifetime }),
+        agent: arguments.agent.then_some(AgentOptions { mode, image, token_lifetime, stock_certificate_lifetime }),
         server: arguments.server,
         rotate: arguments.rotate,
         dry_run: arguments.dry_run,

@@ -102,12 +102,12 @@ impl Publisher {
         installation
     }
 
-    /// The modules and near expiries. Members and agents have their own objects, and the time would make every look a
+    /// The warnings, the modules and near expiries. Members and agents have their own objects, and the time would make every look a
     /// change.
     fn status(&self) -> Overview {
-        let Overview { version, time, modules, expiries, .. } = self.admin.overview();
+        let Overview { version, time, warnings, modules, expiries, .. } = self.admin.overview();
         let expiries = expiries.into_iter().filter(|expiry| expiry.is_near(time)).take(MAX_EXPIRIES).collect();
-        Overview { version, modules, expiries, ..Overview::default() }
+        Overview { version, warnings, modules, expiries, ..Overview::default() }
     }
 
     async fn keep_ca_bundle(&self, services: &Store) -> Result<RequeueAfter, CallError> {

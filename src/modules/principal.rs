@@ -24,12 +24,12 @@ use std::{convert::Infallible, sync::Arc};
 pub use config::Config;
 
 use self::{
-    auth::{Authenticator, ClientCertificates, Enroller, EnrolmentCas, Tokens},
+    auth::{Authenticator, ClientCertificates, Enroller, EnrolmentCas, Registrar, Tokens},
     blocklist::Blocklist,
     directory::{Directory, MemberStore},
     grpc::GrpcServer,
-    live_view::{ClusterInfo, RedisProxy, ResourceProxy},
-    replicas::{AgentRouter, FailureDetector, PeerServer, Peers, Presence, Replica},
+    live_view::{ClusterInfo, RedisProxy, ResourceProxy, spawn_redis_check},
+    replicas::{AgentRouter, FailureDetector, PeerServer, Peers, Presence, Replica, StatusRecords},
     session::{SessionRunner, Sessions},
     sync::{
         ApplicationsByAgent, ClusterSecrets, Finalizers, LeaderReconciler, ObjectQuota, Preflight, Routing, Syncer,
@@ -79,13 +79,15 @@ pub async fn spawn(
     let cas = EnrolmentCas::new(hub, members);
     let tokens = Arc::new(Tokens::new(hub));
     let certificates = Arc::new(ClientCertificates::new(config, &directory, &cas.agent)?);
-    let authenticator = Arc::new(Authenticator::new(config, &directory, &tokens, &certificates)?);
+    let registrar = Registrar::new(config, hub, &directory, members, &stores.secrets);
+    let authenticator = Arc::new(Authenticator::new(config, &directory, &tokens, &certificates, registrar)?);
     let enroller = Enroller::new(config, hub, members, &directory, &certificates, &cas);
 
     let replica = Replica::this_process(peer_listener.address());
     let peers = Arc::new(Peers::spawn(dial, hub, supervisor));
-    let presence = Arc::new(Presence::new(&replica, members, &sessions, registry));
-    let router = Arc::new(AgentRouter::new(&replica, members, &sessions, &peers));
+    let records = StatusRecords::new(&directory, members, &stores.secrets);
+    let presence = Arc::new(Presence::new(&replica, &records, &sessions, registry));
+    let router = Arc::new(AgentRouter::new(&replica, &records, &sessions, &peers));
     PeerServer::new(&replica, &peers, &sessions).spawn(peer_listener, budget, supervisor);
 
     let resource_proxy_ca = SharedCa::new("resource-proxy", hub);
@@ -93,10 +95,10 @@ pub async fn spawn(
     let index = Arc::new(ApplicationsByAgent::new(&routing));
     let quota = Arc::new(ObjectQuota::new(&routing, budget));
     let syncer = Arc::new(Syncer::new(config, &stores, &routing, &directory, &index, &quota));
-    let secrets = ClusterSecrets::new(config, &stores.secrets, &directory, &tokens, &resource_proxy_ca);
+    let secrets = ClusterSecrets::new(config, &hub.namespace, &stores, &index, &directory, &tokens, &resource_proxy_ca);
     let finalizers = Finalizers::new(&stores, &routing, &directory);
     let leader = Arc::new(LeaderReconciler::new(config, leadership, &directory, &index, secrets, finalizers));
-    spawn_leader(&leader, FailureDetector::new(&replica, members, &peers), supervisor, leadership);
+    spawn_leader(&leader, FailureDetector::new(&replica, &records, &peers), supervisor, leadership);
 
     let agents = AgentWatcher::new(&directory, &sessions, &authenticator, &syncer, &presence, &leader, &cas);
     agents.observe(members);
@@ -122,18 +124,23 @@ pub async fn spawn(
     let acceptor = certificate.as_ref().map(ServingCertificate::acceptor).transpose()?;
     GrpcServer::new(config, acceptor, routes, &authenticator, &sessions).spawn(listener, budget, supervisor);
 
+    let mut redis_acceptor = None;
     if let Some(address) = config.resource_proxy.listen {
         let listener = Listener::bind("principal.resource_proxy.listen", address).await?;
         let tls = config.resource_proxy.tls.clone().reached_at(config.resource_proxy.url.as_deref());
         let certificate =
             ServingCertificate::spawn("resource-proxy-tls", tls, &resource_proxy_ca, Usage::Server, supervisor);
+        redis_acceptor = config.redis_proxy_tls.then(|| certificate.acceptor()).transpose()?;
         ResourceProxy::new(&config.resource_proxy, certificate.acceptor()?, &directory, &tokens, &router)?
             .spawn(listener, budget, supervisor);
     }
     if let Some(address) = config.redis_proxy_listen {
         let listener = Listener::bind("principal.redis_proxy_listen", address).await?;
-        RedisProxy::new(&config.redis, &stores.applications, &routing, &directory, &router)
+        RedisProxy::new(&config.redis, redis_acceptor, &stores.applications, &routing, &directory, &router)
             .spawn(listener, budget, supervisor);
+    }
+    if config.redis.address.is_some() {
+        spawn_redis_check(&config.redis, supervisor);
     }
     Ok((router.tunnels(), certificate))
 }

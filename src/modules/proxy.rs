@@ -144,7 +144,7 @@ pub async fn spawn_local(
 ) -> anyhow::Result<LocalAccess> {
     let listener = Listener::bind("the loopback interface", ([127, 0, 0, 1], 0).into()).await?;
     let authority = Authority::generate("local")?;
-    let certificate = ServingCertificate::new("proxy");
+    let certificate = ServingCertificate::new("proxy", config.tls.min_version);
     certificate.set(authority.issue(&["127.0.0.1".to_owned()], Duration::from_hours(24 * 365), Usage::Server)?);
     let mut secret = [0; 32];
     aws_lc_rs::rand::fill(&mut secret).map_err(|_| anyhow::anyhow!("the system has no source of randomness"))?;

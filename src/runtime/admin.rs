@@ -135,6 +135,7 @@ impl Admin {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             time: jiff::Timestamp::now(),
             waiting_for: self.health.waiting_for(),
+            warnings: self.health.warnings(),
             modules: self.health.task_states().into_iter().map(module).collect(),
             expiries: overview::expiries(),
             ..Overview::default()
@@ -232,7 +233,8 @@ async fn healthz(State(admin): State<Arc<Admin>>) -> (StatusCode, String) {
     if admin.control.have_workers_stalled() {
         return (StatusCode::INTERNAL_SERVER_ERROR, "[-] the worker threads are stuck\n".to_owned());
     }
-    (StatusCode::OK, admin.health.tasks() + &admin.health.warnings())
+    let warnings: String = admin.health.warnings().iter().map(|problem| format!("[!] {problem}\n")).collect();
+    (StatusCode::OK, admin.health.tasks() + &warnings)
 }
 
 async fn readyz(State(admin): State<Arc<Admin>>) -> (StatusCode, String) {

@@ -70,10 +70,10 @@ impl Health {
         self.0.lock().checks.push(Arc::new(check));
     }
 
-    /// One line for each check that finds a problem.
-    pub fn warnings(&self) -> String {
+    /// The problems that the checks find.
+    pub fn warnings(&self) -> Vec<String> {
         let checks = self.0.lock().checks.clone();
-        checks.iter().filter_map(|check| check()).map(|problem| format!("[!] {problem}\n")).collect()
+        checks.iter().filter_map(|check| check()).collect()
     }
 
     /// One line for each task.

@@ -9,6 +9,7 @@ mod live;
 mod managed;
 mod mapping;
 mod memory;
+mod registration;
 mod replicas;
 mod requests;
 

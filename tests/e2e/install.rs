@@ -1,12 +1,13 @@
 //! The manifests, the commands and the guides, on control planes that have never seen flagship.
 
+mod argo_cd;
 mod commands;
 mod manifests;
 
-use std::path::Path;
+use std::{ops::Deref, path::Path};
 
 use serde_json::{Value, json};
-use testbed::{Cluster, Etcd, Kubectl, Output, argocd, deployments, free_port, tool};
+use testbed::{Cluster, Etcd, Output, Workstation, argocd, deployments, free_port};
 
 use crate::world::{MEMBERS, flagship};
 
@@ -17,9 +18,17 @@ pub struct Newcomer {
     pub hub: Cluster,
     pub east: Cluster,
     pub edge: Cluster,
-    home: Kubectl,
+    workstation: Workstation,
     /// Of the proxy, the principal, and the principal for its peers.
     pub ports: [u16; 3],
+}
+
+impl Deref for Newcomer {
+    type Target = Workstation;
+
+    fn deref(&self) -> &Workstation {
+        &self.workstation
+    }
 }
 
 impl Newcomer {
@@ -27,45 +36,11 @@ impl Newcomer {
         let etcd = Etcd::start();
         let start = |name| Cluster::start(name, &etcd, &[]);
         let (hub, east, edge) = tokio::join!(start("hub"), start("east"), start("edge"));
-        let mut kubeconfig = json!({"apiVersion": "v1", "kind": "Config", "current-context": "hub"});
-        for (section, field) in [("clusters", "cluster"), ("users", "user"), ("contexts", "context")] {
-            let entry = |(name, cluster): (&str, &Cluster)| {
-                let own = if field == "context" {
-                    json!({"cluster": name, "user": name})
-                } else {
-                    cluster.kubeconfig()[section][0][field].take()
-                };
-                json!({"name": name, field: own})
-            };
-            kubeconfig[section] = [("hub", &hub), ("east", &east), ("edge", &edge)].map(entry).into();
-        }
-        let it = Self { hub, east, edge, home: Kubectl::new(&kubeconfig), ports: [(); 3].map(|()| free_port()) };
-        it.shell(&format!("cp -r {ROOT}/manifests .")).await.stdout();
-        it
-    }
-
-    pub async fn shell(&self, script: &str) -> Output {
-        let mut shell = self.home.command("bash", "-euo pipefail -c \"$SCRIPT\"");
-        let directories = [flagship().parent().unwrap().to_owned(), tool("kubectl").parent().unwrap().to_owned()];
-        let path = std::env::join_paths(
-            directories.into_iter().chain(std::env::split_paths(&std::env::var_os("PATH").unwrap())),
-        );
-        shell.env("SCRIPT", script).env("PATH", path.unwrap()).env("IMAGE", "registry.example/flagship:0.1.0");
-        shell.envs(
-            [("PROXY_URL", self.ports[0]), ("PRINCIPAL_URL", self.ports[1])]
-                .map(|(name, port)| (name, format!("https://127.0.0.1:{port}"))),
-        );
-        Output::of(shell, "").await
-    }
-
-    /// Runs a page's `sh` blocks, word for word, and returns what they print.
-    async fn follow(&self, page: &str, blocks: impl std::ops::RangeBounds<usize>) -> String {
-        let text = std::fs::read_to_string(Path::new(ROOT).join("docs").join(page)).unwrap();
-        let mut printed = String::new();
-        for (_, block) in text.split("```sh\n").skip(1).enumerate().filter(|(index, _)| blocks.contains(index)) {
-            printed += &self.shell(block.split_once("```").unwrap().0).await.stdout();
-        }
-        printed
+        let mut workstation = Workstation::new(&[("hub", &hub), ("east", &east), ("edge", &edge)], flagship()).await;
+        let ports = [(); 3].map(|()| free_port());
+        let urls = [("PROXY_URL", ports[0]), ("PRINCIPAL_URL", ports[1])];
+        workstation.variables.extend(urls.map(|(name, port)| (name, format!("https://127.0.0.1:{port}"))));
+        Self { hub, east, edge, workstation, ports }
     }
 
     /// Keeps the clusters' Deployments running meanwhile.

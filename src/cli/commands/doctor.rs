@@ -1,5 +1,6 @@
 //! `flagship doctor`. A check that cannot be made says so, and never stops the others.
 
+mod argocd;
 mod members;
 mod rights;
 
@@ -101,6 +102,7 @@ pub async fn run(
             findings.push(check_public_url(module, endpoint).await);
         }
     }
+    findings.extend(argocd::check(hub, &installation).await);
     report("checking the members");
     findings.extend(members::check(hub, &installation, options).await);
     Ok(findings)
@@ -138,7 +140,7 @@ async fn check_crds(hub: &HubClient, crds: &str, installation: &Installation) ->
     Ok(findings)
 }
 
-/// Checks the modules and the expiries that the leader reports.
+/// Checks the warnings, the modules and the expiries that the leader reports.
 fn check_overview(overview: Overview) -> Vec<Finding> {
     let unhealthy = overview.modules.iter().filter(|module| !module.is_healthy()).map(|module| {
         let detail = if module.running {
@@ -164,7 +166,11 @@ fn check_overview(overview: Overview) -> Vec<Finding> {
     });
     let none =
         overview.expiries.is_empty().then(|| Finding::ok("certificates and credentials", "none is near its end"));
-    unhealthy.chain(expiring).chain(none).collect()
+    let warnings = overview.warnings.iter().map(|warning| match warning.split_once("; ") {
+        Some((detail, remedy)) => Finding::warning("daemon", detail, remedy),
+        None => Finding::warning("daemon", warning, "see the leader's log"),
+    });
+    warnings.chain(unhealthy).chain(expiring).chain(none).collect()
 }
 
 /// Checks that a module's public URL answers with a certificate that its clients will trust.

@@ -3,6 +3,7 @@
 mod agent;
 mod credential;
 mod rights;
+mod stock_agent;
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
@@ -61,6 +62,8 @@ pub struct AgentOptions {
     pub mode: Option<AgentMode>,
     pub image: Option<String>,
     pub token_lifetime: Duration,
+    /// Set for a stock argocd-agent: how long its certificate lasts.
+    pub stock_certificate_lifetime: Option<Duration>,
 }
 
 /// How one member's join ended.
@@ -181,6 +184,9 @@ impl Join<'_> {
 
     async fn run(&mut self) -> anyhow::Result<()> {
         self.check_identity().await?;
+        if let Some(options @ AgentOptions { stock_certificate_lifetime: Some(lifetime), .. }) = &self.options.agent {
+            return self.certify_stock_agent(options, *lifetime).await;
+        }
         let rights = self.rights().await?;
         self.warn_about(&rights);
         let objects = rights.objects(self.account())?;
@@ -232,7 +238,7 @@ impl Join<'_> {
     }
 
     /// Applies objects to the member, or keeps them for the user if there is no way to it or this is a dry run.
-    async fn apply_to_member(&mut self, mut objects: Vec<Value>, rights: &Rights) -> anyhow::Result<()> {
+    async fn apply_objects(&mut self, mut objects: Vec<Value>) -> anyhow::Result<()> {
         for object in objects.iter_mut().filter(|object| object["kind"] != "Namespace") {
             set(object, &["metadata", "labels", JOINED_AS], &*self.name);
         }
@@ -240,7 +246,6 @@ impl Join<'_> {
             self.outcome.objects.extend(objects);
             return Ok(());
         };
-        self.say("applying its account and rights");
         for object in objects {
             let object: Object = serde_json::from_value(object)?;
             let types = object.types.clone().unwrap_or_default();
@@ -248,6 +253,16 @@ impl Join<'_> {
             applied
                 .with_context(|| format!("cannot apply the {} {} to {:?}", types.kind, object.key(), member.context))?;
         }
+        Ok(())
+    }
+
+    /// Applies the objects of flagship's account, and takes away an admin binding that `rights` no longer have.
+    async fn apply_to_member(&mut self, objects: Vec<Value>, rights: &Rights) -> anyhow::Result<()> {
+        if self.member.is_some() && !self.options.dry_run {
+            self.say("applying its account and rights");
+        }
+        self.apply_objects(objects).await?;
+        let Some(member) = self.member.as_ref().filter(|_| !self.options.dry_run) else { return Ok(()) };
         let bindings = member.api("rbac.authorization.k8s.io/v1", "ClusterRoleBinding");
         let admin_binding = bindings.fetch(&Key::new("", &self.account().admin_binding_name())).await?;
         if let Some(unwanted) = admin_binding.filter(|_| rights.admin_groups.is_empty()) {

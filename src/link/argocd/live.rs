@@ -246,8 +246,3 @@ impl<'a> ApplicationKey<'a> {
         })
     }
 }
-
-/// The key under which Argo CD keeps a cluster's connection state, as gzipped JSON.
-pub fn cluster_info_key(server: &str) -> String {
-    format!("cluster|info|{server}|1.8.3.gz")
-}

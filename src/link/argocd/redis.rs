@@ -1,27 +1,40 @@
-//! As much of Redis's protocol as the live view needs.
-//!
-//! The proxy passes on frames of RESP2 and RESP3 alike, byte for byte, so it only needs to find where each ends.
+//! Reaching an Argo CD's Redis, and how that Argo CD stores its values.
 
-use std::{io, path::PathBuf, time::Duration};
+mod frames;
 
-use bytes::{Bytes, BytesMut};
-use serde::{Deserialize, Serialize};
-use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-    time::timeout,
+use std::{
+    io::{self, Read, Write},
+    path::PathBuf,
+    time::Duration,
 };
 
-use super::live::MAX_PAYLOAD_BYTES;
-use crate::net::memory::{Account, Allowance};
-use crate::util::{
-    config::{Invalid, require},
-    text::read_file,
+use bytes::Bytes;
+use flate2::{read::GzDecoder, write::GzEncoder};
+pub use frames::{Frames, array, bulk, encode_bulk, first_words, send};
+use rustls::pki_types::ServerName;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::{net::TcpStream, time::timeout};
+use tokio_rustls::TlsConnector;
+
+use crate::{
+    net::{
+        listener::tune,
+        tls::{Trust, client_config},
+        transport::Io,
+    },
+    util::{
+        config::{Invalid, invalid, require},
+        text::read_file,
+    },
 };
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
-const USUAL_FRAME_BYTES: usize = 16 << 10;
-const MAX_LINE_BYTES: usize = 64 << 10;
+/// The most that is unpacked of a value.
+const MAX_VALUE_BYTES: u64 = 16 << 20;
+
+/// A connection to Redis.
+pub type Connection = Frames<Box<dyn Io>>;
 
 /// How to reach Argo CD's Redis.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -29,87 +42,96 @@ const MAX_LINE_BYTES: usize = 64 << 10;
 pub struct Config {
     /// `HOST:PORT`.
     pub address: Option<String>,
+    pub username: Option<String>,
     pub password_file: Option<PathBuf>,
+    pub tls: bool,
+    pub ca_file: Option<PathBuf>,
+    pub compression: Compression,
+    /// What Argo CD puts before each key, and before no channel.
+    pub key_prefix: String,
+}
+
+/// Argo CD's setting `redis.compression`.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Compression {
+    #[default]
+    Gzip,
+    None,
+}
+
+impl Compression {
+    pub fn encode(self, value: &Value) -> io::Result<Vec<u8>> {
+        let json = value.to_string().into_bytes();
+        match self {
+            Self::None => Ok(json),
+            Self::Gzip => {
+                let mut gzip = GzEncoder::new(Vec::new(), flate2::Compression::fast());
+                gzip.write_all(&json)?;
+                gzip.finish()
+            }
+        }
+    }
+
+    pub fn decode(self, stored: &[u8]) -> serde_json::Result<Value> {
+        match self {
+            Self::None => serde_json::from_reader(stored.take(MAX_VALUE_BYTES)),
+            Self::Gzip => serde_json::from_reader(GzDecoder::new(stored).take(MAX_VALUE_BYTES)),
+        }
+    }
 }
 
 impl Config {
     pub fn validate(&self, section: &str) -> Result<(), Invalid> {
+        let check = |holds: bool, key: &str, problem: &str| require(holds, &format!("{section}.{key}"), problem);
         let has_port = |address: &String| address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
-        require(
-            self.address.as_ref().is_none_or(has_port),
-            &format!("{section}.address"),
-            "must be HOST:PORT, such as argocd-redis:6379",
-        )?;
-        require(
-            self.password_file.as_ref().is_none_or(|path| path.exists()),
-            &format!("{section}.password_file"),
-            "there is no such file",
-        )
+        check(self.address.as_ref().is_none_or(has_port), "address", "must be HOST:PORT, such as argocd-redis:6379")?;
+        check(self.password_file.as_ref().is_none_or(|path| path.exists()), "password_file", "there is no such file")?;
+        check(self.username.is_none() || self.password_file.is_some(), "username", "needs password_file beside it")?;
+        check(self.ca_file.is_none() || self.tls, "ca_file", "needs tls: true beside it")?;
+        Trust::from_file(self.ca_file.as_deref()).map(drop).map_err(invalid(format!("{section}.ca_file")))
+    }
+
+    /// The key under which Argo CD keeps a cluster's connection state.
+    pub fn cluster_info_key(&self, server: &str) -> String {
+        let suffix = match self.compression {
+            Compression::Gzip => ".gz",
+            Compression::None => "",
+        };
+        format!("{}cluster|info|{server}|1.8.3{suffix}", self.key_prefix)
     }
 
     /// A connection that has not logged in.
-    pub async fn dial(&self) -> io::Result<TcpStream> {
+    pub async fn dial(&self) -> io::Result<Box<dyn Io>> {
         let address = self.address.as_deref().ok_or_else(|| io::Error::other("no Redis address is configured"))?;
-        timeout(CALL_TIMEOUT, TcpStream::connect(address)).await?.inspect(crate::net::listener::tune)
+        let socket = timeout(CALL_TIMEOUT, TcpStream::connect(address)).await?.inspect(tune)?;
+        if !self.tls {
+            return Ok(Box::new(socket));
+        }
+        let host = address.rsplit_once(':').unwrap_or_default().0.trim_matches(['[', ']']);
+        let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+        let trust = Trust::from_file(self.ca_file.as_deref()).map_err(io::Error::other)?;
+        let connector = TlsConnector::from(client_config(&trust, None, &[]).map_err(io::Error::other)?);
+        Ok(Box::new(timeout(CALL_TIMEOUT, connector.connect(name, socket)).await??))
     }
 
     /// A connection that has logged in, if there is a password.
-    pub async fn connect(&self) -> io::Result<Frames<TcpStream>> {
+    pub async fn connect(&self) -> io::Result<Connection> {
         let mut redis = Frames::new(self.dial().await?);
         if let Some(path) = &self.password_file {
-            redis.call(&[b"AUTH", read_file(path)?.trim().as_bytes()]).await?;
+            let password = read_file(path)?;
+            let words = [Some("AUTH"), self.username.as_deref(), Some(password.trim())];
+            redis.call(&words.into_iter().flatten().map(str::as_bytes).collect::<Vec<_>>()).await?;
         }
         Ok(redis)
     }
 }
 
-/// A reader of whole Redis frames.
-pub struct Frames<R> {
-    source: R,
-    buffer: BytesMut,
-    scanner: FrameScanner,
-    /// Pays for the buffer, and for a copy of the frame in it.
-    allowance: Option<Allowance>,
-}
-
-impl<R: AsyncRead + Unpin> Frames<R> {
-    pub fn new(source: R) -> Self {
-        Self { source, buffer: BytesMut::new(), scanner: FrameScanner::default(), allowance: None }
-    }
-
-    /// Charges large frames to `account`.
-    pub fn within(self, account: &Account) -> Self {
-        Self { allowance: Some(Allowance::new(account, 2 * USUAL_FRAME_BYTES)), ..self }
-    }
-
-    /// One whole frame. Nothing is lost if this is cancelled.
-    pub async fn next(&mut self) -> io::Result<Bytes> {
-        loop {
-            if let Some(length) = self.scanner.advance(&self.buffer)? {
-                let frame = self.buffer.split_to(length).freeze();
-                // The rest would keep a large frame's memory for as long as the connection lasts.
-                if length > USUAL_FRAME_BYTES {
-                    self.buffer = BytesMut::from(&self.buffer[..]);
-                }
-                return Ok(frame);
-            }
-            if let Some(allowance) = &mut self.allowance {
-                allowance.cover(2 * self.buffer.len()).await.map_err(io::Error::other)?;
-                if self.buffer.is_empty() {
-                    allowance.shrink_to(0);
-                }
-            }
-            if self.source.read_buf(&mut self.buffer).await? == 0 {
-                return Err(io::ErrorKind::UnexpectedEof.into());
-            }
-        }
-    }
-}
-
-impl Frames<TcpStream> {
+impl Connection {
     /// Sends a command and returns its reply. An error reply becomes an error.
     pub async fn call(&mut self, words: &[&[u8]]) -> io::Result<Bytes> {
-        self.source.write_all(&array(b'*', words)).await?;
+        send(&mut self.source, &array(b'*', words)).await?;
         match timeout(CALL_TIMEOUT, self.next()).await?? {
             // Only its code: the rest may quote the command, and so a password.
             error if error.starts_with(b"-") => {
@@ -119,121 +141,5 @@ impl Frames<TcpStream> {
             }
             reply => Ok(reply),
         }
-    }
-}
-
-/// How far a frame has been read, so that each byte is looked at once however it arrives.
-#[derive(Default)]
-struct FrameScanner {
-    /// The offset of the first value that has not arrived whole.
-    at: usize,
-    /// How many values are still to come, besides the one at `at`.
-    owed: usize,
-}
-
-impl FrameScanner {
-    /// The length of the frame at the start of `bytes`, once all of it is there.
-    fn advance(&mut self, bytes: &[u8]) -> io::Result<Option<usize>> {
-        let malformed = || io::Error::new(io::ErrorKind::InvalidData, "a Redis frame is malformed or too large");
-        loop {
-            let rest = &bytes[self.at..];
-            let Some(end) = rest.iter().take(MAX_LINE_BYTES).position(|&byte| byte == b'\n') else {
-                return if rest.len() < MAX_LINE_BYTES { Ok(None) } else { Err(malformed()) };
-            };
-            let count =
-                || number(&rest[1..=end]).filter(|&count| count <= MAX_PAYLOAD_BYTES as i64).ok_or_else(malformed);
-            let (content, children) = match rest[0] {
-                b'$' | b'!' | b'=' => (usize::try_from(count()?).map_or(0, |length| length + 2), 0),
-                b'*' | b'>' | b'~' => (0, count()?.max(0) as usize),
-                b'%' => (0, count()?.max(0) as usize * 2),
-                // Attributes come before the value that they are about.
-                b'|' => (0, count()?.max(0) as usize * 2 + 1),
-                _ => (0, 0),
-            };
-            let next = self.at + end + 1 + content;
-            if next > MAX_PAYLOAD_BYTES {
-                return Err(malformed());
-            } else if next > bytes.len() {
-                return Ok(None);
-            }
-            match self.owed.saturating_add(children).checked_sub(1) {
-                Some(owed) => *self = Self { at: next, owed },
-                None => {
-                    *self = Self::default();
-                    return Ok(Some(next));
-                }
-            }
-        }
-    }
-}
-
-fn number(line: &[u8]) -> Option<i64> {
-    str::from_utf8(line).ok()?.trim_end().parse().ok()
-}
-
-/// The bulk string at the start of `frame`, and what follows it. `None` for a null or anything else.
-pub fn bulk(frame: &[u8]) -> Option<(&[u8], &[u8])> {
-    let (line, rest) = frame.split_at(frame.iter().position(|&byte| byte == b'\n')? + 1);
-    let (content, rest) = rest.split_at_checked(number(line.strip_prefix(b"$")?)?.try_into().ok()?)?;
-    Some((content, rest.get(2..)?))
-}
-
-/// The first two words of a command or a push, each empty if it is not a bulk string.
-pub fn first_words(frame: &[u8]) -> [&[u8]; 2] {
-    let line_end = frame.iter().position(|&byte| byte == b'\n').filter(|_| matches!(frame[0], b'*' | b'>'));
-    let (first, rest) = line_end.and_then(|end| bulk(&frame[end + 1..])).unwrap_or_default();
-    [first, bulk(rest).unwrap_or_default().0]
-}
-
-pub fn encode_bulk(content: &[u8]) -> Vec<u8> {
-    [format!("${}\r\n", content.len()).as_bytes(), content, b"\r\n"].concat()
-}
-
-/// An array of bulk strings. `kind` is `*` for a command, or `>` for a push.
-pub fn array(kind: u8, words: &[&[u8]]) -> Vec<u8> {
-    let head = format!("{}{}\r\n", kind as char, words.len()).into_bytes();
-    std::iter::once(head).chain(words.iter().map(|word| encode_bulk(word))).flatten().collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::{collection::vec, prelude::*};
-
-    use super::*;
-
-    fn frame() -> impl Strategy<Value = Vec<u8>> {
-        let simple = prop::sample::select(vec!["+OK\r\n", "$-1\r\n", "*-1\r\n", "_\r\n", ":7\r\n", "PING\n"]);
-        let bulk = "[a\r\n$*]{0,6}".prop_map(|text| encode_bulk(text.as_bytes()));
-        let leaf = prop_oneof![simple.prop_map(Vec::from), bulk];
-        leaf.prop_recursive(3, 20, 4, |inner| {
-            (vec(inner, 0..5), any::<bool>()).prop_map(|(items, as_map)| {
-                let is_map = as_map && items.len() % 2 == 0;
-                let head = if is_map { format!("%{}\r\n", items.len() / 2) } else { format!(">{}\r\n", items.len()) };
-                [head.into_bytes(), items.concat()].concat()
-            })
-        })
-    }
-
-    proptest! {
-        #![proptest_config(crate::util::seeded())]
-
-        #[test]
-        fn a_frame_ends_where_it_ends_however_it_arrives(first in frame(), second in frame(), step in 1..9usize) {
-            let bytes = [&first[..], &second].concat();
-            let mut scan = FrameScanner::default();
-            let mut arrived = (1..).map(|turn| &bytes[..bytes.len().min(turn * step)]);
-            prop_assert_eq!(arrived.find_map(|so_far| scan.advance(so_far).unwrap()), Some(first.len()));
-        }
-
-        #[test]
-        fn no_input_panics(bytes in "[$*%|>0-9a\r\n-]{1,24}") {
-            let length = FrameScanner::default().advance(bytes.as_bytes()).ok().flatten().unwrap_or(bytes.len());
-            prop_assert!(first_words(&bytes.as_bytes()[..length]).concat().len() <= length);
-        }
-    }
-
-    #[test]
-    fn a_huge_frame_is_refused_at_its_first_line() {
-        assert!(FrameScanner::default().advance(b"*1\r\n$99999999999\r\n").is_err());
     }
 }

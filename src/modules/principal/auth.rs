@@ -1,12 +1,14 @@
 //! Which agent is calling.
 //!
 //! An agent logs in with a [certificate](certificates), a [password](passwords) or a proxy's header, and gets
-//! [`tokens`] for its other calls. [`enrolment`] gives our own agents their certificates.
+//! [`tokens`] for its other calls. [`enrolment`] gives our own agents their certificates, and [`registration`]
+//! completes the declaration of one that logs in for the first time.
 
 mod certificates;
 mod enrolment;
 mod error;
 mod passwords;
+mod registration;
 mod tokens;
 
 use std::{
@@ -18,6 +20,7 @@ pub use certificates::{ClientCertificates, open_client_ca};
 pub use enrolment::{Enroller, EnrolmentCas};
 pub use error::AuthError;
 pub use passwords::open_password_file;
+pub use registration::Registrar;
 use rustls::pki_types::CertificateDer;
 pub use tokens::{TokenKind, Tokens, VerifiedToken};
 use tonic::metadata::MetadataMap;
@@ -66,6 +69,7 @@ pub struct Authenticator {
     directory: Arc<Directory>,
     tokens: Arc<Tokens>,
     certificates: Arc<ClientCertificates>,
+    registrar: Registrar,
     /// Set if the method is `userpass`.
     passwords: Option<Passwords>,
 }
@@ -76,12 +80,14 @@ impl Authenticator {
         directory: &Arc<Directory>,
         tokens: &Arc<Tokens>,
         certificates: &Arc<ClientCertificates>,
+        registrar: Registrar,
     ) -> anyhow::Result<Self> {
         Ok(Self {
             config: config.auth.clone(),
             directory: directory.clone(),
             tokens: tokens.clone(),
             certificates: certificates.clone(),
+            registrar,
             passwords: open_password_file(&config.auth)?.map(Passwords::new),
         })
     }
@@ -96,6 +102,9 @@ impl Authenticator {
         require_synced(&self.directory)?;
         let name = self.proven_name(peer, metadata, request).await?;
         self.certificates.check(peer, &name)?;
+        if let Ok(mode) = request.mode.parse() {
+            self.registrar.register(&name, mode).await.map_err(AuthError::Registration)?;
+        }
         let agent = self.directory.agent(&name).ok_or(AuthError::UnknownAgent(name))?;
         if request.mode != agent.mode.as_str() {
             return Err(AuthError::WrongMode { agent: agent.name, mode: agent.mode });

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::auth;
 use crate::{
-    api::{AgentMode, is_dns_label},
+    api::{AgentMode, installation::ArgoCdSettings, is_dns_label},
     link::argocd::{Mapping, redis},
     net::rest_client::check_url,
     runtime::certificates::serving,
@@ -37,8 +37,9 @@ pub struct Config {
     pub auth: AuthConfig,
     #[serde(with = "duration")]
     pub agent_certificate_lifetime: Duration,
-    /// The mode of agents that have a cluster Secret but no MemberCluster.
-    pub cluster_secret_mode: AgentMode,
+    /// The mode of agents that have a cluster Secret but no MemberCluster. Without it, each keeps that of its first login.
+    pub cluster_secret_mode: Option<AgentMode>,
+    pub self_registration: SelfRegistrationConfig,
 
     /// False on a hub without Argo CD, where agents only tunnel.
     pub argocd_enabled: bool,
@@ -55,6 +56,24 @@ pub struct Config {
     pub redis: redis::Config,
     #[serde(deserialize_with = "config::address::optional")]
     pub redis_proxy_listen: Option<SocketAddr>,
+    /// Whether the Redis proxy speaks TLS, with the resource proxy's certificate.
+    pub redis_proxy_tls: bool,
+}
+
+/// Which agents get a MemberCluster merely by proving their names.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct SelfRegistrationConfig {
+    pub enabled: bool,
+    pub names: Patterns,
+    /// The labels of their MemberClusters.
+    pub labels: BTreeMap<String, String>,
+}
+
+impl Default for SelfRegistrationConfig {
+    fn default() -> Self {
+        Self { enabled: false, names: Patterns::any(), labels: BTreeMap::new() }
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -75,6 +94,7 @@ pub struct TlsConfig {
     pub cert_file: Option<PathBuf>,
     pub key_file: Option<PathBuf>,
     pub names: Vec<String>,
+    pub min_version: serving::TlsVersion,
     pub client_ca_file: Option<PathBuf>,
     pub require_client_certificate: bool,
     /// The certificate must name the same agent as the token.
@@ -137,7 +157,8 @@ impl Default for Config {
             keepalive_interval: Duration::from_secs(20),
             auth: AuthConfig::default(),
             agent_certificate_lifetime: Duration::from_hours(24 * 30),
-            cluster_secret_mode: AgentMode::Managed,
+            cluster_secret_mode: None,
+            self_registration: SelfRegistrationConfig::default(),
             argocd_enabled: true,
             argocd_namespace: "argocd".to_owned(),
             mapping: Mapping::Namespace,
@@ -149,18 +170,42 @@ impl Default for Config {
             resource_proxy: ResourceProxyConfig::default(),
             redis: redis::Config::default(),
             redis_proxy_listen: None,
+            redis_proxy_tls: false,
         }
     }
 }
 
+/// Where the Service `flagship` of a daemon in `namespace` has the resource proxy.
+pub fn default_resource_proxy_url(namespace: &str) -> String {
+    format!("https://flagship.{namespace}.svc:9090")
+}
+
 impl TlsConfig {
     pub fn serving(&self) -> serving::Config {
-        let Self { cert_file, key_file, names, .. } = self.clone();
-        serving::Config { cert_file, key_file, names, ..serving::Config::default() }
+        let Self { cert_file, key_file, names, min_version, .. } = self.clone();
+        serving::Config { cert_file, key_file, names, min_version, ..serving::Config::default() }
     }
 }
 
 impl Config {
+    /// The URL at which Argo CD reaches the resource proxy of a daemon in `namespace`.
+    pub fn resource_proxy_url(&self, namespace: &str) -> String {
+        match &self.resource_proxy.url {
+            Some(url) => url.trim_end_matches('/').to_owned(),
+            None => default_resource_proxy_url(namespace),
+        }
+    }
+
+    /// What `flagship doctor` compares with the hub's Argo CD.
+    pub fn argocd_settings(&self, namespace: &str) -> ArgoCdSettings {
+        ArgoCdSettings {
+            maps_by_namespace: self.mapping == Mapping::Namespace,
+            resource_proxy_url: self.resource_proxy.listen.map(|_| self.resource_proxy_url(namespace)),
+            has_redis_proxy: self.redis_proxy_listen.is_some(),
+            redis_compression: self.redis.compression.to_string(),
+        }
+    }
+
     pub fn validate(&self, section: &str) -> Result<(), Invalid> {
         let check = |holds: bool, key: &str, problem: &str| {
             require(holds || !self.enabled, &format!("{section}.{key}"), problem)
@@ -186,6 +231,8 @@ impl Config {
         check(self.agent_certificate_lifetime.as_secs() >= 3, "agent_certificate_lifetime", "must be at least 3s")?;
         let has_redis = self.redis_proxy_listen.is_none() || self.redis.address.is_some();
         check(has_redis, "redis_proxy_listen", "needs redis.address beside it")?;
+        let has_certificate = !self.redis_proxy_tls || self.resource_proxy.listen.is_some();
+        check(has_certificate, "redis_proxy_tls", "needs resource_proxy.listen, whose certificate it uses")?;
         for (key, url) in [("public_url", &self.public_url), ("resource_proxy.url", &self.resource_proxy.url)] {
             if let Some(url) = url {
                 check_url(url, self.h2c).map_err(config::invalid(format!("{section}.{key}")))?;

@@ -5,12 +5,13 @@
 use std::sync::Arc;
 
 use kube::ResourceExt;
+use serde_json::Value;
 
 use super::{Config, blocklist::Blocklist};
 use crate::{
     api::{
         AgentMode, AgentStatus, Enrolment, MemberCluster, is_dns_label,
-        keys::{ARGOCD_AGENT_NAME, ARGOCD_SECRET_TYPE, MANAGED_BY},
+        keys::{AGENT_MODE, ARGOCD_AGENT_NAME, ARGOCD_SECRET_TYPE, MANAGED_BY},
     },
     k8s::{
         object::{Key, Object, ObjectExt},
@@ -82,7 +83,7 @@ pub struct Directory {
     /// Without Argo CD, `secrets` stays empty.
     argocd_enabled: bool,
     argocd_namespace: String,
-    cluster_secret_mode: AgentMode,
+    cluster_secret_mode: Option<AgentMode>,
     resource_proxy_url: String,
 }
 
@@ -101,10 +102,7 @@ impl Directory {
             argocd_enabled: config.argocd_enabled,
             argocd_namespace: config.argocd_namespace.clone(),
             cluster_secret_mode: config.cluster_secret_mode,
-            resource_proxy_url: match &config.resource_proxy.url {
-                Some(url) => url.trim_end_matches('/').to_owned(),
-                None => format!("https://flagship.{hub_namespace}.svc:9090"),
-            },
+            resource_proxy_url: config.resource_proxy_url(hub_namespace),
         }
     }
 
@@ -134,18 +132,28 @@ impl Directory {
 
     /// The agent that may log in under this name.
     pub fn agent(&self, name: &str) -> Option<DeclaredAgent> {
-        // That namespace holds everybody's projects and Secrets.
-        if !is_dns_label(name) || name == self.argocd_namespace {
+        if !self.is_agent_name(name) {
             return None;
         }
         match self.declaration(name) {
             Declaration::Agent(agent) => Some(agent),
             Declaration::Unreadable => None,
             Declaration::NoAgent => {
-                let uid = self.foreign_cluster_secret(name)?.uid()?;
-                Some(DeclaredAgent { name: name.to_owned(), mode: self.cluster_secret_mode, uid })
+                let secret = self.foreign_cluster_secret(name)?;
+                let mode = self.mode_of(&secret).unwrap_or_default();
+                Some(DeclaredAgent { name: name.to_owned(), mode, uid: secret.uid()? })
             }
         }
+    }
+
+    /// Whether any agent could have this name. Argo CD's namespace holds everybody's projects and Secrets.
+    pub fn is_agent_name(&self, name: &str) -> bool {
+        is_dns_label(name) && name != self.argocd_namespace
+    }
+
+    /// The mode of the agent that a cluster Secret declares, unless its first login is still to settle that.
+    pub fn mode_of(&self, secret: &Object) -> Option<AgentMode> {
+        secret.annotation(AGENT_MODE).and_then(|mode| mode.parse().ok()).or(self.cluster_secret_mode)
     }
 
     /// The current enrolment of the member of this name.
@@ -177,9 +185,26 @@ impl Directory {
         self.secrets.matching(is_foreign).into_iter().min_by_key(|secret| secret.name_any())
     }
 
+    /// The key of the cluster Secret that flagship keeps for an agent.
+    pub fn own_cluster_secret(&self, agent: &str) -> Key {
+        Key::new(&self.argocd_namespace, &format!("cluster-{agent}"))
+    }
+
+    /// The URL that the config gives to the agent's cluster.
+    pub fn configured_server(&self, agent: &str) -> String {
+        format!("{}?agentName={agent}", self.resource_proxy_url)
+    }
+
     /// The URL by which Argo CD knows the agent's cluster.
     pub fn cluster_server(&self, agent: &str) -> String {
-        self.foreign_field(agent, "server").unwrap_or_else(|| format!("{}?agentName={agent}", self.resource_proxy_url))
+        let secret = self.foreign_cluster_secret(agent).or_else(|| self.secrets.get(&self.own_cluster_secret(agent)));
+        secret.and_then(|secret| text_in(&secret, "server")).unwrap_or_else(|| self.configured_server(agent))
+    }
+
+    /// The token with which Argo CD logs in to the resource proxy, if somebody else's cluster Secret has one.
+    pub fn foreign_token(&self, agent: &str) -> Option<String> {
+        let config: Value = serde_json::from_str(&self.foreign_field(agent, "config")?).ok()?;
+        config["bearerToken"].as_str().map(str::to_owned)
     }
 
     /// The name by which Argo CD knows the agent's cluster.
@@ -188,13 +213,18 @@ impl Directory {
     }
 
     fn foreign_field(&self, agent: &str, key: &str) -> Option<String> {
-        String::from_utf8(self.foreign_cluster_secret(agent)?.secret(key)?).ok()
+        text_in(&*self.foreign_cluster_secret(agent)?, key)
     }
+}
+
+/// One key of a Secret, if it is text.
+fn text_in(secret: &Object, key: &str) -> Option<String> {
+    String::from_utf8(secret.secret(key)?).ok()
 }
 
 #[test]
 fn a_member_declares_its_agent_unless_it_is_terminating_or_does_not_decode() {
-    use serde_json::{Value, json};
+    use serde_json::json;
 
     let declaration = |deleted_at: Option<&str>, spec: Value| {
         let metadata = json!({"name": "east", "uid": "u-", "deletionTimestamp": deleted_at});

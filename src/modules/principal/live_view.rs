@@ -8,6 +8,7 @@ mod cache;
 mod cluster_info;
 mod documents;
 mod logs;
+mod redis_check;
 mod redis_proxy;
 mod requests;
 mod resource_proxy;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 
 pub use cluster_info::ClusterInfo;
 use futures::{Stream, future::BoxFuture};
+pub use redis_check::spawn_redis_check;
 pub use redis_proxy::RedisProxy;
 pub use resource_proxy::ResourceProxy;
 use tokio::sync::watch;

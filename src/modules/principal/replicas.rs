@@ -1,12 +1,13 @@
 //! Several replicas of the principal, of which any may hold an agent's session.
 //!
-//! [`presence`] records in each MemberCluster which replica that is. The [`router`] reads that to forward requests
-//! through [`peers`] to that replica's [`server`]. The leader checks the [`liveness`] of the replicas on record.
+//! [`presence`] writes to each agent's [record](records) which replica that is. The [`router`] reads that to forward
+//! requests through [`peers`] to that replica's [`server`]. The leader checks the [`liveness`] of the replicas on record.
 
 mod liveness;
 mod peers;
 mod presence;
 mod protocol;
+mod records;
 mod router;
 mod server;
 
@@ -15,11 +16,12 @@ use std::net::{Ipv4Addr, SocketAddr};
 pub use liveness::FailureDetector;
 pub use peers::Peers;
 pub use presence::Presence;
+pub use records::StatusRecords;
 pub use router::AgentRouter;
 pub use server::PeerServer;
 
-use super::directory::agent_status;
-use crate::{api::MemberCluster, k8s::store::Decoded, link::unique_id};
+use self::records::StatusRecord;
+use crate::link::unique_id;
 
 /// One process that runs the principal.
 #[derive(Clone, Eq, Ord, PartialEq, PartialOrd)]
@@ -38,9 +40,9 @@ impl Replica {
         Self { id: format!("{host}_{}", unique_id()), address: address.to_string() }
     }
 
-    /// The replica that is on record as holding the session of a member's agent, unless that is this one.
-    fn other_holder(&self, member: &Decoded<MemberCluster>) -> Option<Self> {
-        let status = agent_status(member);
+    /// The replica that is on record as holding an agent's session, unless that is this one.
+    fn other_holder(&self, record: &StatusRecord) -> Option<Self> {
+        let status = record.status();
         let is_elsewhere = status.connected && status.replica != self.id;
         is_elsewhere.then_some(Self { id: status.replica, address: status.address })
     }

@@ -144,6 +144,10 @@ impl Session {
         self.closed.cancel();
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.closed.is_cancelled()
+    }
+
     pub fn close_unless_admitted(&self, authenticator: &Authenticator) {
         if let Err(error) = authenticator.recheck(&self.peer, &self.login) {
             self.close(CloseReason::NoLongerAdmitted(error));

@@ -89,6 +89,7 @@ impl AgentWatcher {
             self.cas.serving.want();
         }
         self.syncer.forget_if_removed(name);
+        self.presence.enqueue(name);
         self.leader.enqueue(WorkKey::Agent(name.to_owned()));
     }
 

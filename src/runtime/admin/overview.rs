@@ -19,6 +19,8 @@ pub struct Overview {
     pub leader: Option<bool>,
     /// Empty when the replica is ready.
     pub waiting_for: Vec<String>,
+    /// What is wrong, but leaves the replica ready.
+    pub warnings: Vec<String>,
     pub modules: Vec<ModuleRow>,
     /// `None` on an agent, and while the members are not known yet.
     pub members: Option<Vec<MemberRow>>,

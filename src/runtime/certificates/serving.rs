@@ -14,6 +14,7 @@ use rustls::{
     pki_types::ServerName,
     server::{ClientHello, ResolvesServerCert},
     sign::CertifiedKey,
+    version::{TLS12, TLS13},
 };
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
@@ -46,11 +47,23 @@ pub struct Config {
     pub names: Vec<String>,
     #[serde(with = "duration")]
     pub lifetime: Duration,
+    pub min_version: TlsVersion,
+}
+
+/// A version of TLS. The names begin with a letter, since YAML reads `1.2` as a number.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub enum TlsVersion {
+    #[default]
+    #[serde(rename = "tls1.2")]
+    Tls12,
+    #[serde(rename = "tls1.3")]
+    Tls13,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { cert_file: None, key_file: None, names: Vec::new(), lifetime: Duration::from_hours(24 * 30) }
+        let lifetime = Duration::from_hours(24 * 30);
+        Self { cert_file: None, key_file: None, names: Vec::new(), lifetime, min_version: TlsVersion::default() }
     }
 }
 
@@ -87,14 +100,15 @@ impl Config {
 #[derive(Debug)]
 pub struct ServingCertificate {
     listener: &'static str,
+    min_version: TlsVersion,
     current: ArcSwapOption<CertifiedKey>,
     trust_bundle: ArcSwapOption<TrustBundle>,
 }
 
 impl ServingCertificate {
     /// One with no certificate. Handshakes fail until a certificate is set.
-    pub fn new(listener: &'static str) -> Arc<Self> {
-        Arc::new(Self { listener, current: ArcSwapOption::empty(), trust_bundle: ArcSwapOption::empty() })
+    pub fn new(listener: &'static str, min_version: TlsVersion) -> Arc<Self> {
+        Arc::new(Self { listener, min_version, current: ArcSwapOption::empty(), trust_bundle: ArcSwapOption::empty() })
     }
 
     /// Has the supervisor follow the configured files, or else run `ca` and keep a certificate from it current.
@@ -106,7 +120,7 @@ impl ServingCertificate {
         usage: Usage,
         supervisor: &mut Supervisor,
     ) -> Arc<Self> {
-        let certificate = Self::new(ca.purpose);
+        let certificate = Self::new(ca.purpose, config.min_version);
         let gate = supervisor.health().gate(task, task);
         let kept = certificate.clone();
         let ca = ca.clone();
@@ -141,8 +155,12 @@ impl ServingCertificate {
     /// Offers HTTP/2 and HTTP/1.1, and asks for a client certificate without judging it; see
     /// [`crate::net::tls::ClientCa`].
     pub fn acceptor(self: &Arc<Self>) -> anyhow::Result<TlsAcceptor> {
+        let versions: &[_] = match self.min_version {
+            TlsVersion::Tls12 => &[&TLS13, &TLS12],
+            TlsVersion::Tls13 => &[&TLS13],
+        };
         let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
-            .with_safe_default_protocol_versions()?
+            .with_protocol_versions(versions)?
             .with_client_cert_verifier(Arc::new(ProvesPossession))
             .with_cert_resolver(self.clone());
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];

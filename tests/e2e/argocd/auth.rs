@@ -242,3 +242,15 @@ async fn a_header_from_loopback_names_the_agent_over_plaintext() {
     fleet.synced("web", json!({})).await;
     assert!(agent.received().contains(&"application/create web".to_owned()));
 }
+
+#[tokio::test]
+async fn the_minimum_tls_version_refuses_older_clients() {
+    let fleet = Fleet::start("managed", &["proxy.enabled=true", "principal.tls.min_version=tls1.3"]).await;
+    let shakes_hands = async |port: u16, version: &str| {
+        let mut openssl = std::process::Command::new("openssl");
+        openssl.args(["s_client", version, "-connect", &format!("127.0.0.1:{port}")]);
+        testbed::Output::of(openssl, "").await.out.contains("BEGIN CERTIFICATE")
+    };
+    assert!(shakes_hands(fleet.link.port, "-tls1_3").await && !shakes_hands(fleet.link.port, "-tls1_2").await);
+    assert!(shakes_hands(fleet.daemon.proxy_port, "-tls1_2").await);
+}

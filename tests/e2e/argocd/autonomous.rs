@@ -112,3 +112,14 @@ async fn mirrors_never_go_down_even_after_a_change_of_mode() {
     fleet.pass_sentinel().await;
     assert_eq!(fleet.east.get(&source).await.ok(), own);
 }
+
+#[tokio::test]
+async fn an_edit_to_a_projects_mirror_is_undone_although_a_stock_agent_has_not_sent_it_again() {
+    let fleet = Fleet::start("autonomous", &[]).await;
+    let mut first = fleet.subscribe(&fleet.east.name, "autonomous").await;
+    first.tell("appproject/create", &project("shop", json!({"description": "theirs"}))).await;
+    let _second = fleet.subscribe(&fleet.east.name, "autonomous").await;
+    let mirror = format!("{}/{}", projects(&fleet.fill("argo-$ns")), fleet.fill("$east-shop"));
+    fleet.hub.patch(&mirror, &json!({"spec": {"description": "edited"}})).await;
+    fleet.hub.until(&mirror, |project| project["spec"]["description"] == "theirs").await;
+}

@@ -204,6 +204,79 @@ async fn the_redis_proxy_fetches_trees_from_the_members_redis_behind_the_hubs_pa
     until_info(r#""status":"Failed""#).await;
 }
 
+#[tokio::test]
+async fn redis_is_used_over_tls_as_a_user_and_with_argo_cds_own_spelling_of_keys() {
+    let (link, [port, proxy]) = (argocd::Link::default(), [free_port(), free_port()]);
+    let (on_hub, on_member) =
+        tokio::join!(Redis::start_secured(&link.directory), Redis::start_secured(&link.directory));
+    let secured = |section: &str, prefix: &str| {
+        format!(
+            "{section}={{tls: true, ca_file: $files/ca.crt, username: argo, compression: none, key_prefix: {prefix}}}"
+        )
+    };
+    let settings = [
+        &*on_hub.setting("principal.redis"),
+        &secured("principal.redis", "hub-"),
+        &format!("principal={{redis_proxy_listen: '127.0.0.1:{proxy}', redis_proxy_tls: true}}"),
+        &format!("principal.resource_proxy.listen=127.0.0.1:{port}"),
+        "principal.resource_proxy.tls={cert_file: $files/serving.crt, key_file: $files/serving.key}",
+    ];
+    let flags = format!("--tls --cacert {}/ca.crt --user argo", link.directory.display());
+    let cli = async |port: u16, command: &str| redis::cli(port, &format!("{flags} {command}")).await;
+    let fleet = Fleet::with_link(link, "managed", &settings).await;
+    cli(on_member.port, "set 'east-app|resources-tree|web|1.8.3' tree").await;
+    cli(on_member.port, r#"set 'east-cluster|info|https://kubernetes.default.svc|1.8.3' '{"serverVersion":"7.7"}'"#)
+        .await;
+    let _agent = fleet.our_agent(&[&on_member.setting("argocd.redis"), &secured("argocd.redis", "east-")]).await;
+    fleet.synced("web", json!({})).await;
+
+    assert_eq!(cli(proxy, &fleet.fill("get 'hub-app|resources-tree|$east_web|1.8.3'")).await, "tree\n");
+    let read = fleet.fill("get 'hub-cluster|info|https://flagship.$ns.svc:9090?agentName=$east|1.8.3'");
+    testbed::eventually("the cluster's state", async || {
+        let info = cli(proxy, &read).await;
+        testbed::expect(info.contains(r#""serverVersion":"7.7""#), info)
+    })
+    .await;
+
+    drop(on_hub);
+    let status = fleet.path("configmaps/flagship-status");
+    fleet.hub.until(&status, |status| status["data"].to_string().contains("cannot use Redis")).await;
+}
+
+#[tokio::test]
+async fn without_the_live_view_argo_cd_still_learns_what_it_needs_and_adding_that_strands_no_application() {
+    let port = free_port();
+    let listen = format!("principal.resource_proxy.listen=127.0.0.1:{port}");
+    let mut fleet = Fleet::start("managed", &[&listen]).await;
+    let _agent = fleet.our_agent(&["argocd.live_view=false"]).await;
+    let argo = argo_client(&fleet, port).await;
+    assert_eq!(argo.get("/version").await.ok(), fleet.east.get("/version").await.ok());
+    assert!(argo.kubectl(&fleet.ns).run("api-resources").await.stdout().contains("deployments"));
+    for path in [fleet.path("configmaps/any"), fleet.path("events")] {
+        assert!(argo.get(&path).await.failure(403).contains("live_view off"), "{path}");
+    }
+
+    argo.get("/openapi/v2").await.failure(404);
+
+    let (secret, (app, _)) =
+        (fleet.fill(&fleet.in_argo("secrets/cluster-$east")), fleet.synced("web", json!({})).await);
+    let server = |secret: &Value| unbase64(&secret["data"]["server"]);
+    let first = server(&fleet.hub.get(&secret).await.ok());
+    fleet.hub.patch(&app, &json!({"spec": {"destination": {"name": null, "server": first}}})).await;
+    fleet.daemon.signal("KILL");
+    fleet.daemon.exited().await;
+    fleet.daemon =
+        principal(&fleet, &fleet.link, &[&listen, "principal.resource_proxy.url=https://live.example"]).await;
+    let relabelled = async |value: &str| {
+        fleet.hub.patch(&fleet.member(), &json!({"metadata": {"labels": {"round": value}}})).await;
+        server(&fleet.hub.until(&secret, |secret| secret["metadata"]["labels"]["round"] == value).await)
+    };
+    assert_eq!(relabelled("1").await, first);
+    fleet.hub.delete(&app).await;
+    fleet.pass_sentinel().await;
+    assert!(relabelled("2").await.starts_with("https://live.example?"));
+}
+
 /// Waits for a request, and checks what a stock agent relies on.
 async fn asked(call: &mut Call, name: &str) -> Value {
     let event = call.until(|event| event.name() == name).await;

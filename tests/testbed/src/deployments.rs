@@ -74,7 +74,18 @@ async fn start(cluster: &Cluster, binary: &Path, pod: &Value, files: &Value, set
     let kubeconfig = cluster.with_token(&token).kubectl("flagship-system").kubeconfig;
     let mut command = Command::new(binary);
     command.env_clear().env("KUBECONFIG", kubeconfig).args(items(&container["args"]).iter().map(moved));
-    command.envs(items(&container["env"]).iter().filter_map(|it| Some((text(&it["name"]), it["value"].as_str()?))));
+    for source in items(&container["envFrom"]) {
+        let settings =
+            cluster.get(&format!("{CORE}/configmaps/{}", text(&source["configMapRef"]["name"]))).await.json();
+        command.envs(settings["data"].as_object().into_iter().flatten().map(|(name, value)| (name, text(value))));
+    }
+    // A pod would have its ports to itself.
+    let variable = |it: &Value| {
+        let value = it["value"].as_str()?;
+        let local = if value.starts_with("0.0.0.0:") { format!("127.0.0.1:{}", free_port()) } else { value.to_owned() };
+        Some((text(&it["name"]).to_owned(), local))
+    };
+    command.envs(items(&container["env"]).iter().filter_map(variable));
     command.arg(format!("--set=admin.listen=127.0.0.1:{port}")).args(settings.iter().map(|it| format!("--set={it}")));
     (Process::spawn("flagship", &mut command), port)
 }

@@ -18,6 +18,7 @@ pub mod redis;
 mod relay;
 pub mod stock_agent;
 pub mod workloads;
+mod workstation;
 
 use std::time::{Duration, Instant};
 
@@ -29,6 +30,7 @@ pub use node::Node;
 pub use pki::{Ca, KeyPair};
 pub use process::{Process, clean_up, free_port, scratch, tool};
 pub use relay::Relay;
+pub use workstation::Workstation;
 
 /// Generous, because the machine may be busy; nothing that passes waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);

@@ -1,6 +1,9 @@
 //! A real redis-server, and a client that shows replies as they are on the wire.
 
-use std::{path::PathBuf, process::Command};
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -20,9 +23,20 @@ pub struct Redis {
 
 impl Redis {
     pub async fn start() -> Self {
+        Self::start_with(|port| format!("--port {port} --requirepass {PASSWORD}")).await
+    }
+
+    /// One that takes only TLS, and only the user `argo`. `files` has `serving.crt` and `serving.key`.
+    pub async fn start_secured(files: &Path) -> Self {
+        let tls = format!("--tls-cert-file {0}/serving.crt --tls-key-file {0}/serving.key", files.display());
+        let users = format!("--user default off --user argo on >{PASSWORD} ~* &* +@all");
+        Self::start_with(|port| format!("--port 0 --tls-port {port} --tls-auth-clients no {tls} {users}")).await
+    }
+
+    async fn start_with(flags: impl FnOnce(u16) -> String) -> Self {
         let (port, directory, mut command) = (free_port(), scratch("redis"), Command::new("redis-server"));
         std::fs::write(directory.join("password"), format!("{PASSWORD}\n")).unwrap();
-        command.args(["--bind", "127.0.0.1", "--save", "", "--requirepass", PASSWORD, "--port", &port.to_string()]);
+        command.args(["--bind", "127.0.0.1", "--save", ""]).args(flags(port).split(' '));
         let process = Process::spawn("redis-server", command.current_dir(&directory));
         process.logged("Ready to accept connections").await;
         Self { port, password_file: directory.join("password"), _process: process }
@@ -35,10 +49,15 @@ impl Redis {
 
     /// Runs redis-cli, and returns what it prints, through a shell pipe if `rest` has one.
     pub async fn cli(&self, rest: &str) -> String {
-        let mut shell = Command::new("sh");
-        shell.env("REDISCLI_AUTH", PASSWORD).args(["-c", &format!("redis-cli -p {} {rest}", self.port)]);
-        crate::Output::of(shell, "").await.stdout()
+        cli(self.port, rest).await
     }
+}
+
+/// Like [`Redis::cli`], for whatever listens on `port`.
+pub async fn cli(port: u16, rest: &str) -> String {
+    let mut shell = Command::new("sh");
+    shell.env("REDISCLI_AUTH", PASSWORD).args(["-c", &format!("redis-cli -p {port} {rest}")]);
+    crate::Output::of(shell, "").await.stdout()
 }
 
 pub struct Wire(TcpStream);

@@ -9,17 +9,23 @@ use std::{
     time::Duration,
 };
 
+use fastrand::Rng;
 use serde_json::{Value, json};
-use tokio::task::JoinSet;
+use tokio::{
+    task::JoinSet,
+    time::{sleep, timeout},
+};
 
 use crate::{
-    Client, argocd,
+    Client, Reply, argocd,
     grpc::{AuthRequest, Call, Event, Grpc, SUBSCRIBE, Text, UNAUTHENTICATED, UNAVAILABLE, claims},
     unique,
 };
 
 const SOURCE_UID: &str = "argocd.argoproj.io/source-uid";
 const REFRESH: &str = "argocd.argoproj.io/refresh";
+/// Longer than the principal waits for the first acknowledgement.
+const SLOW_RESYNC: Duration = Duration::from_secs(11);
 const KINDS: [(&str, &str); 4] =
     [("application", "Application"), ("appproject", "AppProject"), ("repository", "Repository"), ("gpgkey", "GPGKey")];
 
@@ -31,6 +37,21 @@ pub struct StockAgent {
 impl StockAgent {
     /// Its Argo CD lives in `login.namespace` of `cluster`.
     pub fn start(principal: Grpc, login: AuthRequest, cluster: Client) -> Self {
+        Self::spawn(move || principal.clone(), login, cluster, None)
+    }
+
+    /// One that also has the habits which depend on timing, at random: it acknowledges after later events, loses syncs
+    /// that it has acknowledged, and takes long to resync. It asks `principal` for each connection.
+    pub fn start_erratic(principal: impl Fn() -> Grpc + Send + 'static, login: AuthRequest, cluster: Client) -> Self {
+        Self::spawn(principal, login, cluster, Some(Rng::with_seed(1)))
+    }
+
+    fn spawn(
+        principal: impl Fn() -> Grpc + Send + 'static,
+        login: AuthRequest,
+        cluster: Client,
+        habits: Option<Rng>,
+    ) -> Self {
         let (received, mut task) = (Arc::<Mutex<Vec<String>>>::default(), JoinSet::new());
         let state = State {
             login,
@@ -41,6 +62,9 @@ impl StockAgent {
             outbox: BTreeMap::new(),
             written: HashMap::new(),
             event_ids: HashSet::new(),
+            habits,
+            acknowledgements: Vec::new(),
+            lost_on: HashSet::new(),
         };
         task.spawn(state.run(principal));
         Self { received, task }
@@ -65,6 +89,11 @@ struct State {
     /// The resourceVersion of its own last write, by name.
     written: HashMap<String, Value>,
     event_ids: HashSet<String>,
+    habits: Option<Rng>,
+    /// Those that wait for the next poll.
+    acknowledgements: Vec<Event>,
+    /// The Applications on which it has lost a sync. It loses one on each at most, so that runs end.
+    lost_on: HashSet<String>,
 }
 
 fn text(value: &Value) -> &str {
@@ -97,13 +126,29 @@ impl State {
         }
     }
 
+    /// Whether a habit shows now, which it does once in `times`.
+    fn slips(&mut self, times: u8) -> bool {
+        self.habits.as_mut().is_some_and(|random| random.u8(..times) == 0)
+    }
+
+    /// Repeats a request for as long as the API server is away.
+    async fn request(&self, method: &str, path: &str, body: &Value) -> Reply {
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        loop {
+            match timeout(Duration::from_secs(10), self.cluster.try_send(method, path, body.clone())).await {
+                Ok(Ok(reply)) if !matches!(reply.code, 403 | 429 | 500..) => return reply,
+                _ => sleep(Duration::from_millis(200)).await,
+            }
+        }
+    }
+
     async fn local(&self, schema: &str, name: &str) -> Option<Value> {
-        Some(self.cluster.get(&format!("{}/{name}", self.collection(schema))).await)
+        Some(self.request("GET", &format!("{}/{name}", self.collection(schema)), &Value::Null).await)
             .filter(|it| it.code == 200)
             .map(|it| it.json())
     }
 
-    async fn run(mut self, principal: Grpc) {
+    async fn run(mut self, dial: impl Fn() -> Grpc) {
         self.look_around().await;
         // Once in its life, not once for each connection.
         if self.is_managed() {
@@ -113,8 +158,9 @@ impl State {
             self.queue("resourceResync/request-resource-resync", json!({}));
         }
         loop {
-            tokio::time::sleep(Duration::from_millis(100)).await;
+            sleep(Duration::from_millis(100)).await;
             self.look_around().await;
+            let principal = dial();
             let mut login = self.login.clone();
             if login.version.as_str() < "0.9" {
                 login.namespace.clear();
@@ -136,6 +182,7 @@ impl State {
 
     async fn stream(&mut self, mut call: Call) -> (u32, String) {
         self.outbox.values_mut().for_each(|(is_sent, _)| *is_sent = false);
+        self.acknowledgements.clear();
         let mut poll = tokio::time::interval(Duration::from_millis(100));
         poll.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
@@ -146,12 +193,21 @@ impl State {
                 },
                 _ = poll.tick() => {
                     self.look_around().await;
-                    for (is_sent, events) in self.outbox.values_mut() {
-                        events.front().filter(|_| !std::mem::replace(is_sent, true)).into_iter().for_each(|it| call.send(it.clone()));
-                    }
+                    self.send_due(&call);
                 }
             }
         }
+    }
+
+    fn send_due(&mut self, call: &Call) {
+        let mut due = std::mem::take(&mut self.acknowledgements);
+        for (is_sent, events) in self.outbox.values_mut() {
+            due.extend(events.front().filter(|_| !std::mem::replace(is_sent, true)).cloned());
+        }
+        if let Some(random) = &mut self.habits {
+            random.shuffle(&mut due);
+        }
+        due.into_iter().for_each(|event| call.send(event));
     }
 
     fn queue(&mut self, name: &str, payload: Value) {
@@ -168,7 +224,12 @@ impl State {
     async fn look_around(&mut self) {
         let mut now = HashMap::new();
         for (schema, _) in &KINDS[..if self.is_managed() { 4 } else { 2 }] {
-            for item in self.cluster.get(&self.collection(schema)).await.ok()["items"].as_array().unwrap() {
+            let list = self.request("GET", &self.collection(schema), &Value::Null).await;
+            // An API server that has just started does not serve its CRDs yet.
+            if list.code == 404 && self.seen.is_some() {
+                return;
+            }
+            for item in list.ok()["items"].as_array().unwrap() {
                 now.insert((*schema, text(&item["metadata"]["name"]).to_owned()), item.clone());
             }
         }
@@ -225,13 +286,19 @@ impl State {
         let subject = text(payload.pointer("/metadata/name").unwrap_or(&payload["name"])).to_owned();
         self.received.lock().unwrap().push(format!("{name} {subject}"));
         if schema == "resourceResync" {
+            if action == "request-resource-resync" && self.slips(4) {
+                sleep(SLOW_RESYNC).await;
+            }
             self.resync(action, &payload).await;
-        } else {
+        } else if !(action == "set-operation" && self.slips(4) && self.lost_on.insert(subject.clone())) {
             assert!(schema != "application" || !event.attribute("principaluid").is_empty());
             // A conflict is one of the errors that it tries again.
             while !self.apply(schema, action, &subject, payload.clone()).await {}
         }
-        call.send(event.acknowledgement());
+        match self.habits {
+            Some(_) => self.acknowledgements.push(event.acknowledgement()),
+            None => call.send(event.acknowledgement()),
+        }
     }
 
     async fn resync(&mut self, action: &str, request: &Value) {
@@ -283,7 +350,7 @@ impl State {
             self.is_managed() && local.as_ref().is_some_and(|it| source_uid(it).is_string() && *source_uid(it) != *uid);
         // By name, whatever the UID, and in either mode.
         if action == "delete" || (is_other && recreates) {
-            self.cluster.send("DELETE", &path, &Value::Null).await;
+            self.request("DELETE", &path, &Value::Null).await;
             return action == "delete";
         }
         if self.written.get(name) == Some(&sent["metadata"]["resourceVersion"]) {
@@ -333,17 +400,18 @@ impl State {
         };
         let is_written = self.write(method, &path, name, &object).await;
         if is_written && is_deletion {
-            self.cluster.send("DELETE", &path, &Value::Null).await;
+            self.request("DELETE", &path, &Value::Null).await;
         }
         is_written
     }
 
     async fn write(&mut self, method: &str, path: &str, name: &str, object: &Value) -> bool {
-        let reply = self.cluster.send(method, path, object).await;
-        if reply.code != 409 {
+        let reply = self.request(method, path, object).await;
+        let is_stale = matches!(reply.code, 404 | 409);
+        if !is_stale {
             self.written.insert(name.to_owned(), reply.ok()["metadata"]["resourceVersion"].take());
         }
-        reply.code != 409
+        !is_stale
     }
 }
 

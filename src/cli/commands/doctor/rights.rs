@@ -61,7 +61,10 @@ pub async fn check(hub: &HubClient, installation: &Installation) -> anyhow::Resu
 
 /// Whether the daemon runs without this right, which the manifests of an older release lack.
 fn is_optional(request: &Value) -> bool {
-    request["group"] == "events.k8s.io" || request["name"] == "argocd-agent-tls-blocklist"
+    let changes_inventory = request["resource"] == "configmaps"
+        && request["name"].is_null()
+        && (request["verb"] == "update" || request["verb"] == "delete");
+    changes_inventory || request["group"] == "events.k8s.io" || request["name"] == "argocd-agent-tls-blocklist"
 }
 
 /// Whether the daemon uses a component. All but Argo CD sync are modules.

@@ -11,7 +11,7 @@ use super::{AgentOptions, Join, Module, POLL_INTERVAL};
 use crate::{
     api::{
         AgentMode, Enrolment, EnrolmentToken,
-        installation::TrustBundle,
+        installation::{PublicEndpoint, TrustBundle},
         keys::{AGENT_CONFIG_DIGEST, AGENT_IMAGE, AGENT_SERVER, RIGHTS},
     },
     cli::commands::{
@@ -60,13 +60,10 @@ impl Join<'_> {
         rights: &Rights,
         mut objects: Vec<Value>,
     ) -> anyhow::Result<()> {
-        let installation = self.installation.filter(|installation| installation.has("principal"));
-        let installation =
-            installation.context("the hub runs no principal; add the component principal, or set principal.enabled")?;
         let earlier = |key| self.existing()?.object.annotation(key).map(str::to_owned);
         let server = self.options.server.clone().or(earlier(AGENT_SERVER));
         let chosen_image = options.image.clone().or(earlier(AGENT_IMAGE));
-        let url = server.clone().or(installation.principal.url.clone());
+        let url = server.clone().or(self.principal()?.url.clone());
         let url =
             url.context("the hub has no principal.public_url; set that, or say where agents reach it with --server")?;
         check_url(&url, true).map_err(|problem| anyhow::anyhow!("--server {problem}"))?;
@@ -75,8 +72,7 @@ impl Join<'_> {
             None => self.hub_image().await,
         };
 
-        let earlier_mode = self.existing().and_then(|member| Some(member.cluster.spec.agent.as_ref()?.mode));
-        let mode = options.mode.or(earlier_mode).unwrap_or_default();
+        let mode = self.agent_mode(options);
         let declare = |member: &mut Object| {
             set(&mut member.data, &["spec", "agent", "mode"], mode.as_str());
             member.set_annotation(RIGHTS, Some(&json!(rights).to_string()));
@@ -120,6 +116,19 @@ impl Join<'_> {
         self.apply_to_member(objects, rights).await
     }
 
+    pub(super) fn principal(&self) -> anyhow::Result<&PublicEndpoint> {
+        let installation = self.installation.filter(|installation| installation.has("principal"));
+        let installation =
+            installation.context("the hub runs no principal; add the component principal, or set principal.enabled")?;
+        Ok(&installation.principal)
+    }
+
+    /// The mode that was asked for, or else that of an earlier join.
+    pub(super) fn agent_mode(&self, options: &AgentOptions) -> AgentMode {
+        let earlier = self.existing().and_then(|member| Some(member.cluster.spec.agent.as_ref()?.mode));
+        options.mode.or(earlier).unwrap_or_default()
+    }
+
     /// Writes a new enrolment to the MemberCluster, and returns its token.
     async fn new_enrolment(&mut self, id: &str, options: &AgentOptions) -> anyhow::Result<String> {
         if self.options.dry_run {
@@ -153,7 +162,7 @@ impl Join<'_> {
     }
 
     /// Waits for the principal to publish its CA. A dry run does not wait.
-    async fn trust_bundle(&self) -> anyhow::Result<TrustBundle> {
+    pub(super) async fn trust_bundle(&self) -> anyhow::Result<TrustBundle> {
         let deadline = Instant::now() + CA_TIMEOUT;
         loop {
             match self.hub.installation().await?.and_then(|installation| installation.principal.trust) {

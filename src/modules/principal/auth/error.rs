@@ -6,6 +6,7 @@ use tonic::{Code, Status};
 
 use crate::{
     api::AgentMode,
+    k8s::error::CallError,
     modules::principal::{blocklist::BLOCKLIST, config::AuthMethod},
 };
 
@@ -20,6 +21,8 @@ pub enum AuthError {
     UnknownAgent(String),
     #[error("the agent {agent} must run in {} mode", .mode.as_str())]
     WrongMode { agent: String, mode: AgentMode },
+    #[error("the agent cannot be registered: {0}")]
+    Registration(CallError),
     #[error("the agent was removed or changed; log in again")]
     AgentChanged,
 
@@ -56,7 +59,9 @@ pub enum AuthError {
 impl From<AuthError> for Status {
     fn from(error: AuthError) -> Self {
         let code = match error {
-            AuthError::NotSynced | AuthError::NoSigningKey | AuthError::Signing(_) => Code::Unavailable,
+            AuthError::NotSynced | AuthError::Registration(_) | AuthError::NoSigningKey | AuthError::Signing(_) => {
+                Code::Unavailable
+            }
             AuthError::WrongMode { .. } => Code::PermissionDenied,
             AuthError::TooManyLogins => Code::ResourceExhausted,
             _ => Code::Unauthenticated,

@@ -1,13 +1,7 @@
 //! Telling Argo CD, through its Redis, which agents' clusters are connected.
 
-use std::{
-    convert::Infallible,
-    io::{self, Write},
-    sync::Arc,
-    time::Duration,
-};
+use std::{convert::Infallible, io, sync::Arc, time::Duration};
 
-use flate2::{Compression, write::GzEncoder};
 use serde_json::json;
 use tokio::{
     sync::watch,
@@ -15,10 +9,7 @@ use tokio::{
 };
 
 use crate::{
-    link::argocd::{
-        live::{Counts, cluster_info_key},
-        redis,
-    },
+    link::argocd::{live::Counts, redis},
     modules::principal::{directory::Directory, replicas::AgentRouter, session::AgentService},
 };
 
@@ -80,10 +71,8 @@ impl ClusterInfo {
             "applicationsCount": applications_count,
             "cacheInfo": {"apisCount": apis_count, "resourcesCount": resources_count},
         });
-        let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
-        gzip.write_all(info.to_string().as_bytes())?;
-        let value = gzip.finish()?;
-        let key = cluster_info_key(&self.directory.cluster_server(agent));
+        let value = self.redis.compression.encode(&info)?;
+        let key = self.redis.cluster_info_key(&self.directory.cluster_server(agent));
         self.redis.connect().await?.call(&[b"SET", key.as_bytes(), &value, b"EX", TTL_SECONDS]).await.map(drop)
     }
 }

@@ -34,7 +34,11 @@ pub async fn ask(
     let pick = |answer| if let Answer::Resource(reply) = answer { Some(reply) } else { None };
     let (answer, memory) = request.ask(message, pick).await?;
     let document = BASE64_STANDARD.decode(answer.resource).ok().filter(|_| answer.status == 200);
-    let missing = || ApiError::not_found(format!("the agent does not serve {path}; it may be older than the hub"));
+    let missing = || {
+        ApiError::not_found(format!(
+            "the agent does not serve {path}; it may be older than the hub, or have argocd.live_view off"
+        ))
+    };
     let media_type = if accept.contains("protobuf") { "application/octet-stream" } else { "application/json" };
     Ok(reply(media_type, guarded(document.ok_or_else(missing)?, memory)))
 }

@@ -9,10 +9,10 @@ use std::{collections::HashMap, convert::Infallible, io, sync::Arc, time::Durati
 use bytes::Bytes;
 use futures::{FutureExt, Stream, StreamExt};
 use tokio::{
-    io::{AsyncWriteExt, ReadHalf, WriteHalf},
-    net::tcp::{OwnedReadHalf, OwnedWriteHalf},
+    io::{ReadHalf, WriteHalf},
     sync::{mpsc, oneshot},
 };
+use tokio_rustls::TlsAcceptor;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::cache::{self, CacheError};
@@ -20,12 +20,13 @@ use crate::{
     k8s::{object::Key, store::Store},
     link::argocd::{
         live::ApplicationKey,
-        redis::{self, Frames, array, bulk, encode_bulk, first_words},
+        redis::{self, Frames, array, bulk, encode_bulk, first_words, send},
     },
     modules::principal::{directory::Directory, replicas::AgentRouter, session::AgentService, sync::Routing},
     net::{
         listener::{self, Accepted, ConnectionPermit, Listener, PreAuthLimits},
         memory::{Account, Class, MemoryBudget, Reservation},
+        transport::Io,
     },
     runtime::supervisor::Supervisor,
     util::{backoff::Backoff, digest::random_id, error::BoxError},
@@ -34,7 +35,7 @@ use crate::{
 /// Who pays for the connections. They all have the one password, so they cannot be told apart.
 const OWNER: &str = "redis";
 /// The most connections that Redis has not accepted a command from, and how much is read from each.
-const MAX_UNAUTHENTICATED: usize = 256;
+const MAX_PRE_AUTH_CONNECTIONS: usize = 256;
 const MAX_PRE_AUTH_BYTES: usize = 32 << 10;
 const MAX_UNSENT_PUSHES: usize = 16;
 /// The memory of one subscription on an agent, with its window.
@@ -44,6 +45,7 @@ const RESUBSCRIBE: Backoff = Backoff::new(Duration::from_millis(500), Duration::
 /// Serves `principal.redis_proxy_listen`.
 pub struct RedisProxy {
     redis: redis::Config,
+    acceptor: Option<TlsAcceptor>,
     applications: Store,
     routing: Arc<Routing>,
     directory: Arc<Directory>,
@@ -59,6 +61,7 @@ struct AgentKey {
 impl RedisProxy {
     pub fn new(
         redis: &redis::Config,
+        acceptor: Option<TlsAcceptor>,
         applications: &Store,
         routing: &Arc<Routing>,
         directory: &Arc<Directory>,
@@ -66,6 +69,7 @@ impl RedisProxy {
     ) -> Self {
         Self {
             redis: redis.clone(),
+            acceptor,
             applications: applications.clone(),
             routing: routing.clone(),
             directory: directory.clone(),
@@ -77,14 +81,15 @@ impl RedisProxy {
         let proxy = Arc::new(self);
         let limits = PreAuthLimits {
             budget: budget.clone(),
-            max_connections: MAX_UNAUTHENTICATED,
+            max_connections: MAX_PRE_AUTH_CONNECTIONS,
             max_bytes: MAX_PRE_AUTH_BYTES,
         };
         supervisor.spawn("redis-proxy", move || proxy.clone().serve(listener.clone(), limits.clone()));
     }
 
     async fn serve(self: Arc<Self>, listener: Listener, limits: PreAuthLimits) -> anyhow::Result<Infallible> {
-        Ok(listener.serve_forever(None, limits, move |accepted| self.clone().serve_connection(accepted)).await)
+        let acceptor = self.acceptor.clone();
+        Ok(listener.serve_forever(acceptor, limits, move |accepted| self.clone().serve_connection(accepted)).await)
     }
 
     async fn serve_connection(self: Arc<Self>, Accepted { stream, permit, .. }: Accepted) -> Result<(), BoxError> {
@@ -94,7 +99,7 @@ impl RedisProxy {
         let redis = self.redis.dial().await;
         let redis = redis.inspect_err(|error| tracing::warn!(%error, "cannot reach principal.redis.address"))?;
         let (commands, to_client) = tokio::io::split(stream);
-        let (replies, to_redis) = redis.into_split();
+        let (replies, to_redis) = tokio::io::split(redis);
         let mark = random_id()?;
         let account = permit.open_account(OWNER);
         let Err(error) = tokio::select! {
@@ -119,29 +124,33 @@ impl RedisProxy {
         &self,
         mark: &[u8],
         mut commands: Frames<ReadHalf<listener::Stream>>,
-        mut redis: OwnedWriteHalf,
+        mut redis: WriteHalf<Box<dyn Io>>,
     ) -> io::Result<Infallible> {
         let mut is_in_transaction = false;
         loop {
             let command = commands.next().await?;
             let [verb, key] = first_words(&command);
             match &*verb.to_ascii_uppercase() {
-                b"GET" if !is_in_transaction && self.agent_key(key).is_some() => {
-                    redis.write_all(&array(b'*', &[b"ECHO", &[mark, key].concat()])).await?;
+                b"GET"
+                    if !is_in_transaction
+                        && let Some(key) = key.strip_prefix(self.redis.key_prefix.as_bytes())
+                        && self.agent_key(key).is_some() =>
+                {
+                    send(&mut redis, &array(b'*', &[b"ECHO", &[mark, key].concat()])).await?;
                     continue;
                 }
                 b"MULTI" => is_in_transaction = true,
                 b"EXEC" | b"DISCARD" | b"RESET" => is_in_transaction = false,
                 _ => {}
             }
-            redis.write_all(&command).await?;
+            send(&mut redis, &command).await?;
         }
     }
 
     async fn pass_replies(
         self: &Arc<Self>,
         mark: &[u8],
-        mut replies: Frames<OwnedReadHalf>,
+        mut replies: Frames<ReadHalf<Box<dyn Io>>>,
         mut client: WriteHalf<listener::Stream>,
         permit: &ConnectionPermit,
     ) -> io::Result<Infallible> {
@@ -167,7 +176,7 @@ impl RedisProxy {
                         format!("-ERR the agent: {}\r\n", error.to_string().replace(['\r', '\n'], " ")).into()
                     }
                 };
-                client.write_all(&answer).await?;
+                send(&mut client, &answer).await?;
                 continue;
             }
             match first_words(&reply) {
@@ -189,7 +198,7 @@ impl RedisProxy {
                 _ if reply.starts_with(b"%") => null = b"_\r\n",
                 _ => {}
             }
-            client.write_all(&reply).await?;
+            send(&mut client, &reply).await?;
         }
     }
 

@@ -29,7 +29,9 @@ use crate::{
     runtime::supervisor::Supervisor,
     util::{
         config::{FileError, Reloaded},
+        digest::sha256,
         error::BoxError,
+        jwt,
     },
 };
 
@@ -107,13 +109,15 @@ impl ResourceProxy {
 
     /// The agent that a caller's credential is for. `agentName` in the URL only makes each cluster's URL unique.
     fn authenticate(&self, all: &http::HeaderMap, chain: &[CertificateDer<'_>]) -> Option<DeclaredAgent> {
-        match headers::bearer_token(all) {
-            Some(token) => {
-                let claims = self.tokens.verify_for_live_view(&token).ok()?;
-                self.directory.agent(&claims.name).filter(|agent| agent.uid == claims.uid)
-            }
-            None => self.directory.agent(&self.client_ca.as_ref()?.get().verify(chain)?.common_name),
+        let certified = || self.client_ca.as_ref()?.get().verify(chain);
+        let Some(token) = headers::bearer_token(all) else { return self.directory.agent(&certified()?.common_name) };
+        if let Ok(claims) = self.tokens.verify_for_live_view(&token) {
+            return self.directory.agent(&claims.name).filter(|agent| agent.uid == claims.uid);
         }
+        // Upstream's principal signed it, with a key that is not ours. Its subject only says which Secret must hold it.
+        let agent = self.directory.agent(jwt::claims(&token)["sub"].as_str()?)?;
+        let is_stored = sha256(self.directory.foreign_token(&agent.name)?.as_bytes()) == sha256(token.as_bytes());
+        (is_stored && (self.client_ca.is_none() || certified().is_some())).then_some(agent)
     }
 
     async fn answer(&self, agent: &str, request: Request) -> Result<Response, ApiError> {

@@ -10,12 +10,11 @@ use std::{
 use tokio::time::{sleep, timeout};
 
 use super::{
-    Peers, Replica, presence,
+    Peers, Replica, StatusRecords,
     protocol::{PeerRoute, ProbeReply},
 };
 use crate::{
     api::AgentStatus,
-    modules::principal::directory::{MemberStore, agent_status},
     net::kube_http::{Body, Request},
 };
 
@@ -27,13 +26,13 @@ const MAX_MISSED_PROBES: u32 = 2;
 /// Probes the replicas that are on record as holding sessions. It runs on the leader.
 pub struct FailureDetector {
     replica: Replica,
-    members: MemberStore,
+    records: StatusRecords,
     peers: Arc<Peers>,
 }
 
 impl FailureDetector {
-    pub fn new(replica: &Replica, members: &MemberStore, peers: &Arc<Peers>) -> Self {
-        Self { replica: replica.clone(), members: members.clone(), peers: peers.clone() }
+    pub fn new(replica: &Replica, records: &StatusRecords, peers: &Arc<Peers>) -> Self {
+        Self { replica: replica.clone(), records: records.clone(), peers: peers.clone() }
     }
 
     /// Records the agents of each dead replica as disconnected. A replica that lives but cannot be reached contradicts
@@ -43,7 +42,7 @@ impl FailureDetector {
         loop {
             sleep(PROBE_INTERVAL).await;
             let holders: BTreeSet<Replica> =
-                self.members.all().iter().filter_map(|member| self.replica.other_holder(member)).collect();
+                self.records.all().filter_map(|record| self.replica.other_holder(&record)).collect();
             misses.retain(|replica, _| holders.contains(replica));
             for holder in holders {
                 let missed = misses.entry(holder.clone()).or_default();
@@ -74,9 +73,9 @@ impl FailureDetector {
     async fn disconnect_agents_of(&self, dead: &Replica) -> bool {
         tracing::warn!(replica = dead.id, address = dead.address, "a replica does not answer on principal.peer_listen");
         let mut is_done = true;
-        for member in self.members.matching(|member| self.replica.other_holder(member).as_ref() == Some(dead)) {
-            let status = AgentStatus { connected: false, ..agent_status(&member) };
-            is_done &= presence::write_status(&self.members, &member, &status).await.is_ok();
+        for record in self.records.all().filter(|record| self.replica.other_holder(record).as_ref() == Some(dead)) {
+            let status = AgentStatus { connected: false, ..record.status() };
+            is_done &= self.records.write(&record, &status).await.is_ok();
         }
         is_done
     }

@@ -1,24 +1,18 @@
-//! Showing agents' connections in their MemberClusters. The replica that holds a session writes, and only on a change.
+//! Showing agents' connections in their records. The replica that holds a session writes, and only on a change.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use serde_json::json;
 
-use super::Replica;
+use super::{Replica, StatusRecords};
 use crate::{
-    api::{AgentStatus, MemberCluster},
+    api::AgentStatus,
     k8s::{
         error::CallError,
-        object::Key,
-        store::Decoded,
         work_queue::{Queue, RequeueAfter},
     },
     members::Registry,
-    modules::principal::{
-        directory::{MemberStore, agent_status},
-        session::{CloseReason, Session, Sessions},
-    },
+    modules::principal::session::{CloseReason, Session, Sessions},
 };
 
 const MAX_CONCURRENT_WRITES: usize = 16;
@@ -27,7 +21,7 @@ const MAX_ORPHANS_IN_STATUS: usize = 20;
 /// Keeps `status.agent` true for this replica's sessions, and has a member probed when its agent comes, goes or moves.
 pub struct Presence {
     replica: Replica,
-    members: MemberStore,
+    records: StatusRecords,
     sessions: Arc<Sessions>,
     registry: Registry,
     /// The agents whose status may be out of date.
@@ -35,10 +29,10 @@ pub struct Presence {
 }
 
 impl Presence {
-    pub fn new(replica: &Replica, members: &MemberStore, sessions: &Arc<Sessions>, registry: &Registry) -> Self {
+    pub fn new(replica: &Replica, records: &StatusRecords, sessions: &Arc<Sessions>, registry: &Registry) -> Self {
         Self {
             replica: replica.clone(),
-            members: members.clone(),
+            records: records.clone(),
             sessions: sessions.clone(),
             registry: registry.clone(),
             queue: Queue::default(),
@@ -71,17 +65,16 @@ impl Presence {
     /// The `connectedAt` of a session that opens now. It is later than the last one's, whatever that replica's clock
     /// said.
     pub fn next_connected_at(&self, agent: &str) -> String {
-        let member = self.members.get(&Key::new("", agent));
-        let last = member.and_then(|member| agent_status(&member).connected_at.parse::<Timestamp>().ok());
+        let last = self.records.get(agent).and_then(|record| record.status().connected_at.parse::<Timestamp>().ok());
         let after_last = last.and_then(|last| last.checked_add(Duration::from_micros(1)).ok());
         format!("{:.6}", Timestamp::now().max(after_last.unwrap_or_default()))
     }
 
     async fn reconcile(&self, agent: &str) -> Result<RequeueAfter, CallError> {
-        let Some(member) = self.members.get(&Key::new("", agent)) else { return Ok(None) };
-        let stored = agent_status(&member);
+        let Some(record) = self.records.get(agent) else { return Ok(None) };
+        let stored = record.status();
         let is_ours = stored.replica == self.replica.id;
-        let wanted = match self.sessions.get(agent) {
+        let wanted = match self.sessions.get(agent).filter(|session| !session.is_closed()) {
             // The agent has moved on, and this replica has not noticed that its stream is dead.
             Some(session) if stored.connected && !is_ours && stored.connected_at.as_str() > session.connected_at() => {
                 session.close(CloseReason::MovedToAnotherReplica);
@@ -92,7 +85,7 @@ impl Presence {
             None => return Ok(None),
         };
         if wanted != stored {
-            write_status(&self.members, &member, &wanted).await?;
+            self.records.write(&record, &wanted).await?;
         }
         Ok(None)
     }
@@ -109,19 +102,5 @@ impl Presence {
             argocd: stored.argocd || capabilities.syncs,
             orphaned_applications: session.sync().map(|sync| sync.orphans(MAX_ORPHANS_IN_STATUS)).unwrap_or_default(),
         }
-    }
-}
-
-/// Sets a member's `status.agent`, unless the member has changed since it was read, or does not decode.
-pub(super) async fn write_status(
-    members: &MemberStore,
-    member: &Decoded<MemberCluster>,
-    status: &AgentStatus,
-) -> Result<(), CallError> {
-    let Ok(member) = &member.0 else { return Ok(()) };
-    match members.patch_status(member, json!({"agent": status})).await {
-        // The watch is about to deliver the newer state, which gets its own turn.
-        Err(error) if error.is_stale() => Ok(()),
-        outcome => outcome,
     }
 }

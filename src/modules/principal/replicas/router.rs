@@ -2,14 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Peers, Replica, protocol::PeerRoute};
+use super::{Peers, Replica, StatusRecords, protocol::PeerRoute};
 use crate::{
-    k8s::object::Key,
     members::sources::hub::Tunnels,
-    modules::principal::{
-        directory::MemberStore,
-        session::{AgentService, Sessions},
-    },
+    modules::principal::session::{AgentService, Sessions},
     net::{
         error::TransportError,
         transport::{LazyTransport, Transport},
@@ -19,21 +15,21 @@ use crate::{
 /// Finds the way to an agent: over its session if that is here, and otherwise through the replica that holds it.
 pub struct AgentRouter {
     replica: Replica,
-    members: MemberStore,
+    records: StatusRecords,
     sessions: Arc<Sessions>,
     peers: Arc<Peers>,
 }
 
 impl AgentRouter {
-    pub fn new(replica: &Replica, members: &MemberStore, sessions: &Arc<Sessions>, peers: &Arc<Peers>) -> Self {
-        Self { replica: replica.clone(), members: members.clone(), sessions: sessions.clone(), peers: peers.clone() }
+    pub fn new(replica: &Replica, records: &StatusRecords, sessions: &Arc<Sessions>, peers: &Arc<Peers>) -> Self {
+        Self { replica: replica.clone(), records: records.clone(), sessions: sessions.clone(), peers: peers.clone() }
     }
 
     /// The way to one of an agent's services, as of now.
     pub fn transport(&self, agent: &str, service: AgentService) -> Result<Arc<dyn Transport>, TransportError> {
         self.sessions.transport(agent, service).or_else(|not_here| {
-            let member = self.members.get(&Key::new("", agent));
-            let holder = member.and_then(|member| self.replica.other_holder(&member)).ok_or(not_here)?;
+            let holder =
+                self.records.get(agent).and_then(|record| self.replica.other_holder(&record)).ok_or(not_here)?;
             self.peers.transport(&holder.address, PeerRoute::Agent { service, name: agent })
         })
     }

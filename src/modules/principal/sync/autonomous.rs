@@ -46,6 +46,8 @@ enum Source {
     Unknown,
     Asked,
     Known(Arc<KnownSource>),
+    /// The agent cannot be asked, so the mirror that the session found stands in until it sends the object.
+    Presumed(Arc<Object>),
     Deleted,
 }
 
@@ -92,9 +94,12 @@ impl<'a> Autonomous<'a> {
         for id in Kind::MIRRORED.into_iter().flat_map(mirrors) {
             // A stock agent passes its answer about a project through the filter for managed ones, and so may say that
             // a project which it has is deleted.
-            if id.0 == Kind::Application || self.session.is_our_agent() {
-                self.sources.lock().entry(id.clone()).or_insert((Source::Unknown, Acks::default()));
-            }
+            let source = if id.0 == Kind::Application || self.session.is_our_agent() {
+                Some(Source::Unknown)
+            } else {
+                self.mirror(&id).map(Source::Presumed)
+            };
+            self.sources.lock().extend(source.map(|source| (id.clone(), (source, Acks::default()))));
             self.session.to_agent.enqueue(id);
         }
     }
@@ -153,7 +158,11 @@ impl<'a> Autonomous<'a> {
             Event::Synced(Reference { kind, .. }) => {
                 let id = self.locate(kind, &name)?;
                 if self.mirror(&id).is_none() {
-                    self.sources.lock().entry(id.clone()).or_insert((Source::Unknown, Acks::default()));
+                    let mut sources = self.sources.lock();
+                    let (source, _) = sources.entry(id.clone()).or_insert((Source::Unknown, Acks::default()));
+                    if matches!(source, Source::Presumed(_)) {
+                        *source = Source::Unknown;
+                    }
                     self.session.to_agent.enqueue(id);
                 }
                 return Ok(());
@@ -204,6 +213,7 @@ impl<'a> Autonomous<'a> {
         let outcome = match &source {
             Source::Unknown | Source::Asked => Ok(()),
             Source::Known(known) => self.write_mirror(&id, known).await,
+            Source::Presumed(found) => self.restore_mirror(&id, found).await,
             Source::Deleted => self.delete_mirror(&id).await,
         };
         acks.ack_unless_transient(&outcome);
@@ -242,6 +252,18 @@ impl<'a> Autonomous<'a> {
             self.requests.written(&app);
         }
         Ok(())
+    }
+
+    /// Undoes edits. A deletion stands, as it is the only way to remove the mirror of a project that is gone.
+    async fn restore_mirror(&self, ObjectId(kind, key): &ObjectId, found: &Object) -> Result<(), CallError> {
+        let restore = |mirror: &mut Object| {
+            if mirror.metadata.uid == found.metadata.uid {
+                mirror.metadata.labels = found.metadata.labels.clone();
+                mirror.metadata.annotations = found.metadata.annotations.clone();
+                set(&mut mirror.data, &["spec"], found.data["spec"].clone());
+            }
+        };
+        self.hub.stores.of(*kind).api().edit(key, restore).await.map(drop)
     }
 
     async fn delete_mirror(&self, ObjectId(kind, key): &ObjectId) -> Result<(), CallError> {

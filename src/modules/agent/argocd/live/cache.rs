@@ -1,20 +1,10 @@
 //! What this cluster's Argo CD keeps in Redis about the agent's Applications.
 
-use std::{
-    collections::HashMap,
-    convert::Infallible,
-    io::{self, Read},
-    time::Duration,
-};
+use std::{collections::HashMap, convert::Infallible, io, time::Duration};
 
-use flate2::read::GzDecoder;
 use k8s_openapi::ByteString;
 use parking_lot::Mutex;
-use serde_json::Value;
-use tokio::{
-    net::TcpStream,
-    time::{Instant, sleep, timeout},
-};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::tracking::Tracker;
 use crate::{
@@ -24,9 +14,9 @@ use crate::{
             Kind, ObjectId,
             live::{
                 ApplicationKey, Counts, Empty, Message, RedisMessage, RedisOutcome, RedisPush, RedisReply,
-                RedisRequest, RedisValue, cluster_info_key,
+                RedisRequest, RedisValue,
             },
-            redis::{Frames, bulk},
+            redis::{Connection, bulk},
         },
         event_stream::EventStream,
     },
@@ -40,8 +30,6 @@ const PING_TIMEOUT: Duration = Duration::from_mins(3);
 const PING_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 const RESUBSCRIBE_DELAY: Duration = Duration::from_secs(1);
 const COUNT_INTERVAL: Duration = Duration::from_secs(10);
-/// The most that is unpacked of Argo CD's record of this cluster.
-const MAX_CLUSTER_INFO_BYTES: u64 = 16 << 20;
 
 /// Why a Redis command was not carried out.
 #[derive(Debug, thiserror::Error)]
@@ -98,10 +86,9 @@ impl<'a> RedisReader<'a> {
 
     /// The current counts. Those that Redis does not give are zero.
     async fn counts(&self) -> Counts {
-        let stored = self.get(&cluster_info_key("https://kubernetes.default.svc")).await;
-        let gzipped = stored.ok().flatten().unwrap_or_default();
-        let json = GzDecoder::new(&gzipped[..]).take(MAX_CLUSTER_INFO_BYTES);
-        let info: Value = serde_json::from_reader(json).unwrap_or_default();
+        let redis = &self.local.config().redis;
+        let stored = self.get(&redis.cluster_info_key("https://kubernetes.default.svc")).await;
+        let info = redis.compression.decode(&stored.ok().flatten().unwrap_or_default()).unwrap_or_default();
         Counts {
             applications_count: self.local.synced_applications(|_| true).len() as i64,
             apis_count: info["cacheInfo"]["apisCount"].as_i64().unwrap_or_default(),
@@ -111,7 +98,8 @@ impl<'a> RedisReader<'a> {
     }
 
     async fn answer_get(&self, request: &RedisMessage<RedisRequest>, hub_key: &str) {
-        let read = async { self.get(&self.local_key(hub_key)?).await };
+        let prefix = &self.local.config().redis.key_prefix;
+        let read = async { self.get(&format!("{prefix}{}", self.local_key(hub_key)?)).await };
         let value = match read.await {
             Ok(bytes) => RedisValue { cache_hit: bytes.is_some(), bytes: bytes.map(ByteString), error: String::new() },
             Err(error) => RedisValue { error: error.to_string(), ..RedisValue::default() },
@@ -139,7 +127,7 @@ impl<'a> RedisReader<'a> {
 
     /// Waits a while on a subscription, and returns whether anything may have been published. A lost subscription is
     /// made anew, which counts as a change since something may have been missed.
-    async fn wait_for_change(&self, subscription: &mut Option<Frames<TcpStream>>, hub_channel: &str) -> bool {
+    async fn wait_for_change(&self, subscription: &mut Option<Connection>, hub_channel: &str) -> bool {
         if let Some(redis) = subscription {
             match timeout(PING_CHECK_INTERVAL, redis.next()).await {
                 Ok(Ok(_published)) => return true,
@@ -167,7 +155,7 @@ impl<'a> RedisReader<'a> {
         Ok(bulk(&reply).map(|(value, _)| value.to_vec()))
     }
 
-    async fn subscribe(&self, hub_channel: &str) -> Result<Frames<TcpStream>, RedisCommandError> {
+    async fn subscribe(&self, hub_channel: &str) -> Result<Connection, RedisCommandError> {
         let channel = self.local_key(hub_channel)?;
         let mut redis = self.local.config().redis.connect().await?;
         redis.call(&[b"SUBSCRIBE", channel.as_bytes()]).await?;

@@ -62,7 +62,9 @@ impl<'a> ResourceHandler<'a> {
     }
 
     async fn document(&self, request: &ResourceRequest) -> Result<String, ApiError> {
-        self.tracker.require_enabled()?;
+        if request.name != "/version" {
+            self.tracker.require_enabled()?;
+        }
         if !is_document(&request.name) {
             return Err(ApiError::forbidden("that path is not served"));
         }
@@ -71,8 +73,11 @@ impl<'a> ResourceHandler<'a> {
     }
 
     async fn execute(&self, request: &ResourceRequest) -> Result<Value, ApiError> {
-        self.tracker.require_enabled()?;
         let ResourceRequest { group, version, resource, namespace, name, subresource, method, .. } = request;
+        // Without the version and discovery, the hub's Argo CD refuses to create or edit an Application.
+        if method != "GET" || [resource, namespace, name].iter().any(|part| !part.is_empty()) {
+            self.tracker.require_enabled()?;
+        }
         if method == "GET" && group.is_empty() && version.is_empty() && resource.is_empty() {
             return self.api.get("/apis").await;
         }

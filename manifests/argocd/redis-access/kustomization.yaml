@@ -1,0 +1,4 @@
+# Used by the three overlays beside it.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources: [network-policy.yaml]

@@ -1,0 +1,67 @@
+//! A user's machine, on which the guides are followed: a copy of the manifests, and admin contexts for some clusters.
+
+use std::{
+    ops::RangeBounds,
+    path::{Path, PathBuf},
+};
+
+use serde_json::json;
+
+use crate::{Cluster, Kubectl, Output, tool};
+
+const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
+
+pub struct Workstation {
+    home: Kubectl,
+    /// The directories that come first on `PATH`.
+    pub path: Vec<PathBuf>,
+    /// What a guide asks its reader to choose.
+    pub variables: Vec<(&'static str, String)>,
+    /// Texts in a guide that only hold inside a cluster, and what stands for each here.
+    pub replacements: Vec<(&'static str, String)>,
+}
+
+impl Workstation {
+    /// The first context is the current one.
+    pub async fn new(contexts: &[(&str, &Cluster)], flagship: &Path) -> Self {
+        let mut kubeconfig = json!({"apiVersion": "v1", "kind": "Config", "current-context": contexts[0].0});
+        for (section, field) in [("clusters", "cluster"), ("users", "user"), ("contexts", "context")] {
+            let entry = |&(name, cluster): &(&str, &Cluster)| {
+                let own = if field == "context" {
+                    json!({"cluster": name, "user": name})
+                } else {
+                    cluster.kubeconfig()[section][0][field].take()
+                };
+                json!({"name": name, field: own})
+            };
+            kubeconfig[section] = contexts.iter().map(entry).collect();
+        }
+        let it = Self {
+            home: Kubectl::new(&kubeconfig),
+            path: [flagship, &tool("kubectl")].map(|program| program.parent().unwrap().to_owned()).into(),
+            variables: vec![("IMAGE", "registry.example/flagship:0.1.0".to_owned())],
+            replacements: Vec::new(),
+        };
+        it.shell(&format!("cp -r {ROOT}/manifests .")).await.stdout();
+        it
+    }
+
+    pub async fn shell(&self, script: &str) -> Output {
+        let mut shell = self.home.command("bash", "-euo pipefail -c \"$SCRIPT\"");
+        let inherited = std::env::var_os("PATH").unwrap();
+        let path = std::env::join_paths(self.path.iter().cloned().chain(std::env::split_paths(&inherited)));
+        shell.env("SCRIPT", script).env("PATH", path.unwrap()).envs(self.variables.clone());
+        Output::of(shell, "").await
+    }
+
+    /// Runs the `sh` blocks of a page under `docs/`, and returns what they print.
+    pub async fn follow(&self, page: &str, blocks: impl RangeBounds<usize>) -> String {
+        let text = std::fs::read_to_string(Path::new(ROOT).join("docs").join(page)).unwrap();
+        let text = self.replacements.iter().fold(text, |text, (from, to)| text.replace(from, to));
+        let mut printed = String::new();
+        for (_, block) in text.split("```sh\n").skip(1).enumerate().filter(|(index, _)| blocks.contains(index)) {
+            printed += &self.shell(block.split_once("```").unwrap().0).await.stdout();
+        }
+        printed
+    }
+}
