@@ -63,11 +63,9 @@ pub async fn run(fleet: &Fleet, report: &mut Report) {
     let on_member = member.connect().await;
     let direct = applications("direct");
 
-    // What flagship has to write for each: the user's create, the finalizer, and the copy.
+    // The least that it takes: the user's create, and the copy. flagship also writes its inventory, in batches.
     let by_hand = async |app: Value| {
-        let mut created = send(&on_hub, "POST", &direct, &app).await;
-        created["metadata"]["finalizers"] = json!(["agent.flagship.dev/direct"]);
-        send(&on_hub, "PUT", &format!("{direct}/{}", app["metadata"]["name"].as_str().unwrap()), &created).await;
+        send(&on_hub, "POST", &direct, &app).await;
         send(&on_member, "POST", &direct, &app).await;
     };
     let directly = burst(watch(member, "direct").await, by_hand).await;

@@ -63,7 +63,6 @@ pub async fn run(fleet: &Fleet, growth: &mut Growth) {
                 // As they are after an earlier connection.
                 let mut app = application(&format!("{name}-{index}"));
                 app["spec"]["destination"]["name"] = name.clone().into();
-                app["metadata"]["finalizers"] = json!([format!("agent.flagship.dev/{name}")]);
                 app["status"] = json!({"health": {"status": "Healthy"}});
                 send(&hub, "POST", &applications(NAMESPACE), &app).await;
             }
@@ -101,8 +100,12 @@ pub async fn run(fleet: &Fleet, growth: &mut Growth) {
 
         let versions = async || {
             let lists = join_all(
-                [applications(NAMESPACE), "/api/v1/namespaces/argocd/secrets".into()]
-                    .map(async |path| fleet.hub.get(&path).await.ok()),
+                [
+                    applications(NAMESPACE),
+                    "/api/v1/namespaces/argocd/secrets".into(),
+                    "/api/v1/namespaces/argocd/configmaps".into(),
+                ]
+                .map(async |path| fleet.hub.get(&path).await.ok()),
             )
             .await;
             lists
