@@ -1,4 +1,4 @@
-.PHONY: demo test test-tunnel test-upgrade test-node chaos soak bench crds lint tools
+.PHONY: demo test test-tunnel test-upgrade test-node test-peers chaos soak bench crds lint tools
 
 demo: tools
 	cargo build --locked --bin flagship --example demo
@@ -16,6 +16,9 @@ test-upgrade:
 test-node: tools
 	@scripts/tools.sh node >/dev/null
 	cargo --config "target.'cfg(unix)'.runner = '$(CURDIR)/scripts/each-in-sandbox.sh'" test --locked --test e2e
+
+test-peers:
+	@scripts/test-peers.sh $(ONLY)
 
 chaos: tools
 	cargo build --locked --bin flagship --example chaos

@@ -18,6 +18,11 @@ fn text(value: &Value) -> &str {
     value.as_str().unwrap()
 }
 
+/// The volume, or the mount, with the config. No other is provided.
+fn config_entry(list: &Value) -> &Value {
+    items(list).iter().find(|it| it["name"] == "config").unwrap()
+}
+
 /// `binary_in` gives the program that an image holds. `settings` are added to the daemon's, to give it free ports.
 pub async fn run(cluster: &Cluster, binary_in: fn(&str) -> &'static Path, settings: &[String]) -> Infallible {
     let mut running = HashMap::<String, (Value, Process, u16)>::new();
@@ -26,7 +31,7 @@ pub async fn run(cluster: &Cluster, binary_in: fn(&str) -> &'static Path, settin
         running.retain(|name, _| items(&list["items"]).iter().any(|it| it["metadata"]["name"] == **name));
         for deployment in items(&list["items"]) {
             let (name, pod) = (text(&deployment["metadata"]["name"]), &deployment["spec"]["template"]["spec"]);
-            let wanted = json!([pod, files(cluster, &pod["volumes"][0]).await]);
+            let wanted = json!([pod, files(cluster, config_entry(&pod["volumes"])).await]);
             if running.get(name).is_none_or(|(started, ..)| *started != wanted) {
                 running.remove(name);
                 let binary = binary_in(text(&pod["containers"][0]["image"]));
@@ -62,7 +67,7 @@ async fn files(cluster: &Cluster, volume: &Value) -> Value {
 async fn start(cluster: &Cluster, binary: &Path, pod: &Value, files: &Value, settings: &[String]) -> (Process, u16) {
     let (container, directory, port) = (&pod["containers"][0], scratch("volume"), free_port());
     let moved = |value: &Value| {
-        text(value).replace(text(&container["volumeMounts"][0]["mountPath"]), directory.to_str().unwrap())
+        text(value).replace(text(&config_entry(&container["volumeMounts"])["mountPath"]), directory.to_str().unwrap())
     };
     files
         .as_object()
