@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use testbed::{grpc::claims, unbase64};
 
 use crate::history::{
-    COPIED, COPIES, Change, History, IDENTITY, LEASE, ORIGINALS, PULL_SECRETS, RENEW_AT, REQUESTED, Stretch, Write,
+    COPIED, COPIES, Change, History, IDENTITY, LEASE, OUR_AGENT, PULL_SECRETS, RENEW_AT, REQUESTED, STOCK_AGENT,
+    Stretch, SyncedAgent, Write,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -133,27 +134,34 @@ fn is_going(app: &Write) -> bool {
 }
 
 pub fn applications(history: &History) -> Findings {
-    let (mut findings, state, asked) = (Findings::new(), history.end_state(), &history.intent.deletions);
+    let (mut findings, asked) = (Findings::new(), &history.intent.deletions);
     for (_, app) in history.steps().into_iter().filter(|(_, it)| it.key.contains("/applications/") && is_going(it)) {
         if asked.get(app.name()).is_none_or(|&after| app.revision <= after) {
             findings.push((Kind::UnaskedDeletion, format!("{} at revision {}", app.key, app.revision)));
         }
     }
+    [findings, sync(history, OUR_AGENT), sync(history, STOCK_AGENT)].concat()
+}
+
+fn sync(history: &History, agent: SyncedAgent) -> Findings {
+    let (mut findings, state, asked) = (Findings::new(), history.end_state(), &history.intent.deletions);
+    let SyncedAgent { originals, copies, .. } = agent;
     let mut started = BTreeMap::new();
-    for app in history.syncs(COPIES) {
-        if let Some(first) = started.insert(app.sync(), app.revision) {
+    for app in history.syncs(copies) {
+        // A stock agent remembers no operation, so it may repeat one.
+        if let Some(first) = started.insert(app.sync(), app.revision).filter(|_| agent == OUR_AGENT) {
             findings
                 .push((Kind::RepeatedSync, format!("{} of {} at {first} and {}", app.sync(), app.key, app.revision)));
         }
     }
-    for app in history.syncs(ORIGINALS) {
+    for app in history.syncs(originals) {
         if !started.contains_key(app.sync()) && !asked.contains_key(app.name()) {
             findings.push((Kind::LostSync, format!("{} of {}, asked at {}", app.sync(), app.key, app.revision)));
         }
     }
-    let names = state.keys().filter_map(|key| key.strip_prefix(ORIGINALS).or(key.strip_prefix(COPIES)));
+    let names = state.keys().filter_map(|key| key.strip_prefix(originals).or(key.strip_prefix(copies)));
     for name in names.collect::<BTreeSet<_>>() {
-        let problem = match [ORIGINALS, COPIES].map(|prefix| state.get(&*format!("{prefix}{name}"))) {
+        let problem = match [originals, copies].map(|prefix| state.get(&*format!("{prefix}{name}"))) {
             [None, _] => "is only on the member",
             [_, None] => "is only on the hub",
             [Some(hub), Some(copy)] if is_going(hub) || is_going(copy) => "is still being deleted",
@@ -311,6 +319,7 @@ pub fn tally(history: &History) -> Vec<(&'static str, usize, usize)> {
         ("watches", by_watcher(|it| it.resumptions).sum(), 12),
         ("lists", by_watcher(|_| 1).sum(), 4),
         ("syncs", history.syncs(COPIES).len(), 8),
+        ("stock agent's syncs", history.syncs(STOCK_AGENT.copies).len(), 3),
         ("deletions", deletions.count(), 1),
         ("approvals", decided("Approved"), 6),
         ("denials", decided("Denied"), 3),

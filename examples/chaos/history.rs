@@ -12,6 +12,14 @@ pub const MEMBERS: [&str; 2] = ["east", "west"];
 pub const LEASE: &str = "hub/leases/flagship-system/flagship";
 pub const ORIGINALS: &str = "hub/argoproj.io/applications/west/";
 pub const COPIES: &str = "west/argoproj.io/applications/argocd/";
+pub const OUR_AGENT: SyncedAgent = SyncedAgent { name: "west", cluster: 2, originals: ORIGINALS, copies: COPIES };
+/// The stand-in for a stock agent. It runs on east.
+pub const STOCK_AGENT: SyncedAgent = SyncedAgent {
+    name: "stock",
+    cluster: 1,
+    originals: "hub/argoproj.io/applications/stock/",
+    copies: "east/argoproj.io/applications/argocd/",
+};
 pub const IMPORTED: &str = "hub/secrets/imports/east";
 pub const SHOOT_ACCESS: &str = "hub/secrets/shoot--my--web/shoot-access-extension-shoot-fleet-agent";
 pub const IDENTITY: &str = "west/secrets/flagship-system/flagship-agent-identity";
@@ -31,6 +39,16 @@ pub const COPIED: [(&str, &str); 3] = [
 ];
 pub const PULL_SECRETS: [&str; 3] =
     ["hub/secrets/chaos/acr-pull-web", "east/secrets/chaos/acr-pull-web", "west/secrets/chaos/acr-pull-web"];
+
+/// An agent that syncs Applications, and the starts of their keys.
+#[derive(Clone, Copy, PartialEq)]
+pub struct SyncedAgent {
+    pub name: &'static str,
+    /// The index of its cluster among the API servers.
+    pub cluster: usize,
+    pub originals: &'static str,
+    pub copies: &'static str,
+}
 
 /// One change in etcd. All clusters share one, so revisions order everything.
 #[derive(Clone)]

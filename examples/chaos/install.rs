@@ -48,7 +48,7 @@ pub async fn hub(hub: &Cluster, flagship: &Path) {
         hub.install_crd("gardener-cluster", "extensions.gardener.cloud/v1alpha1/Cluster", "Cluster", false),
         hub.install_crd("gardener-extension", "extensions.gardener.cloud/v1alpha1/Extension", "Namespaced", true),
         hub.install_crd("gardener-managedresource", managed, "Namespaced", true),
-        futures::future::join_all(["west", "imports", SHOOT].map(|name| hub.create_namespace(name))),
+        futures::future::join_all(["west", "stock", "imports", SHOOT].map(|name| hub.create_namespace(name))),
     );
     tokio::join!(
         hub.bind(Some(SHOOT), "flagship-token-secrets", "User", DAEMON),
@@ -56,11 +56,12 @@ pub async fn hub(hub: &Cluster, flagship: &Path) {
     );
 }
 
-/// Returns the hub's token. East is also the shoot, the imported cluster and the Fleet manager.
+/// Returns the hub's token. East is also the shoot, the imported cluster, the Fleet manager and the stock agent's.
 pub async fn east(east: &Cluster) -> String {
     let token = east.prepare_as_member().await;
     tokio::join!(
         member(east),
+        argocd::install_crds(east),
         east.create_namespace("clusters"),
         east.install_crd("fleet-cluster", "fleet.cattle.io/v1alpha1/Cluster", "Namespaced", true),
     );

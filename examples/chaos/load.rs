@@ -12,7 +12,7 @@ use testbed::{
 use tokio::time::sleep;
 
 use crate::{
-    history::{COPIES, IMPORTED, MEMBERS, ORIGINALS, RENEW_AT, REQUESTED, Write},
+    history::{IMPORTED, MEMBERS, OUR_AGENT, RENEW_AT, REQUESTED, STOCK_AGENT, SyncedAgent, Write},
     install::cluster_secret,
     world::{CLUSTERS, World, attempt, secret_path},
 };
@@ -22,7 +22,7 @@ pub const CONFIG_MAPS: &str = "/api/v1/namespaces/chaos/configmaps";
 #[derive(Clone, Copy)]
 enum Job {
     ConfigMaps { member: usize, is_proxied: bool },
-    Applications,
+    Applications(SyncedAgent),
     SigningRequests { cluster: usize },
     Renewals,
     Imports,
@@ -30,7 +30,12 @@ enum Job {
 
 /// `tick` is the pause between direct writes to one member; the other jobs take multiples of it.
 pub async fn run(world: &World, seed: u64, tick: Duration) -> Infallible {
-    let mut jobs = vec![(Job::Applications, 2), (Job::Renewals, 4), (Job::Imports, 15)];
+    let mut jobs = vec![
+        (Job::Applications(OUR_AGENT), 2),
+        (Job::Applications(STOCK_AGENT), 4),
+        (Job::Renewals, 4),
+        (Job::Imports, 15),
+    ];
     for member in 0..2 {
         jobs.extend([(false, 1), (true, 4)].map(|(is_proxied, ticks)| (Job::ConfigMaps { member, is_proxied }, ticks)));
     }
@@ -42,7 +47,7 @@ pub async fn run(world: &World, seed: u64, tick: Duration) -> Infallible {
                 Job::ConfigMaps { member, is_proxied } => {
                     write_config_map(world, &mut random, member, is_proxied).await
                 }
-                Job::Applications => use_applications(world, &mut random).await,
+                Job::Applications(agent) => use_applications(world, &mut random, agent).await,
                 Job::SigningRequests { cluster } => ask_for_certificate(world, &mut random, cluster).await,
                 Job::Renewals => ask_for_renewal(world, random.choice(REQUESTED).unwrap()).await,
                 Job::Imports => replace_imported_token(world).await,
@@ -75,16 +80,16 @@ async fn write_config_map(world: &World, random: &mut Rng, member: usize, is_pro
     .map(drop)
 }
 
-async fn use_applications(world: &World, random: &mut Rng) -> Option<()> {
-    let (hub, serial, mut apps) = (&world.admins[0], world.serial(), world.truth.under(ORIGINALS));
+async fn use_applications(world: &World, random: &mut Rng, agent: SyncedAgent) -> Option<()> {
+    let (hub, serial, mut apps) = (&world.admins[0], world.serial(), world.truth.under(agent.originals));
     apps.retain(|app| app.text("/metadata/deletionTimestamp").is_empty());
     if apps.len() < 6 {
         let mut app = application(&format!("app-{serial}"));
         app["spec"]["source"]["targetRevision"] = serial.to_string().into();
-        return attempt(hub, "POST", &applications("west"), &app).await.map(drop);
+        return attempt(hub, "POST", &applications(agent.name), &app).await.map(drop);
     }
     let app = random.choice(&apps)?;
-    let path = format!("{}/{}", applications("west"), app.name());
+    let path = format!("{}/{}", applications(agent.name), app.name());
     let patch = match random.u8(..10) {
         0 => {
             world.intent.borrow_mut().deletions.entry(app.name().to_owned()).or_insert(world.truth.revision());
@@ -96,10 +101,14 @@ async fn use_applications(world: &World, random: &mut Rng) -> Option<()> {
     attempt(hub, "PATCH", &path, &pinned(app, patch)).await.map(drop)
 }
 
-/// Makes the writes that Argo CD's controller would make on west.
+/// Makes the writes that Argo CD's controller would make on both members.
 pub async fn play_argo_cd(world: &World) -> Infallible {
+    join_all([OUR_AGENT, STOCK_AGENT].map(|agent| play_controller(world, agent))).await[0]
+}
+
+async fn play_controller(world: &World, agent: SyncedAgent) -> Infallible {
     loop {
-        for app in world.truth.under(COPIES) {
+        for app in world.truth.under(agent.copies) {
             let (operation, wanted) = (&app.object["operation"], app.text("/spec/source/targetRevision"));
             let patch = if operation.is_object() && app.text("/status/operationState/phase") == "Running" {
                 json!({"operation": null, "status": {"operationState": {"phase": "Succeeded"}}})
@@ -112,7 +121,7 @@ pub async fn play_argo_cd(world: &World) -> Infallible {
                 continue;
             };
             let path = format!("{}/{}", applications("argocd"), app.name());
-            attempt(&world.admins[2], "PATCH", &path, &pinned(&app, patch)).await;
+            attempt(&world.admins[agent.cluster], "PATCH", &path, &pinned(&app, patch)).await;
         }
         sleep(Duration::from_millis(200)).await;
     }

@@ -9,6 +9,7 @@ mod plant;
 mod schedule;
 mod seed;
 mod soak;
+mod stock;
 mod truth;
 mod watchers;
 mod world;

@@ -130,6 +130,8 @@ pub async fn run(world: &World, processes: &mut Processes, recorder: &mut Record
         never = load::play_argo_cd(world) => match never {},
     };
     world.old_logs.take();
+    // This fails if it has met something that would break a real one.
+    world.stock_agent.borrow_mut().received();
     show_tally(&history);
     let findings = check::all(&history);
     findings.iter().take(20).for_each(|(kind, evidence)| println!("  FOUND    {kind:?}: {evidence}"));

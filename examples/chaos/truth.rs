@@ -43,6 +43,7 @@ struct Log {
     state: BTreeMap<String, Write>,
 }
 
+#[derive(Clone)]
 pub struct Truth {
     address: String,
     log: Arc<Mutex<Log>>,

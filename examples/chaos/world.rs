@@ -10,17 +10,20 @@ use std::{
 use aws_lc_rs::digest::{SHA256, digest};
 use serde_json::{Value, json};
 use testbed::{
-    Client, Cluster, Daemon, Etcd, Relay, Reply,
+    Ca, Client, Cluster, Daemon, Etcd, Relay, Reply,
     azure::{self, Azure},
     base64, free_port,
     grpc::claims,
     proxmox::{self, Proxmox},
-    scratch, unbase64,
+    scratch,
+    stock_agent::StockAgent,
+    unbase64,
 };
 
 use crate::{
     history::{COPIED, IDENTITY, Intent, LEASE, PULL_SECRETS, REQUESTED},
     install::{self, NAMESPACE},
+    stock,
     truth::Truth,
 };
 
@@ -57,6 +60,7 @@ pub struct World {
     pub to_west: Relay,
     /// From the agent to the replicas.
     pub entrance: Relay,
+    pub stock_agent: RefCell<StockAgent>,
     pub intent: RefCell<Intent>,
     /// The logs of processes that were killed.
     pub old_logs: RefCell<String>,
@@ -169,12 +173,15 @@ impl World {
 
         let tokens = [hub.token(NAMESPACE, "flagship", 86_400).await, hub.token(NAMESPACE, "flagship", 86_400).await];
         let modules = module_settings(&azure, &proxmox, &relayed_east);
+        let stock_ca = Ca::new("stock agents");
+        let (stock_ca_file, _) = stock_ca.0.write(&scratch("stock"), "ca");
         let replicas = [0, 1].map(|index| {
             let own = [
                 format!("HOSTNAME=replica-{index}"),
                 format!("runtime.threads={}", index + 1),
                 format!("leader_election.lease_duration={lease_duration}"),
                 format!("principal.listen=127.0.0.1:{}", ports[index]),
+                format!("principal.tls.client_ca_file={}", stock_ca_file.display()),
                 format!("principal.peer_listen=127.0.0.1:{}", free_port()),
             ];
             let way = hub.with_port(to_hub[index].port).with_token(&tokens[index]);
@@ -184,6 +191,7 @@ impl World {
         let settings = enrol(&hub, &truth, &entrance).await;
         let agent = Daemon::agent(flagship, &west.with_port(to_west.port).with_token(&agent_token), &settings);
         agent.ready().await;
+        let stock_agent = stock::start(&hub, &east, &truth, &stock_ca, entrance.port).await;
         install::work(&hub, &east, &west).await;
         for key in REQUESTED.into_iter().chain(PULL_SECRETS).chain(COPIED.map(|it| it.1)).chain([IDENTITY]) {
             truth.until(key, |secret| secret.credential.is_some()).await;
@@ -199,6 +207,7 @@ impl World {
             token_ids: (0..2).map(|index| (token_id(index), format!("replica-{index}"))).collect(),
             secrets: servers.iter().map(|server| server.admin_token.clone()).chain(tokens).chain(fixed).collect(),
             audit_log: audit.join("log"),
+            stock_agent: stock_agent.into(),
             intent: RefCell::default(),
             old_logs: RefCell::default(),
             may_expire: Cell::new(false),

@@ -117,13 +117,22 @@ impl Acks {
     }
 
     /// Sends them all, unless the write may yet succeed. A lasting failure is acknowledged too, since stock peers hold
-    /// back everything newer about an object until then.
-    pub fn ack_unless_transient<T>(self, outcome: &Result<T, CallError>) {
+    /// back everything newer about an object until then. Returns those that were not sent.
+    pub fn ack_unless_transient<T>(self, outcome: &Result<T, CallError>) -> Self {
         if outcome.as_ref().is_err_and(CallError::is_transient) {
-            return;
+            return self;
         }
         for ack in self.0 {
             ack.send();
+        }
+        Self::default()
+    }
+
+    /// Takes back those of a failed write, for the next attempt. A stock agent would take minutes to send their events
+    /// again.
+    pub fn restore(&mut self, unsent: Self) {
+        for ack in unsent.0 {
+            self.defer(&mut Some(ack));
         }
     }
 }

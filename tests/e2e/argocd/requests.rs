@@ -77,3 +77,18 @@ async fn a_sync_does_not_wait_behind_a_refresh_that_is_never_acknowledged() {
     fleet.hub.patch(&mirror, &sync_request("wanted")).await;
     while call.next().await.unwrap().name() != "application/set-operation" {}
 }
+
+#[tokio::test]
+async fn a_report_whose_first_write_fails_is_acknowledged_without_being_sent_again() {
+    let fleet = Fleet::start("managed", &[]).await;
+    let mut call = fleet.subscribe(&fleet.east.name, "managed").await;
+    fleet.create_on_hub("web", json!({})).await;
+    let mut report = take(&mut call, "application/create").await;
+    report["status"] = health("Healthy")["status"].take();
+    fleet.hub.relay.cut();
+    tokio::join!(call.tell("application/status-update", &report), async {
+        fleet.daemon.logged("will try again key=Application").await;
+        fleet.hub.relay.restore();
+    });
+    assert!(has_health("Healthy")(&fleet.hub.get(&fleet.paths("web").0).await.ok()));
+}

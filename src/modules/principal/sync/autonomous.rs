@@ -216,9 +216,10 @@ impl<'a> Autonomous<'a> {
             Source::Presumed(found) => self.restore_mirror(&id, found).await,
             Source::Deleted => self.delete_mirror(&id).await,
         };
-        acks.ack_unless_transient(&outcome);
-        outcome?;
+        let unsent = acks.ack_unless_transient(&outcome);
         let mut sources = self.sources.lock();
+        sources.entry(id.clone()).and_modify(|(_, acks)| acks.restore(unsent));
+        outcome?;
         if let Source::Deleted = source
             && let Some((Source::Deleted, acks)) = sources.get(&id)
             && acks.is_empty()

@@ -74,7 +74,8 @@ impl<'a> Reports<'a> {
             }
         };
         let written = self.applications.api().edit(&key, apply).await;
-        acks.ack_unless_transient(&written);
+        let unsent = acks.ack_unless_transient(&written);
+        self.unwritten.lock().entry(key.clone()).and_modify(|latest| latest.acks.restore(unsent));
         if let Some(app) = written? {
             requests.written(&app);
         }
