@@ -124,6 +124,8 @@ pub const INVENTORY_HUB_UID: &str = "flagship.dev/hub-uid";
 /// The annotation that names the agent whose object this shows. It stays a mirror, and goes down to nobody, if that
 /// agent changes its mode.
 pub const MIRROR_OF: &str = "flagship.dev/mirror-of";
+/// The annotation on a deletion that is sent because the Application has moved to another agent. No hook is to run.
+pub const MOVED: &str = "flagship.dev/moved";
 /// The annotation on a project or keys that the member had before. The hub may give those back, but not delete them.
 pub const ADOPTED: &str = "flagship.dev/adopted";
 /// The entry of an operation's `info` that tells one request from the next.

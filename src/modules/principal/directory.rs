@@ -153,7 +153,7 @@ impl Directory {
 
     /// The mode of the agent that a cluster Secret declares, unless its first login is still to settle that.
     pub fn mode_of(&self, secret: &Object) -> Option<AgentMode> {
-        secret.annotation(AGENT_MODE).and_then(|mode| mode.parse().ok()).or(self.cluster_secret_mode)
+        self.cluster_secret_mode.or_else(|| secret.annotation(AGENT_MODE)?.parse().ok())
     }
 
     /// The current enrolment of the member of this name.
@@ -183,6 +183,17 @@ impl Directory {
                 && !is_ours(secret)
         };
         self.secrets.matching(is_foreign).into_iter().min_by_key(|secret| secret.name_any())
+    }
+
+    /// Whether Argo CD knows a cluster of this name or URL, other than by a Secret of flagship's.
+    pub fn is_other_cluster(&self, name_or_server: &str) -> bool {
+        let describes_it = |secret: &Object| {
+            secret.label(ARGOCD_SECRET_TYPE) == Some("cluster")
+                && !is_ours(secret)
+                && ["name", "server"].iter().any(|key| text_in(secret, key).as_deref() == Some(name_or_server))
+        };
+        matches!(name_or_server, "in-cluster" | "https://kubernetes.default.svc")
+            || !self.secrets.matching(describes_it).is_empty()
     }
 
     /// The key of the cluster Secret that flagship keeps for an agent.

@@ -53,6 +53,8 @@ use crate::{
     },
 };
 
+/// The type of the condition that shows on the hub why an agent refuses an Application.
+const AGENT_ERROR: &str = "AgentError";
 /// The most objects that one agent can make the principal keep track of.
 const MAX_OBJECTS: usize = 50_000;
 

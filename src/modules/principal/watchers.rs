@@ -163,7 +163,7 @@ impl ObjectWatcher {
         for session in self.routing.concerned(app).filter_map(|agent| self.sessions.get(agent)) {
             session.enqueue(&id);
         }
-        if routing::holders(app).next().is_some() {
+        if app.is_terminating() || routing::holders(app).next().is_some() {
             self.leader.enqueue(WorkKey::Application(app.key()));
         }
     }

@@ -129,3 +129,52 @@ async fn what_is_let_go_while_its_agent_is_away_can_be_deleted_and_the_copy_stay
     fleet.hub.delete(&fleet.member()).await;
     fleet.hub.until_gone(&fleet.fill(&fleet.in_argo("configmaps/flagship-inventory-$east"))).await;
 }
+
+#[tokio::test]
+async fn a_deletion_for_a_removed_member_finishes_unless_the_hubs_own_controller_has_that_cluster() {
+    let fleet = Fleet::start("managed", &[]).await;
+    let labels = json!({"argocd.argoproj.io/secret-type": "cluster"});
+    let secret = json!({"metadata": {"name": "plain", "labels": labels}, "stringData": {"name": "plain"}});
+    fleet.hub.create(&fleet.in_argo("secrets"), &secret).await;
+    fleet.pass_sentinel_agent().await;
+    for name in ["early", "late", "plain"] {
+        fleet.create_on_hub(name, json!({"finalizers": [PRUNING]})).await;
+    }
+    let [early, late, plain] = ["early", "late", "plain"].map(|name| fleet.paths(name).0);
+    fleet.hub.patch(&plain, &json!({"spec": {"destination": {"name": "plain"}}})).await;
+    fleet.hub.delete(&early).await;
+    fleet.hub.delete(&fleet.member()).await;
+    fleet.hub.until_gone(&early).await;
+    // As a cluster generator does once the cluster's Secret is gone.
+    fleet.hub.delete(&plain).await;
+    fleet.hub.delete(&late).await;
+    fleet.hub.until_gone(&late).await;
+    assert!(is_terminating(&fleet.hub.get(&plain).await.ok()));
+}
+
+#[tokio::test]
+async fn an_application_that_vanishes_with_its_entry_as_in_a_restored_snapshot_keeps_its_copy() {
+    let fleet = Fleet::start("managed", &[]).await;
+    let _agent = fleet.agent(Make::Ours).await;
+    let (original, copy) = fleet.synced("web", json!({})).await;
+    let inventory = fleet.fill(&fleet.in_argo("configmaps/flagship-inventory-$east"));
+    fleet.hub.patch(&inventory, &json!({"data": {"applications": ""}})).await;
+    fleet.hub.delete(&original).await;
+    fleet.hub.until(&fleet.member(), |member| member["status"]["agent"]["orphanedApplications"][0].is_string()).await;
+    fleet.east.get(&copy).await.ok();
+}
+
+#[tokio::test]
+async fn moving_an_application_runs_no_hook_on_its_former_member() {
+    let fleet = Fleet::start("managed", &["principal.mapping=destination"]).await;
+    fleet.create_own(MEMBERS, "MemberCluster", &fleet.west.name, json!({"agent": {}})).await;
+    let _agent = fleet.our_agent(&["argocd.mapping=destination"]).await;
+    let (originals, mut app) = (applications(&fleet.fill("argo-$ns")), application("web"));
+    app["spec"]["destination"]["name"] = fleet.east.name.clone().into();
+    fleet.hub.create(&originals, &app).await;
+    let copy = fleet.paths("web").1;
+    fleet.east.until(&copy, |_| true).await;
+    fleet.east.patch(&copy, &json!({"metadata": {"finalizers": ["post-delete-finalizer.argocd.argoproj.io"]}})).await;
+    fleet.hub.patch(&format!("{originals}/web"), &json!({"spec": {"destination": {"name": fleet.west.name}}})).await;
+    fleet.east.until_gone(&copy).await;
+}

@@ -69,6 +69,11 @@ async fn an_agent_registers_itself_only_under_a_free_name_that_the_config_allows
     assert_eq!(fleet.log_in(&new, "managed").await, 7);
     assert_eq!([fleet.log_in(&taken, "managed").await, fleet.log_in(&other, "managed").await], [16, 16]);
     assert!(fleet.hub.get(&format!("{MEMBERS}/{taken}")).await.ok()["spec"]["agent"].is_null());
+    let labels = json!({"argocd.argoproj.io/secret-type": "cluster"});
+    let secret = json!({"metadata": {"name": "plain", "labels": labels}, "stringData": {"name": "edge-plain"}});
+    fleet.hub.create(&fleet.in_argo("secrets"), &secret).await;
+    fleet.pass_sentinel_agent().await;
+    assert_eq!(fleet.log_in("edge-plain", "managed").await, 16);
     let stranger = Grpc(fleet.link.client("edge-unproven").anonymous(), Wire::Http2);
     assert_eq!(stranger.log_in(AuthRequest::new("mtls", "managed")).await.unwrap_err().0, 16);
     assert_eq!(fleet.hub.get(&format!("{MEMBERS}/edge-unproven")).await.code, 404);

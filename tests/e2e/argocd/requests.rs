@@ -92,3 +92,15 @@ async fn a_report_whose_first_write_fails_is_acknowledged_without_being_sent_aga
     });
     assert!(has_health("Healthy")(&fleet.hub.get(&fleet.paths("web").0).await.ok()));
 }
+
+#[tokio::test]
+async fn a_sync_of_an_application_that_our_agent_refuses_fails() {
+    let fleet = Fleet::start("managed", &[]).await;
+    fleet.east.create(&applications(&fleet.ns), &argocd::application("web")).await;
+    let _agent = fleet.our_agent(&["argocd.adoption=never"]).await;
+    fleet.create_on_hub("web", json!({})).await;
+    let original = fleet.paths("web").0;
+    fleet.hub.patch(&original, &sync_request("any")).await;
+    let ended = fleet.hub.until(&original, |app| app["operation"].is_null()).await;
+    assert_eq!(ended["status"]["operationState"]["phase"], "Error");
+}

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kube::Client;
+use kube::{Client, ResourceExt};
 
 use super::{
     copies,
@@ -125,6 +125,8 @@ impl Applier {
                 object.set_annotation(ARGOCD_SOURCE_UID, None);
             } else if let CopyDeletion::WithFinalizers(finalizers) = deletion {
                 copies::set_pruning(object, finalizers);
+            } else if *deletion == CopyDeletion::WithoutEffect {
+                object.finalizers_mut().retain(|name| !argocd::is_argo_finalizer(name));
             }
         };
         let Some(copy) = api.edit(key, prepare).await?.filter(|object| is_copy(object)) else { return Ok(()) };

@@ -10,7 +10,7 @@ use super::copies;
 use crate::{
     api::{
         AgentMode,
-        keys::{ARGOCD_DELETION_APPROVED, ARGOCD_REFRESH, ARGOCD_REFRESH_REQUEST, STARTED_OPERATIONS},
+        keys::{ARGOCD_DELETION_APPROVED, ARGOCD_REFRESH, ARGOCD_REFRESH_REQUEST, MOVED, STARTED_OPERATIONS},
     },
     k8s::{
         error::CallError,
@@ -57,6 +57,8 @@ pub enum CopyDeletion {
     AsItIs,
     /// After taking on these finalizers of the original, which decide whether Argo CD prunes.
     WithFinalizers(Vec<String>),
+    /// Without any of Argo CD's finalizers, so that nothing is pruned and no hook runs.
+    WithoutEffect,
 }
 
 /// How far a successful apply got.
@@ -75,6 +77,9 @@ impl DesiredState {
         match action {
             Action::Release => *self = blank,
             Action::Delete => *self = Self { deletion: Some(CopyDeletion::AsItIs), ..blank },
+            _ if is_managed && object.is_terminating() && object.annotation(MOVED).is_some() => {
+                *self = Self { deletion: Some(CopyDeletion::WithoutEffect), ..blank };
+            }
             _ if is_managed && object.is_terminating() => {
                 let deletion = Some(CopyDeletion::WithFinalizers(object.finalizers().to_vec()));
                 *self = Self { deletion, is_deletion_approved: is_deletion_approved(object), ..blank };

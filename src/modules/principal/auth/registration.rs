@@ -54,9 +54,14 @@ impl Registrar {
         }
         match self.directory.foreign_cluster_secret(name) {
             Some(secret) => self.record_mode(&secret.key(), mode).await,
-            None if self.config.enabled && self.config.names.matches(name) => self.create_member(name, mode).await,
+            None if self.may_take(name) => self.create_member(name, mode).await,
             None => Ok(()),
         }
+    }
+
+    /// Under the name of another cluster, the agent would get that one's Applications and repository credentials.
+    fn may_take(&self, name: &str) -> bool {
+        self.config.enabled && self.config.names.matches(name) && !self.directory.is_other_cluster(name)
     }
 
     /// Once recorded, the mode holds, so that a managed agent's credential cannot start to write on the hub.

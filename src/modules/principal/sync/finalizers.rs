@@ -46,7 +46,9 @@ impl Finalizers {
             for finalizer in &void {
                 app.set_finalizer(finalizer, false);
             }
-            if self.routing.addressee(app).is_some_and(|agent| void.contains(&routing::finalizer(agent))) {
+            let is_released =
+                |agent: &str| void.contains(&routing::finalizer(agent)) || self.has_no_cluster(agent, app);
+            if app.is_terminating() && self.routing.addressee(app).is_some_and(is_released) {
                 routing::finish_deletion(app);
             }
         };
@@ -81,6 +83,15 @@ impl Finalizers {
             }
         }
         if is_gone { inventory.delete().await } else { Ok(()) }
+    }
+
+    /// Whether neither an agent nor a controller on the hub has the Application's destination. Argo CD alone lets such a
+    /// deletion finish too. Left waiting, it would prune as soon as a member of that name joined.
+    fn has_no_cluster(&self, addressee: &str, app: &Object) -> bool {
+        let destination = ["/spec/destination/name", "/spec/destination/server"].map(|field| app.text(field));
+        self.directory.agent(addressee).is_none()
+            && self.directory.declaration(addressee) != Declaration::Unreadable
+            && !destination.iter().any(|named| !named.is_empty() && self.directory.is_other_cluster(named))
     }
 
     fn never_answers(&self, holder: &str, app: &Object) -> bool {

@@ -7,7 +7,10 @@
 //! A backup may restore an inventory before its Applications. So each names the UID of the principal's identity, which
 //! no restore of objects keeps, and is void under another. A snapshot of etcd keeps that UID, but is consistent.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use kube::ResourceExt;
 use parking_lot::Mutex;
@@ -36,6 +39,8 @@ pub struct Inventory<'a> {
     hub_uid: String,
     listed: Mutex<BTreeSet<Key>>,
     unwritten: Mutex<Changes>,
+    /// Whether the hub has refused to store it, which leaves this session's memory as the only record.
+    is_unstored: AtomicBool,
     /// Held during a write. What changes meanwhile goes into the next one together.
     writing: tokio::sync::Mutex<()>,
 }
@@ -48,7 +53,7 @@ impl<'a> Inventory<'a> {
         let hub_uid = identity.and_then(|identity| identity.uid()).unwrap_or_default();
         let listed = config_maps.get(&key).map(|stored| entries(&stored, &hub_uid)).unwrap_or_default();
         let (listed, unwritten, writing) = (Mutex::new(listed), Mutex::default(), tokio::sync::Mutex::default());
-        Self { config_maps, agent, key, hub_uid, listed, unwritten, writing }
+        Self { config_maps, agent, key, hub_uid, listed, unwritten, is_unstored: AtomicBool::new(false), writing }
     }
 
     /// The agents that have an inventory.
@@ -62,6 +67,18 @@ impl<'a> Inventory<'a> {
 
     pub fn lists(&self, key: &Key) -> bool {
         self.listed.lock().contains(key)
+    }
+
+    /// Checks with the API server that an Application is still listed, and else forgets it. A session can outlast the
+    /// restore of a snapshot, which takes newer Applications away along with their entries.
+    pub async fn confirm(&self, key: &Key) -> Result<bool, CallError> {
+        let stored = self.config_maps.api().fetch(&self.key).await?;
+        let is_listed = self.is_unstored.load(Relaxed)
+            || stored.is_some_and(|stored| entries(&stored, &self.hub_uid).contains(key));
+        if !is_listed {
+            self.listed.lock().remove(key);
+        }
+        Ok(is_listed)
     }
 
     /// Adds or removes an Application, and returns once that is stored.
@@ -79,10 +96,13 @@ impl<'a> Inventory<'a> {
         match self.write(&changes).await {
             Err(error) if error.is_transient() && !error.is_forbidden() => return Err(error),
             // Syncing goes on, since the worst that follows is an orphan.
-            Err(error) => tracing::warn!(
-                inventory = %self.key, %error,
-                "cannot store it, so a deletion while the agent is away may leave an orphan; see `flagship doctor`"
-            ),
+            Err(error) => {
+                self.is_unstored.store(true, Relaxed);
+                tracing::warn!(
+                    inventory = %self.key, %error,
+                    "cannot store it, so a deletion while the agent is away may leave an orphan; see `flagship doctor`"
+                );
+            }
             Ok(()) => {}
         }
         apply(&changes, &mut self.listed.lock());

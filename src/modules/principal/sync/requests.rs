@@ -13,7 +13,7 @@ use self::{
     delivery::{Delivery, Next},
     refresh::Refresh,
 };
-use super::{SyncSession, routing::payload};
+use super::{AGENT_ERROR, SyncSession, routing::payload};
 use crate::{
     api::keys::{ARGOCD_HYDRATE, ARGOCD_REFRESH, ARGOCD_REFRESH_REQUEST},
     k8s::{
@@ -106,11 +106,16 @@ impl<'a> Requests<'a> {
         self.delivered.lock().get(key).is_some_and(|delivered| delivered == id)
     }
 
-    /// What to do if a stock agent has taken the requested operation, and no report shows it. Ours loses none.
+    /// What to do if the agent has taken the requested operation, and no report shows it. Ours loses none, unless it
+    /// refuses the whole Application.
     fn next_for_lost_operation(&self, app: &Object) -> Option<Next> {
         let key = app.key();
         let id = operation::id(operation::requested(app)?)?;
-        if self.session.is_our_agent() || operation::has_started(app, id) || !self.is_delivered(&key, id) {
+        let is_refused = app.list("/status/conditions").iter().any(|condition| condition["type"] == AGENT_ERROR);
+        if (self.session.is_our_agent() && !is_refused)
+            || operation::has_started(app, id)
+            || !self.is_delivered(&key, id)
+        {
             return None;
         }
         let is_member_busy = matches!(operation::state(app)["phase"].as_str(), Some("Running" | "Terminating"));

@@ -15,6 +15,7 @@ use super::{
     scope::Scope,
 };
 use crate::{
+    api::keys::MOVED,
     k8s::{
         error::CallError,
         object::{Key, Object, ObjectExt, set},
@@ -96,6 +97,9 @@ impl<'a> Applications<'a> {
         if deletes_for_absence && self.hub.stores.applications.api().fetch(key).await?.is_some() {
             return Ok(Some(ASK_INTERVAL));
         }
+        if original == Original::Absent && step == Step::DeleteWithoutPruning && !self.inventory.confirm(key).await? {
+            return Ok(Some(Duration::ZERO));
+        }
         match step {
             Step::Sync => {
                 self.orphans.set(key, false);
@@ -143,7 +147,12 @@ impl<'a> Applications<'a> {
         let inert = || Arc::new(inert_application(key, &copy.uid));
         match app.map(|app| (self.classify(app), app)) {
             Some((original @ (Original::Live | Original::Terminating), app)) => (original, app.clone()),
-            Some((original, _)) => (original, inert()),
+            Some((original, _)) => {
+                let mut subject = inert_application(key, &copy.uid);
+                subject.set_annotation(MOVED, (original == Original::Moved).then_some("true"));
+                (original, Arc::new(subject))
+            }
+            None if !self.is_reachable(key) => (Original::Unaddressed, inert()),
             None => match self.finished_deletion(key).filter(|seen| argocd::source_uid(seen) == copy.uid) {
                 Some(seen) => (Original::Terminating, seen),
                 None => (Original::Absent, inert()),
@@ -151,14 +160,17 @@ impl<'a> Applications<'a> {
         }
     }
 
+    /// With namespace mapping, an Application outside the agent's namespace says nothing about this agent's namesake.
+    fn is_reachable(&self, key: &Key) -> bool {
+        self.hub.routing.on_hub(key, &self.session.agent, false) == *key
+    }
+
     fn classify(&self, app: &Object) -> Original {
         let agent = &self.session.agent;
-        // With namespace mapping, an Application in another agent's namespace says nothing about this agent's namesake.
-        let is_reachable = || self.hub.routing.on_hub(&app.key(), agent, false) == app.key();
         match self.scope.addressee(app) {
             Some(name) if name == agent && app.is_terminating() => Original::Terminating,
             Some(name) if name == agent => Original::Live,
-            Some(name) if self.hub.directory.agent(name).is_some() && is_reachable() => Original::Moved,
+            Some(name) if self.hub.directory.agent(name).is_some() && self.is_reachable(&app.key()) => Original::Moved,
             _ => Original::Unaddressed,
         }
     }

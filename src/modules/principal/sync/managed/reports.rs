@@ -18,7 +18,7 @@ use crate::{
         argocd::{self, operation},
         event_stream::{Ack, Acks},
     },
-    modules::principal::sync::{HubState, SyncSession, requests::Requests},
+    modules::principal::sync::{AGENT_ERROR, HubState, SyncSession, requests::Requests},
 };
 
 /// What the agent says about one Application.
@@ -70,7 +70,7 @@ impl<'a> Reports<'a> {
             }
             Report::Refused(message) => {
                 set(&mut app.data, &["status", "health", "status"], "Degraded");
-                set(&mut app.data, &["status", "conditions"], json!([{"type": "AgentError", "message": message}]));
+                set(&mut app.data, &["status", "conditions"], json!([{"type": AGENT_ERROR, "message": message}]));
             }
         };
         let written = self.applications.api().edit(&key, apply).await;
