@@ -14,6 +14,7 @@ use std::{
 
 use kube::ResourceExt;
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
 use super::{Routing, preflight::IDENTITY_CONFIG_MAP};
 use crate::{
@@ -27,6 +28,10 @@ use crate::{
 
 /// The key of the ConfigMap's data, which has one `NAMESPACE/NAME` on each line.
 const APPLICATIONS: &str = "applications";
+
+/// How many inventories a replica writes at once. A whole fleet that connects for the first time would otherwise have the
+/// hub's API server refuse the daemon's other requests.
+static WRITES: Semaphore = Semaphore::const_new(16);
 
 /// Whether each of some Applications is to be listed.
 type Changes = BTreeMap<Key, bool>;
@@ -91,6 +96,7 @@ impl<'a> Inventory<'a> {
         if self.lists(key) == is_listed {
             return Ok(());
         }
+        let _permit = WRITES.acquire().await;
         let mut changes = std::mem::take(&mut *self.unwritten.lock());
         changes.insert(key.clone(), is_listed);
         match self.write(&changes).await {
