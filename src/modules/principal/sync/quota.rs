@@ -4,7 +4,11 @@
 //! memory budget cannot take it back. It has a quota of its own instead. The count follows the cache, and so includes
 //! what agents have reported to other replicas.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use parking_lot::Mutex;
 
@@ -26,6 +30,8 @@ const BUDGET_DIVISOR: usize = 2;
 const MAX_SHARE_FACTOR: usize = 3;
 /// The memory of an object apart from its fields.
 const OBJECT_BYTES: usize = 1 << 10;
+/// How long what a session has reported counts after its end, since its last writes may not have reached the cache.
+const CACHE_DELAY: Duration = Duration::from_secs(30);
 
 /// The sizes of all agents' Applications and mirrored projects.
 pub struct ObjectQuota {
@@ -33,7 +39,8 @@ pub struct ObjectQuota {
     usage: Mutex<Usage>,
 }
 
-/// One session's use of the quota. What it has reported stops counting when this is dropped, unless it is cached.
+/// One session's use of the quota. What it has reported stops counting soon after this is dropped, unless it is
+/// cached.
 pub struct SessionQuota<'a> {
     quota: &'a ObjectQuota,
     agent: &'a str,
@@ -43,6 +50,8 @@ struct Usage {
     limit: usize,
     total: usize,
     by_agent: HashMap<String, AgentUsage>,
+    /// When sessions whose reports still count have ended, and whose they were. The oldest comes first.
+    ended: VecDeque<(Instant, String)>,
 }
 
 #[derive(Default)]
@@ -56,6 +65,7 @@ struct ObjectSize {
     cached: usize,
     /// The size that a session of this replica last admitted, which may not have reached the cache yet.
     reported: usize,
+    reported_at: Option<Instant>,
 }
 
 impl ObjectSize {
@@ -112,16 +122,19 @@ impl SessionQuota<'_> {
 
 impl Drop for SessionQuota<'_> {
     fn drop(&mut self) {
-        self.quota.usage.lock().release_all(self.agent);
+        let mut usage = self.quota.usage.lock();
+        usage.release_ended();
+        usage.ended.push_back((Instant::now(), self.agent.to_owned()));
     }
 }
 
 impl Usage {
     fn new(limit: usize) -> Self {
-        Self { limit, total: 0, by_agent: HashMap::new() }
+        Self { limit, total: 0, by_agent: HashMap::new(), ended: VecDeque::new() }
     }
 
     fn admit(&mut self, agent: &str, id: &ObjectId, bytes: usize) -> Result<(), Refusal> {
+        self.release_ended();
         let usage = self.by_agent.get(agent);
         let before = usage.and_then(|usage| usage.by_id.get(id)).map_or(0, |size| size.bytes());
         let growth = bytes.saturating_sub(before);
@@ -130,12 +143,20 @@ impl Usage {
         if growth > 0 && held > left.saturating_mul(MAX_SHARE_FACTOR) {
             return Err(Refusal::TooMany);
         }
-        self.change(agent, id, |size| size.reported = bytes);
+        self.change(agent, id, |size| (size.reported, size.reported_at) = (bytes, Some(Instant::now())));
         Ok(())
     }
 
-    fn release_all(&mut self, agent: &str) {
-        let ids: Vec<_> = self.by_agent.get(agent).into_iter().flat_map(|usage| usage.by_id.keys().cloned()).collect();
+    fn release_ended(&mut self) {
+        while let Some((ended, agent)) = self.ended.pop_front_if(|(ended, _)| ended.elapsed() > CACHE_DELAY) {
+            self.release_until(&agent, ended);
+        }
+    }
+
+    /// Stops counting what an agent has reported up to `time`.
+    fn release_until(&mut self, agent: &str, time: Instant) {
+        let sizes = self.by_agent.get(agent).into_iter().flat_map(|usage| &usage.by_id);
+        let ids: Vec<_> = sizes.filter(|(_, size)| size.reported_at <= Some(time)).map(|(id, _)| id.clone()).collect();
         for id in ids {
             self.change(agent, &id, |size| size.reported = 0);
         }
@@ -195,7 +216,7 @@ mod tests {
             for &(agent, name, bytes, action) in &steps {
                 let agent = agent.to_string();
                 match action {
-                    0 => usage.release_all(&agent),
+                    0 => usage.release_until(&agent, Instant::now()),
                     1 => usage.change(&agent, &id(name), |size| size.cached = size.reported),
                     _ => _ = usage.admit(&agent, &id(name), bytes),
                 }
@@ -204,7 +225,7 @@ mod tests {
                 prop_assert!(usage.total < 1000);
             }
             for &(agent, name, ..) in &steps {
-                usage.release_all(&agent.to_string());
+                usage.release_until(&agent.to_string(), Instant::now());
                 usage.change(&agent.to_string(), &id(name), |size| size.cached = 0);
             }
             prop_assert_eq!((usage.total, usage.by_agent.len()), (0, 0));
