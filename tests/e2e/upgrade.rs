@@ -211,11 +211,15 @@ impl Fleet {
     }
 }
 
-/// The data of flagship's Secrets on a cluster, by name.
+/// The data of flagship's Secrets on a cluster, by name. The resource proxy's CA is left out, since the release's
+/// component `argocd` has no resource proxy, and so the upgrade adds it.
 async fn secrets(cluster: &Cluster) -> BTreeMap<String, Value> {
     let list = cluster.get(SECRETS).await.ok();
-    let items = list["items"].as_array().unwrap();
-    items.iter().map(|secret| (text(&secret["metadata"]["name"]), secret["data"].clone())).collect()
+    let items = list["items"].as_array().unwrap().iter();
+    items
+        .filter(|secret| secret["metadata"]["name"] != "flagship-resource-proxy-ca")
+        .map(|secret| (text(&secret["metadata"]["name"]), secret["data"].clone()))
+        .collect()
 }
 
 /// `east/a`: a merged object's member and name.
