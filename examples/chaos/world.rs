@@ -27,6 +27,8 @@ use crate::{
     truth::Truth,
 };
 
+/// How far the members are from the hub.
+const ROUND_TRIP: Duration = Duration::from_millis(20);
 pub const CLUSTERS: [&str; 3] = ["hub", "east", "west"];
 const ENROLMENT_SECRET: &str = "the-secret-of-the-enrolment";
 const AUDIT_POLICY: &str = "
@@ -164,9 +166,9 @@ impl World {
         azure.state().lifetime = 8;
         proxmox.add("a", "ip=10.0.0.5/24", json!({}));
         proxmox.add("b", "ip=10.0.0.6/24", json!({}));
-        let (to_east, to_west) = (Relay::to(east.port).await, Relay::to(west.port).await);
+        let (to_east, to_west) = (Relay::distant(east.port, ROUND_TRIP).await, Relay::to(west.port).await);
         let (to_hub, ports) = ([Relay::to(hub.port).await, Relay::to(hub.port).await], [free_port(), free_port()]);
-        let entrance = Relay::to(ports[0]).await;
+        let entrance = Relay::distant(ports[0], ROUND_TRIP).await;
         entrance.also(ports[1]);
         let relayed_east = east.with_port(to_east.port);
         hub.register(NAMESPACE, json!({"name": "east", "labels": {"role": "real"}}), &relayed_east, &east_token).await;

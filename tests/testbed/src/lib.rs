@@ -16,6 +16,7 @@ mod process;
 pub mod proxmox;
 pub mod redis;
 mod relay;
+pub mod shedding;
 pub mod stock_agent;
 pub mod workloads;
 mod workstation;

@@ -1,8 +1,14 @@
-//! A TCP hop in front of a real server, so that one test can lose a server that the others go on using.
+//! A TCP hop in front of a real server, so that one test can lose a server that the others go on using, or
+//! have it far away.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+mod line;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
 use tokio::{
@@ -12,6 +18,7 @@ use tokio::{
     task::JoinSet,
 };
 
+use self::line::Line;
 use crate::{eventually, expect};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -30,6 +37,8 @@ struct State {
     epoch: usize,
     /// Connections with a lower number carry nothing any more, and are not closed either.
     first_audible: usize,
+    /// What new connections travel over. `None` for loopback as it is.
+    line: Option<Arc<Line>>,
 }
 
 pub struct Relay {
@@ -44,6 +53,13 @@ impl Relay {
         Self::at("127.0.0.1:0", port).await
     }
 
+    /// A relay that delays every byte by half of `round_trip`, in each direction.
+    pub async fn distant(port: u16, round_trip: Duration) -> Self {
+        let relay = Self::to(port).await;
+        relay.set_line(round_trip, None);
+        relay
+    }
+
     pub async fn at(address: &str, port: u16) -> Self {
         Self::start(address, vec![port]).await
     }
@@ -56,7 +72,7 @@ impl Relay {
     async fn start(address: &str, targets: Vec<u16>) -> Self {
         let listener = TcpListener::bind(address).await.unwrap();
         let (state, connections) = (
-            watch::Sender::new(State { mode: Mode::Open, targets, epoch: 0, first_audible: 0 }),
+            watch::Sender::new(State { mode: Mode::Open, targets, epoch: 0, first_audible: 0, line: None }),
             Arc::<AtomicUsize>::default(),
         );
         let (port, watched, count, mut task) =
@@ -68,6 +84,11 @@ impl Relay {
             }
         });
         Self { port, state, connections, _task: task }
+    }
+
+    /// Gives new connections a round trip, and a bandwidth in each direction that they all share.
+    pub fn set_line(&self, round_trip: Duration, bytes_per_second: Option<u32>) {
+        self.state.send_modify(|state| state.line = Some(Arc::new(Line::new(round_trip, bytes_per_second))));
     }
 
     /// How many connections have ever been made.
@@ -122,7 +143,7 @@ impl Relay {
 }
 
 async fn carry(mut near: TcpStream, number: usize, mut state: watch::Receiver<State>) -> std::io::Result<()> {
-    let State { mut targets, epoch, .. } = state.borrow().clone();
+    let State { mut targets, epoch, line, .. } = state.borrow().clone();
     let mut copy = std::pin::pin!(async {
         if targets.is_empty() {
             targets.push(accept_connect(&mut near).await?);
@@ -131,7 +152,10 @@ async fn carry(mut near: TcpStream, number: usize, mut state: watch::Receiver<St
             targets.iter().map(|&port| std::net::SocketAddr::from(([127, 0, 0, 1], port))).collect();
         let mut far = TcpStream::connect(&addresses[..]).await?;
         near.set_nodelay(true).and_then(|()| far.set_nodelay(true))?;
-        copy_bidirectional(&mut near, &mut far).await.map(drop)
+        match line {
+            Some(line) => line.carry(&mut near, &mut far).await,
+            None => copy_bidirectional(&mut near, &mut far).await.map(drop),
+        }
     });
     loop {
         let now = state.borrow_and_update().clone();
