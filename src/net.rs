@@ -12,6 +12,7 @@ pub mod kube_http;
 pub mod listener;
 pub mod memory;
 mod pool;
+mod replay;
 pub mod rest_client;
 pub mod tls;
 pub mod transport;

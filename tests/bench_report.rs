@@ -23,6 +23,7 @@ fn a_time_is_judged_against_the_faster_of_direct_access_and_nginx() {
     report.ratio("b", Baselines::both(ms(400), ms(700)), ms(440), Budget::AtMost(1.2));
     report.added_delay("c", Baselines::both(ms(30), ms(20)), ms(30), ms(1));
     report.added_delay("d", Baselines::direct(ms(30)), ms(31), ms(1));
+    report.relative("e", ("unpaged", ms(100)), ms(160), 1.5);
     assert_eq!(
         rows(&report),
         [
@@ -30,9 +31,10 @@ fn a_time_is_judged_against_the_faster_of_direct_access_and_nginx() {
             "| b | 400 ms | 700 ms | 440 ms | 1.10× direct | at most 1.2×: met |",
             "| c | 30 ms | 20 ms | 30 ms | nginx + 10.00 ms | at most 1 ms more: MISSED |",
             "| d | 30 ms | | 31 ms | direct + 1.00 ms | at most 1 ms more: met |",
+            "| e | | | 160 ms | 1.60× unpaged (100 ms) | at most 1.5×: MISSED |",
         ]
     );
-    assert_eq!(report.missed().collect::<Vec<_>>(), ["a", "c"]);
+    assert_eq!(report.missed().collect::<Vec<_>>(), ["a", "c", "e"]);
 }
 
 #[test]

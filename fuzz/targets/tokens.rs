@@ -4,7 +4,7 @@
 
 use std::collections::HashSet;
 
-use flagship::fuzzing::{MemberKey, MergedVersion, Offset, Origin, Pin, Positions, Progress, Rest, seal, unseal};
+use flagship::fuzzing::{Horizon, MemberKey, MergedVersion, Offset, Origin, Pin, Positions, Progress, Rest, seal, unseal};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     // Callers can compute the checksum, so it must not shield what is behind it from the fuzzer.
@@ -38,7 +38,7 @@ fn forged_progress(token: &str, room: u64) {
     assert_eq!(Progress::decode(&progress.encode()).as_ref(), Ok(&progress));
     assert_eq!(progress.is_finished(), progress.remaining() == Some(0));
     for room in [room, u64::MAX] {
-        let plan = progress.plan(room, 0);
+        let plan = progress.plan(Horizon { items: room, per_fetch: room, per_uncounted: 1 }, |_| None);
         let mut next = progress.clone();
         let mut asked = HashSet::new();
         assert_eq!(plan.is_empty(), progress.is_finished());

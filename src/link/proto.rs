@@ -25,6 +25,8 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 pub const MAX_MESSAGE_BYTES: usize = 200 << 20;
 /// The HTTP/2 window of one call. It is also the most that an event can find ahead of it from a busy tunnel.
 pub const STREAM_WINDOW: u32 = 2 << 20;
+/// The window of one call from a distant agent that has a tunnel. All that the tunnel carries is in one call.
+pub const MAX_TUNNEL_WINDOW: u32 = 8 << 20;
 /// The HTTP/2 window of a connection. It has room for the events and the tunnel, beside as many unread logs and
 /// terminals as an agent may have.
 pub const CONNECTION_WINDOW: u32 = STREAM_WINDOW * 128;

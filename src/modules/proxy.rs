@@ -15,6 +15,7 @@ mod json;
 mod merge;
 mod quota;
 mod route;
+mod served;
 mod server;
 mod slot;
 mod streams;
@@ -29,7 +30,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::{
     access::{AccessControl, DelegatedAuth},
-    merge::{DiscoveryCache, Journals},
+    merge::{AbsenceChecks, DiscoveryCache, Journals, ParkedLists},
     quota::Quotas,
     views::Views,
 };
@@ -66,6 +67,8 @@ struct Proxy {
     registry: Registry,
     views: Views,
     journals: Journals,
+    parked_lists: ParkedLists,
+    absence_checks: AbsenceChecks,
     quotas: Quotas,
     discovery: DiscoveryCache,
     budget: MemoryBudget,
@@ -88,6 +91,8 @@ impl Proxy {
             registry: registry.clone(),
             views,
             journals: Journals::default(),
+            parked_lists: ParkedLists::default(),
+            absence_checks: AbsenceChecks::default(),
             quotas: Quotas::new(&config.limits),
             discovery: DiscoveryCache::new(budget),
             budget: budget.clone(),

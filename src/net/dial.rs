@@ -53,7 +53,12 @@ impl Default for DialConfig {
 pub enum Protocol {
     Http1,
     Http2,
+    /// HTTP/2 with a request for wide windows, which only flagship's own listeners know.
+    WideHttp2,
 }
+
+/// The ALPN name of [`Protocol::WideHttp2`].
+pub const WIDE_HTTP2: &[u8] = b"flagship-wide-h2";
 
 pub struct Dialer {
     pub endpoint: Endpoint,
@@ -73,10 +78,17 @@ impl Dialer {
             if !self.endpoint.is_tls() {
                 return Ok((stream, Protocol::Http1));
             }
-            let offers: &[&[u8]] = if wanted == Protocol::Http2 { &[b"h2", b"http/1.1"] } else { &[b"http/1.1"] };
+            let offers: &[&[u8]] = match wanted {
+                Protocol::Http1 => &[b"http/1.1"],
+                Protocol::Http2 => &[b"h2", b"http/1.1"],
+                Protocol::WideHttp2 => &[WIDE_HTTP2, b"h2", b"http/1.1"],
+            };
             let stream = handshake(stream, tls_name.clone(), trust, self.certificate.clone(), offers).await?;
-            let agreed =
-                if stream.get_ref().1.alpn_protocol() == Some(b"h2") { Protocol::Http2 } else { Protocol::Http1 };
+            let agreed = match stream.get_ref().1.alpn_protocol() {
+                Some(WIDE_HTTP2) => Protocol::WideHttp2,
+                Some(b"h2") => Protocol::Http2,
+                _ => Protocol::Http1,
+            };
             Ok((Box::new(stream) as Box<dyn Io>, agreed))
         };
         timeout(self.config.timeout, connect).await.map_err(|_| self.silent())?

@@ -1,6 +1,7 @@
 //! One HTTP/2 connection to a member.
 
 mod flow_control;
+pub mod frame;
 mod inbox;
 mod window;
 
@@ -22,7 +23,7 @@ use hyper::body::{Body as _, Frame};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
-pub use self::window::ReadAhead;
+pub use self::window::{InitialWindow, ReadAhead, window_for};
 use self::{
     flow_control::{Credits, FlowControlled, Registration},
     inbox::Inbox,
@@ -183,9 +184,8 @@ async fn until_silent(mut pings: PingPong, liveness: &Liveness, interval: Durati
 }
 
 pub enum SendError {
-    /// The connection was going away. The server has processed nothing and the body is untouched,
-    /// so another connection may take the request.
-    Unsent(h2::Error, Body),
+    /// The server has processed nothing, so another connection may take the request.
+    Unprocessed(h2::Error),
     Failed(h2::Error),
 }
 
@@ -204,7 +204,7 @@ impl StreamPermit {
             Ok(sent) => sent,
             Err(error) => {
                 self.0.liveness.is_closed.store(true, Relaxed);
-                return Err(SendError::Unsent(error, body));
+                return Err(SendError::Unprocessed(error));
             }
         };
         let id = stream.stream_id().as_u32();
@@ -212,10 +212,12 @@ impl StreamPermit {
         let window = Window::open(&self.0.credits, id, read_ahead, *self.0.liveness.round_trip.lock());
         let upload = has_body.then(|| AbortOnDropHandle::new(tokio::spawn(upload(body, stream))));
         let response = match reply.await {
-            // `h2` gives this only to streams past the last one that the server has promised to process.
-            Err(error) if error.is_go_away() && error.is_remote() => {
+            // `h2` gives a GOAWAY only to streams past the last one that the server has promised to process.
+            Err(error)
+                if error.is_remote() && (error.is_go_away() || error.reason() == Some(Reason::REFUSED_STREAM)) =>
+            {
                 self.0.liveness.is_closed.store(true, Relaxed);
-                return Err(if has_body { SendError::Failed(error) } else { SendError::Unsent(error, Body::empty()) });
+                return Err(SendError::Unprocessed(error));
             }
             response => response.map_err(SendError::Failed)?,
         };
@@ -310,8 +312,26 @@ async fn a_request_that_crosses_a_goaway_may_be_sent_on_another_connection() {
         let connection = Connection::handshake(Box::new(near), &DialConfig::default(), 1).await.unwrap();
         sleep(2 * SECOND).await;
         let request = http::Request::get("https://member.invalid/").body(Body::empty()).unwrap();
-        assert!(matches!(connection.reserve().unwrap().send(request).await, Err(SendError::Unsent(..))));
+        assert!(matches!(connection.reserve().unwrap().send(request).await, Err(SendError::Unprocessed(_))));
         assert!(connection.is_closed());
     };
     drop(tokio::join!(go_away_without_reading, ask));
+}
+
+#[tokio::test]
+async fn only_a_refused_stream_counts_as_unprocessed() {
+    for (reason, is_unprocessed) in [(Reason::REFUSED_STREAM, true), (Reason::INTERNAL_ERROR, false)] {
+        let (near, far) = tokio::io::duplex(64 << 10);
+        tokio::spawn(async move {
+            let mut server = h2::server::handshake(far).await.unwrap();
+            while let Some(Ok((_, mut reply))) = server.accept().await {
+                reply.send_reset(reason);
+            }
+        });
+        let connection = Connection::handshake(Box::new(near), &DialConfig::default(), 1).await.unwrap();
+        let request = http::Request::post("https://member.invalid/").body("{}".into()).unwrap();
+        let outcome = connection.reserve().unwrap().send(request).await;
+        assert_eq!(matches!(outcome, Err(SendError::Unprocessed(_))), is_unprocessed);
+        assert_eq!(connection.is_closed(), is_unprocessed);
+    }
 }

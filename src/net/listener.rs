@@ -4,6 +4,7 @@
 //! to its owner's share of the memory budget, which caps how many there can be. [`http`] limits headers and idle time.
 
 mod http;
+mod long_urls;
 mod pre_auth;
 mod read_limit;
 
@@ -14,6 +15,7 @@ pub use self::{
     pre_auth::{ConnectionPermit, PreAuthLimits},
 };
 use self::{pre_auth::PreAuthLimiter, read_limit::PreAuthReadLimit};
+use super::{dial::WIDE_HTTP2, http2::window_for};
 use crate::util::error::BoxError;
 use anyhow::Context;
 use arc_swap::ArcSwapOption;
@@ -21,7 +23,7 @@ use rustls::pki_types::CertificateDer;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     net::{TcpListener, TcpStream},
-    time::timeout,
+    time::{Instant, timeout},
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_util::{either::Either, sync::CancellationToken, task::TaskTracker};
@@ -39,6 +41,8 @@ pub struct Accepted {
     pub address: SocketAddr,
     /// The certificates that the peer presented, which nothing has verified yet.
     pub chain: Vec<CertificateDer<'static>>,
+    /// The window that keeps the line busy, if the peer has asked for wide windows.
+    pub wanted_window: Option<usize>,
     pub permit: Arc<ConnectionPermit>,
     /// Cancelled when the connection should finish what it has begun, and close.
     pub draining: CancellationToken,
@@ -145,15 +149,19 @@ async fn handshake(
     permit: Arc<ConnectionPermit>,
     draining: CancellationToken,
 ) -> Result<Accepted, BoxError> {
-    let (stream, chain) = match tls {
-        None => (Either::Left(socket), Vec::new()),
+    let started = Instant::now();
+    let (stream, chain, wanted_window) = match tls {
+        None => (Either::Left(socket), Vec::new(), None),
         Some(acceptor) => {
             let stream = timeout(HANDSHAKE_TIMEOUT, acceptor.accept(socket)).await??;
-            let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
-            (Either::Right(stream), chain)
+            let session = stream.get_ref().1;
+            let chain = session.peer_certificates().unwrap_or_default().to_vec();
+            // The handshake takes a round trip.
+            let wanted_window = (session.alpn_protocol() == Some(WIDE_HTTP2)).then(|| window_for(started.elapsed()));
+            (Either::Right(stream), chain, wanted_window)
         }
     };
-    Ok(Accepted { stream: PreAuthReadLimit::new(stream, &permit), address, chain, permit, draining })
+    Ok(Accepted { stream: PreAuthReadLimit::new(stream, &permit), address, chain, wanted_window, permit, draining })
 }
 
 /// Raises the limit on descriptors. Each member and each agent takes one, and the usual soft limit is 1,024.

@@ -172,6 +172,17 @@ impl Account {
         self.0.evicted.cancelled().await;
     }
 
+    /// Ends the work, as the budget does to take its memory back.
+    pub fn evict(&self) {
+        self.0.evicted.cancel();
+    }
+
+    /// Completes when any work of the owner has to wait for memory. Whatever only saves time should then be dropped.
+    pub async fn contended(&self) {
+        let contention = self.ledger().contention(&self.0.id);
+        contention.cancelled().await;
+    }
+
     async fn wait_for(&self, claim: Claim) -> Result<Reservation, Exhausted> {
         let started = Instant::now();
         let (sender, mut granted) = oneshot::channel();

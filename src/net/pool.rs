@@ -3,6 +3,8 @@
 //! - A request never waits for another: if all connections are full, it gets a new one.
 //! - Requests fill the oldest connections first, so those that a burst left behind fall idle.
 //! - The next request closes any connection that has been idle for [`IDLE_TIMEOUT`], except the one that it takes.
+//! - A request that the server has not processed, as its GOAWAY or REFUSED_STREAM says, is sent again on another
+//!   connection.
 //! - A read that fails on a pooled connection is sent once more, on a new one. A write that may have been
 //!   processed never is.
 
@@ -27,16 +29,21 @@ use super::{
     http2::{Connection, MAX_STREAMS, ReadAhead, SendError, StreamPermit},
     kube_http::{Body, Request, Response},
     memory::{Class, Reservation},
+    replay::Replayable,
     transport::{Io, Upgrade},
 };
-use crate::net::error::Reason;
+use crate::{net::error::Reason, util::backoff::Backoff};
 
 /// How long an HTTP/2 connection with no requests is kept, so that a load near a multiple of the stream limit does not
 /// dial again and again.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_IDLE_HTTP1: usize = 16;
-/// How many connections may turn a request away unprocessed. An API server closes one after each 401.
-const MAX_ATTEMPTS: usize = 4;
+/// How many connections may turn a request away unprocessed. An API server closes one after each 401, and with
+/// `--goaway-chance` at random, which hits every request that is on its way.
+const MAX_ATTEMPTS: usize = 12;
+/// How many of those follow each other without a pause, and the pauses between the rest.
+const MAX_IMMEDIATE_ATTEMPTS: usize = 4;
+const RETRY: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(250));
 /// What an HTTP/1 connection reads ahead, and its memory in all.
 const HTTP1_BUFFER_BYTES: usize = 64 << 10;
 const HTTP1_CONNECTION_BYTES: usize = HTTP1_BUFFER_BYTES + (32 << 10);
@@ -57,6 +64,18 @@ enum Checkout {
     Http1(http1::SendRequest<Body>),
 }
 
+/// A request that got no reply on one connection.
+struct Failure {
+    error: TransportError,
+    is_unprocessed: bool,
+}
+
+impl From<TransportError> for Failure {
+    fn from(error: TransportError) -> Self {
+        Self { error, is_unprocessed: false }
+    }
+}
+
 impl Pool {
     pub fn new(dialer: Dialer) -> Self {
         Self {
@@ -70,22 +89,30 @@ impl Pool {
 
     /// Sends a request. A pooled connection may have died unnoticed, which is why a read is tried once more.
     pub async fn send(&self, request: Request) -> Result<Response, TransportError> {
-        let (head, mut body) = request.into_parts();
+        let (head, body) = request.into_parts();
         let is_read = matches!(head.method, Method::GET | Method::HEAD) && body.is_end_stream();
-        let mut attempt = 1;
-        loop {
+        let body = Replayable::new(body, head.extensions.get::<ReadAhead>().map(|read_ahead| &read_ahead.account));
+        let mut backoff = RETRY;
+        let mut attempt = 0;
+        let mut last_error = None;
+        while let Some(body) = body.attempt().filter(|_| attempt < MAX_ATTEMPTS) {
+            attempt += 1;
+            if attempt > MAX_IMMEDIATE_ATTEMPTS {
+                Box::pin(backoff.sleep()).await;
+            }
             let (checkout, was_pooled) = match self.check_out() {
                 Some(checkout) => (checkout, true),
                 None => (self.check_out_or_dial().await?, false),
             };
-            body = match self.send_on(checkout, Request::from_parts(head.clone(), body)).await {
+            match self.send_on(checkout, Request::from_parts(head.clone(), body)).await {
                 Ok(response) => return Ok(response),
-                Err((_, Some(unsent))) if attempt < MAX_ATTEMPTS => unsent,
-                Err(_) if is_read && was_pooled && attempt == 1 => Body::empty(),
-                Err((failure, _)) => return Err(failure),
-            };
-            attempt += 1;
+                Err(failure) if failure.is_unprocessed || (is_read && was_pooled && attempt == 1) => {
+                    last_error = Some(failure.error);
+                }
+                Err(failure) => return Err(failure.error),
+            }
         }
+        Err(last_error.unwrap_or_else(|| self.dialer.silent()))
     }
 
     pub async fn upgrade(&self, request: Request) -> Result<Upgrade, TransportError> {
@@ -98,33 +125,25 @@ impl Pool {
         Ok(Upgrade::Switched(response.into_parts().0.headers, Box::new(TokioIo::new(io))))
     }
 
-    /// Sends a request once. A failure comes with the body if the request never left.
-    async fn send_on(&self, checkout: Checkout, request: Request) -> Result<Response, (TransportError, Option<Body>)> {
+    /// Sends a request once.
+    async fn send_on(&self, checkout: Checkout, request: Request) -> Result<Response, Failure> {
         match checkout {
             Checkout::Http2(permit) => {
-                let memory = reserve_connection(request.extensions().get(), permit.connection_bytes())
-                    .await
-                    .map_err(|error| (error, None))?;
+                let memory = reserve_connection(request.extensions().get(), permit.connection_bytes()).await?;
                 let response = permit.send(request).await.map_err(|error| match error {
-                    SendError::Unsent(error, body) => (lost(error), Some(body)),
-                    SendError::Failed(error) => (lost(error), None),
+                    SendError::Unprocessed(error) => Failure { error: lost(error), is_unprocessed: true },
+                    SendError::Failed(error) => lost(error).into(),
                 })?;
                 Ok(if memory.is_some() { response.map(|body| Body::new(Guarded::new(body, memory))) } else { response })
             }
             Checkout::Http1(mut sender) => {
-                let memory = reserve_connection(request.extensions().get(), Some(HTTP1_CONNECTION_BYTES))
-                    .await
-                    .map_err(|error| (error, None))?;
-                match sender.try_send_request(origin_form(request)).await {
-                    Ok(response) => {
-                        self.http1.lock().push(sender);
-                        Ok(response.map(|body| Body::new(Guarded::new(body, memory))))
-                    }
-                    Err(mut error) => {
-                        let unsent = error.take_message().map(Request::into_body);
-                        Err((lost(error.into_error()), unsent))
-                    }
-                }
+                let memory = reserve_connection(request.extensions().get(), Some(HTTP1_CONNECTION_BYTES)).await?;
+                let response = sender.try_send_request(origin_form(request)).await.map_err(|mut error| {
+                    let is_unprocessed = error.take_message().is_some();
+                    Failure { error: lost(error.into_error()), is_unprocessed }
+                })?;
+                self.http1.lock().push(sender);
+                Ok(response.map(|body| Body::new(Guarded::new(body, memory))))
             }
         }
     }

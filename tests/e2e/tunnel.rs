@@ -10,6 +10,7 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -20,6 +21,9 @@ use crate::{
     argocd::{AGENT_ACCOUNT, agent_tokens},
     world::{MEMBERS, Stage, change, flagship, keys, linger, until_code, version},
 };
+
+/// How far the agent is from the hub.
+const ROUND_TRIP: Duration = Duration::from_millis(20);
 
 /// A replica with its own CAs.
 struct Replica {
@@ -79,7 +83,7 @@ impl Nat {
         let digest = "openssl x509 -noout -pubkey | openssl pkey -pubin -outform der | sha256sum";
         let it = Self {
             fingerprint: format!("sha256:{}", &shell(digest, &unbase64(&ca["data"]["tls.crt"])).await[..64]),
-            network: Relay::to(replica.port).await,
+            network: Relay::distant(replica.port, ROUND_TRIP).await,
             token_file: scratch("token").join("token"),
             proxy: replica.daemon.client(&stage.hub).await,
             replica,
@@ -165,6 +169,24 @@ async fn a_member_that_dials_out_is_read_as_the_caller_with_no_credential_on_the
     it.put(&it.east, &["meanwhile"]).await;
     it.network.restore();
     assert_eq!(change(&events.next_change().await), "ADDED east/meanwhile");
+}
+
+#[tokio::test]
+async fn large_replies_and_writes_pass_whole_over_a_long_and_narrow_line() {
+    let it = Nat::start(&[]).await;
+    it.network.set_line(Duration::from_millis(100), Some(4_000_000));
+    let _agent = it.agent(&[]).await;
+    let mut random = fastrand::Rng::with_seed(1);
+    let texts: Vec<String> = (0..8).map(|_| (0..900_000).map(|_| random.alphanumeric()).collect()).collect();
+    let (one, path) = (it.one(), it.path("configmaps"));
+    for (number, text) in texts.iter().enumerate() {
+        one.create(&path, &json!({"metadata": {"name": number.to_string()}, "data": {"a": text}})).await;
+    }
+    let paged = it.proxy.under("/clusters/*").kubectl(&it.ns);
+    let (whole, paged) =
+        tokio::join!(one.get(&path), paged.run("get cm --chunk-size 3 -o jsonpath={.items[*].data.a}"));
+    assert!(whole.ok()["items"].as_array().unwrap().iter().map(|item| &item["data"]["a"]).eq(&texts));
+    assert!(paged.stdout() == texts.join(" "));
 }
 
 /// Counts the replies that are still being produced.

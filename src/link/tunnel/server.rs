@@ -16,7 +16,7 @@ use super::{ASKS_FOR_CA, FAILURE, ROUTE, UPGRADE, remove_tunnel_headers};
 use crate::net::{
     body::Metered,
     error::{Reason, TransportError},
-    http2::{MAX_TUNNELLED_STREAMS, ReadAhead},
+    http2::{InitialWindow, MAX_TUNNELLED_STREAMS, ReadAhead},
     kube_http::{Body, Request, Response, headers},
     memory::{Account, Class},
     transport::{Io, Transport, Upgrade},
@@ -85,8 +85,9 @@ async fn answer_within(
 ) -> Result<Response, TransportError> {
     let bytes = if request.headers().contains_key(UPGRADE) { UPGRADE_BYTES } else { EXCHANGE_BYTES };
     let memory = account.reserve(Class::Admission, bytes).await?;
-    let starts_wide = !request.uri().query().is_some_and(|query| query.contains("watch="));
-    let read_ahead = ReadAhead { account: account.clone(), min: MIN_REPLY_WINDOW, max: MAX_REPLY_WINDOW, starts_wide };
+    let is_watch = request.uri().query().is_some_and(|query| query.contains("watch="));
+    let start = if is_watch { InitialWindow::Smallest } else { InitialWindow::WIDE };
+    let read_ahead = ReadAhead { account: account.clone(), min: MIN_REPLY_WINDOW, max: MAX_REPLY_WINDOW, start };
     request.extensions_mut().insert(read_ahead);
     Ok(answer(transport, request).await?.map(|body| Body::new(Metered::new(body, memory))))
 }

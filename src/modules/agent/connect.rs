@@ -53,7 +53,8 @@ pub async fn open_channel(config: &Config, credentials: &Credentials) -> Result<
             async move { websocket::call(&credentials, request).await.map_err(|error| unavailable(&error)) }
         })));
     }
-    let io = credentials.dial(Protocol::Http2).await.map_err(ChannelError::Dial)?;
+    let protocol = if config.tunnel.enabled { Protocol::WideHttp2 } else { Protocol::Http2 };
+    let io = credentials.dial(protocol).await.map_err(ChannelError::Dial)?;
     let mut http = hyper::client::conn::http2::Builder::new(TokioExecutor::new());
     http.initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)

@@ -25,7 +25,7 @@ use super::{
     session::Sessions,
 };
 use crate::{
-    link::proto::{MAX_FRAME_BYTES, STREAM_WINDOW},
+    link::proto::{MAX_FRAME_BYTES, MAX_TUNNEL_WINDOW, STREAM_WINDOW},
     net::{
         listener::{Accepted, HttpLimits, Listener, PreAuthLimits},
         memory::MemoryBudget,
@@ -106,10 +106,11 @@ impl GrpcServer {
 
     async fn serve_connection(self: Arc<Self>, mut accepted: Accepted) -> Result<(), BoxError> {
         let peer = GrpcPeer { address: accepted.address, chain: std::mem::take(&mut accepted.chain) };
-        let dispatcher = Dispatcher::new(&self.authenticator, &self.routes, peer, &accepted.permit);
+        let window = accepted.wanted_window.unwrap_or(0).clamp(STREAM_WINDOW as usize, MAX_TUNNEL_WINDOW as usize);
+        let dispatcher = Dispatcher::new(&self.authenticator, &self.routes, peer, &accepted.permit, window);
         let limits = HttpLimits {
             max_streams: MAX_CALLS_PER_CONNECTION,
-            stream_window: STREAM_WINDOW,
+            stream_window: window as u32,
             max_frame_bytes: MAX_FRAME_BYTES,
             ping_interval: self.keepalive_interval,
             ping_timeout: self.keepalive_interval,

@@ -40,7 +40,7 @@ use crate::{
     modules::principal::{auth::AgentLogin, grpc::Messages},
     net::{
         error::TransportError,
-        http2::ReadAhead,
+        http2::{InitialWindow, ReadAhead},
         kube_http::{ApiError, ApiRequest, Request, Response},
         memory::Account,
         transport::{Transport, Upgrade},
@@ -123,7 +123,8 @@ impl LiveViewClient {
 /// Makes `account` pay for the reply to `request`, whether the agent's session is here or on another replica.
 fn charge_to(account: &Account, mut request: Request) -> Request {
     let account = account.clone();
-    let read_ahead = ReadAhead { account, min: MIN_REPLY_WINDOW, max: MAX_REPLY_WINDOW, starts_wide: false };
+    let read_ahead =
+        ReadAhead { account, min: MIN_REPLY_WINDOW, max: MAX_REPLY_WINDOW, start: InitialWindow::Smallest };
     request.extensions_mut().insert(read_ahead);
     request
 }

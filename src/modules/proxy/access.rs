@@ -16,6 +16,7 @@ use super::{identity::Identity, route::Scope};
 use crate::net::kube_http::{ApiError, ApiRequest, Verb, headers::bearer_token};
 
 /// The right that a request needs on the hub: `verb` on the `proxy` subresource of its scope.
+#[derive(Clone)]
 pub struct Grant {
     pub scope: Scope,
     pub verb: Verb,

@@ -75,6 +75,13 @@ impl Notes {
         }
     }
 
+    /// Moves the warnings of `other` here.
+    pub fn take_warnings_from(&self, other: &Self) {
+        for value in other.take_warnings() {
+            self.add_warning(value, MAX_MEMBER_WARNINGS);
+        }
+    }
+
     fn add_warning(&self, value: HeaderValue, limit: usize) {
         let warnings = &mut self.0.lock().warnings;
         if warnings.len() < limit && !warnings.contains(&value) {

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use hyper::upgrade::OnUpgrade;
 use serde_json::Value;
+use tokio_util::sync::CancellationToken;
 
 use super::{
     Proxy,
@@ -14,6 +15,7 @@ use super::{
     forward,
     quota::QuotaPermit,
     route::Scope,
+    served::served_otherwise,
     slot::Slot,
     views::View,
 };
@@ -21,16 +23,13 @@ use crate::{
     members::{Fleet, Member},
     net::{
         error::{Reason, TransportError},
-        kube_http::{ApiError, ApiRequest, Body, BodyError, Request, Resource, Response, headers, read_body_within},
+        kube_http::{ApiError, ApiRequest, Body, BodyError, Request, Response, headers, read_body_within},
         memory::{Account, Allowance, Class, Exhausted, Reservation},
     },
-    util::{text::truncate, tree::TreeSize},
+    util::tree::TreeSize,
 };
 
 pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
-/// How many of a group's API versions are searched for a resource.
-const MAX_SEARCHED_VERSIONS: usize = 8;
-const MAX_API_VERSION_BYTES: usize = 63;
 /// The largest reply that is parsed whole, and its largest tree. Discovery of 300 CRDs is a tenth of that, or less.
 pub const MAX_DOCUMENT_BYTES: usize = 4 << 20;
 const MAX_TREE_BYTES: usize = 16 << 20;
@@ -63,6 +62,20 @@ pub struct RequestedUpgrade {
 }
 
 impl Call {
+    /// A copy for work that outlasts the request. It has an account and notes of its own, and holds no quota.
+    pub fn detached(&self) -> Self {
+        Self {
+            proxy: self.proxy.clone(),
+            peer: self.peer.clone(),
+            caller: self.caller.clone(),
+            grant: self.grant.clone(),
+            head: self.head.clone(),
+            api: self.api.clone(),
+            account: self.proxy.budget.account(self.account.owner(), &CancellationToken::new()),
+            notes: Arc::default(),
+        }
+    }
+
     /// The registered members right now, or 503 until they are known.
     pub fn fleet(&self) -> Result<Arc<Fleet>, ApiError> {
         self.proxy
@@ -195,41 +208,11 @@ impl Call {
         let lacks_type = error.code == StatusCode::NOT_FOUND
             && error.details.as_ref().is_none_or(|details| details.get("name").is_none());
         if let Some(resource) = self.api.resource.as_ref().filter(|resource| lacks_type && !resource.group.is_empty())
-            && let Some(version) = Box::pin(self.other_version(member, resource)).await
+            && let Some(mismatch) = Box::pin(served_otherwise(self, member, resource)).await
         {
-            let message =
-                format!("it serves {} as {version}, but not as {}", resource.qualified_plural(), resource.version);
-            return Err(ApiError::other_api_version(message));
+            return Err(mismatch);
         }
         Err(error)
-    }
-
-    /// Another API version at which `member` serves `resource`. A member in the middle of an upgrade may have the
-    /// objects there, and is then left out rather than empty.
-    async fn other_version(&self, member: &Member, resource: &Resource) -> Option<String> {
-        let read = async |version: &str| {
-            let path = Resource { version: version.to_owned(), ..resource.clone() }.group_version_path();
-            let request = self.new_request(member, Method::GET, path.trim_end_matches('/').to_owned(), &JSON).ok()?;
-            self.read_object(exchange(member, request).await.ok()?).await.ok()
-        };
-        let versions: Vec<String> = read("").await?["versions"]
-            .as_array()?
-            .iter()
-            .filter_map(|entry| entry["version"].as_str())
-            .take(MAX_SEARCHED_VERSIONS)
-            .map(|version| truncate(version, MAX_API_VERSION_BYTES))
-            .collect();
-        for version in versions {
-            let has_resource = |served: Value| {
-                served["resources"]
-                    .as_array()
-                    .is_some_and(|all| all.iter().any(|entry| entry["name"] == *resource.plural))
-            };
-            if version != resource.version && read(&version).await.is_some_and(has_resource) {
-                return Some(version);
-            }
-        }
-        None
     }
 
     /// Like [`fetch`](Self::fetch), for documents that are small enough to parse whole. Whoever keeps the tree while
@@ -238,7 +221,8 @@ impl Call {
         self.read_object(self.fetch(member, request).await?).await
     }
 
-    async fn read_object(&self, response: Response) -> Result<Value, ApiError> {
+    /// Reads a reply that has to be a small JSON object.
+    pub async fn read_object(&self, response: Response) -> Result<Value, ApiError> {
         let mut allowance = Slot::SMALL.allowance(&self.account);
         let body = read_reply(response.into_body(), MAX_DOCUMENT_BYTES, &mut allowance, 0).await?;
         parse_object(&body)

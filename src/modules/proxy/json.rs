@@ -1,9 +1,10 @@
 //! Scanning and splicing members' JSON without building trees.
 //!
 //! Only the few levels that are edited are walked key by key. Everything below is skipped 64 bytes at a time and
-//! copied as it is, so it is checked for balance and depth, not for grammar.
+//! copied as it is, so it is checked for balance and depth. Only a strict [`Cursor`] checks its grammar too.
 
 mod cursor;
+mod grammar;
 mod list;
 mod object;
 mod skip;
@@ -30,9 +31,11 @@ pub enum ScanError {
 /// The result of scanning.
 pub type Scan<T> = Result<T, ScanError>;
 
-/// Checks the whole grammar of a value. That costs several times as much as scanning, which checks only the brackets
-/// and strings of what it skips.
+/// Checks the whole grammar of a value.
 pub fn validate(json: &[u8]) -> Scan<()> {
+    if json.starts_with(b"{") && grammar::valid_length(json) == Some(json.len()) {
+        return Ok(());
+    }
     serde_json::from_slice::<serde::de::IgnoredAny>(json)
         .map(drop)
         .map_err(|_| ScanError::Malformed("an item is not valid"))

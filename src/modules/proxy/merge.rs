@@ -4,6 +4,7 @@
 //! fails. And a write never reaches a member that the caller might not have meant.
 
 mod address;
+mod compression;
 mod discovery;
 mod document;
 mod encoding;
@@ -15,6 +16,7 @@ mod named;
 mod paging;
 mod reader;
 mod reviews;
+mod turns;
 mod version;
 mod watch;
 mod writes;
@@ -25,6 +27,8 @@ pub use address::split_name;
 pub use discovery::DiscoveryCache;
 use http::{HeaderValue, Method, header};
 pub use journal::Journals;
+pub use list::ParkedLists;
+pub use watch::AbsenceChecks;
 
 use self::{address::Address, fanout::gather_bytes};
 use super::{
@@ -57,6 +61,7 @@ const MAX_OPEN_LISTS: usize = 64;
 const SMALL_REPLIES_PER_LIST: usize = 16;
 
 /// A request for a resource in a view.
+#[derive(Clone)]
 struct Merge {
     call: Arc<Call>,
     view: View,
@@ -77,11 +82,7 @@ pub async fn answer(call: Arc<Call>, payload: Payload) -> Result<Response, ApiEr
     let call = &merge.call;
     let members = merge.members().len();
     match call.api.verb {
-        Verb::List => {
-            let bytes = encoding::REPLY_BYTES + gather_bytes(call, members, Slot::LIST);
-            call.charge(members.min(MAX_OPEN_LISTS), bytes).await?.keep();
-            list::answer(merge).await
-        }
+        Verb::List => list::answer(merge).await,
         Verb::Watch => watch::answer(merge, payload).await,
         _ => {
             let relaying = forward::memory(&call.api);
@@ -121,7 +122,8 @@ impl Merge {
         }
     }
 
-    /// A GET of the collection from one member, with the caller's selectors and whatever `adjust` adds.
+    /// A GET of the collection from one member, with the caller's selectors and whatever `adjust` adds. A list is
+    /// compressed if the caller takes that.
     fn collection_request(
         &self,
         member: &Member,
@@ -135,7 +137,7 @@ impl Merge {
         let target = format!("{}{}", self.address.resource.path(), adjust(&mut query));
         let mut request = self.call.new_request(member, Method::GET, target, accept)?;
         slot.size_window(&mut request, &self.call.account);
-        if self.call.api.verb == Verb::List && accepts_gzip(&self.call.head.headers) {
+        if !query.flag("watch") && accepts_gzip(&self.call.head.headers) {
             request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
         }
         Ok(request)

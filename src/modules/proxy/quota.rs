@@ -24,6 +24,8 @@ use crate::net::{
 const TOTAL_LIMIT_FACTOR: usize = 4;
 /// The share of their own limit that a caller has even when all callers together are at theirs.
 const GUARANTEED_SHARE: usize = 32;
+/// The share of their own limit that a caller's costly requests leave to those that cost one unit.
+const RESERVED_SHARE: u32 = 16;
 /// How long a request waits for quota: enough to smooth a controller's start, when it opens all its watches at once.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How many of one caller's requests may wait for quota.
@@ -72,25 +74,42 @@ pub struct Quota {
 /// One caller's part of a quota. It exists while they hold or wait for any of it.
 struct CallerShare {
     free: Arc<Semaphore>,
+    /// What requests that cost several units may take of that.
+    free_for_costly: Arc<Semaphore>,
     waiting: Semaphore,
 }
 
 /// Units of a quota, which are returned when this is dropped.
 pub struct QuotaPermit {
     _own: OwnedSemaphorePermit,
+    _costly: Option<OwnedSemaphorePermit>,
     _total: Option<OwnedSemaphorePermit>,
     _share: Arc<CallerShare>,
 }
 
 impl CallerShare {
-    async fn wait_for(&self, cost: u32, may_come: impl Fn() -> bool) -> Option<OwnedSemaphorePermit> {
-        let started = Instant::now();
-        let mut acquired = pin!(self.free.clone().acquire_many_owned(cost));
-        loop {
-            match timeout(QUEUE_TIMEOUT, &mut acquired).await {
-                Err(_) if may_come() && started.elapsed() < WAIT_TIMEOUT => {}
-                acquired => return acquired.ok()?.ok(),
-            }
+    /// Takes `cost` from one of this share's semaphores.
+    async fn take(
+        &self,
+        from: &Arc<Semaphore>,
+        cost: u32,
+        may_come: impl Fn() -> bool,
+    ) -> Option<OwnedSemaphorePermit> {
+        match from.clone().try_acquire_many_owned(cost) {
+            Ok(permit) => Some(permit),
+            Err(_) if let Ok(_waiting) = self.waiting.try_acquire() => Box::pin(wait_for(from, cost, may_come)).await,
+            Err(_) => None,
+        }
+    }
+}
+
+async fn wait_for(from: &Arc<Semaphore>, cost: u32, may_come: impl Fn() -> bool) -> Option<OwnedSemaphorePermit> {
+    let started = Instant::now();
+    let mut acquired = pin!(from.clone().acquire_many_owned(cost));
+    loop {
+        match timeout(QUEUE_TIMEOUT, &mut acquired).await {
+            Err(_) if may_come() && started.elapsed() < WAIT_TIMEOUT => {}
+            acquired => return acquired.ok()?.ok(),
         }
     }
 }
@@ -105,6 +124,10 @@ impl Quota {
         }
     }
 
+    fn costly_limit(&self) -> u32 {
+        self.limit - self.limit / RESERVED_SHARE
+    }
+
     fn share_of(&self, name: &str) -> Arc<CallerShare> {
         let mut shares = self.shares.lock();
         shares.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
@@ -113,6 +136,7 @@ impl Quota {
             }
             let share = Arc::new(CallerShare {
                 free: Arc::new(Semaphore::new(self.limit as usize)),
+                free_for_costly: Arc::new(Semaphore::new(self.costly_limit() as usize)),
                 waiting: Semaphore::new(MAX_WAITING_REQUESTS),
             });
             shares.insert(name.to_owned(), Arc::downgrade(&share));
@@ -147,17 +171,29 @@ impl Quota {
         let refusal = |who: &str| {
             ApiError::busy(format!("{who} too many {0} open; close some, or raise proxy.limits.{0}", self.name))
         };
-        let own = match share.free.clone().try_acquire_many_owned(cost) {
-            Ok(own) => Some(own),
-            Err(_) if let Ok(_waiting) = share.waiting.try_acquire() => Box::pin(share.wait_for(cost, may_come)).await,
-            Err(_) => None,
-        };
-        let own = own.ok_or_else(|| refusal("you have"))?;
+        let mut costly = None;
+        if cost > 1 {
+            let taken = share.take(&share.free_for_costly, cost.min(self.costly_limit()), &may_come).await;
+            costly = Some(taken.ok_or_else(|| refusal("you have"))?);
+        }
+        let own = share.take(&share.free, cost, &may_come).await.ok_or_else(|| refusal("you have"))?;
         let total = self.all.clone().try_acquire_many_owned(cost).ok();
         let held = self.limit as usize - share.free.available_permits();
         if total.is_none() && held > self.limit as usize / GUARANTEED_SHARE {
             return Err(refusal("all callers together have"));
         }
-        Ok(QuotaPermit { _own: own, _total: total, _share: share })
+        Ok(QuotaPermit { _own: own, _costly: costly, _total: total, _share: share })
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn lists_that_use_up_a_callers_limit_leave_room_for_a_get() {
+    let quota = Quota::new("requests", Limits::default().requests);
+    let mut lists = Vec::new();
+    while let Ok(permit) = quota.acquire(&Caller::Owner, 64).await {
+        lists.push(permit);
+    }
+    assert_eq!(lists.len(), 7);
+    let (list, get) = tokio::join!(quota.acquire(&Caller::Owner, 64), quota.acquire(&Caller::Owner, 1));
+    assert!(list.is_err() && get.is_ok());
 }

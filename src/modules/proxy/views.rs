@@ -21,6 +21,7 @@ use crate::{
 };
 
 /// A view at one moment.
+#[derive(Clone)]
 pub struct View {
     /// The members of the view, in name order.
     pub members: Vec<Arc<Member>>,

@@ -15,39 +15,17 @@ use std::{
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::frame::{
+    CONTINUATION, DATA, END_HEADERS, FrameHeader, HEADER_BYTES, HEADERS, PADDED, PREFACE_BYTES, SETTINGS,
+    SETTINGS_INITIAL_WINDOW_SIZE, WINDOW_UPDATE,
+};
+
 /// What a server may send on a stream before it is granted more.
 pub const INITIAL_WINDOW: usize = 4 << 10;
 /// How much output is taken from `h2` before the socket must take some.
 const MAX_UNSENT_BYTES: usize = 64 << 10;
 /// The capacity that an empty output buffer keeps, since most connections are idle.
 const IDLE_BUFFER_BYTES: usize = 4 << 10;
-
-// From RFC 9113.
-const PREFACE_BYTES: usize = 24;
-const HEADER_BYTES: usize = 9;
-const DATA: u8 = 0;
-const HEADERS: u8 = 1;
-const SETTINGS: u8 = 4;
-const WINDOW_UPDATE: u8 = 8;
-const CONTINUATION: u8 = 9;
-const END_HEADERS: u8 = 4;
-const PADDED: u8 = 8;
-const SETTINGS_INITIAL_WINDOW_SIZE: [u8; 2] = [0, 4];
-
-#[derive(Clone, Copy)]
-struct FrameHeader {
-    length: usize,
-    kind: u8,
-    flags: u8,
-    stream: u32,
-}
-
-impl FrameHeader {
-    fn parse(&[l0, l1, l2, kind, flags, s0, s1, s2, s3]: &[u8; HEADER_BYTES]) -> Self {
-        let stream = u32::from_be_bytes([s0 & 0x7f, s1, s2, s3]);
-        Self { length: u32::from_be_bytes([0, l0, l1, l2]) as usize, kind, flags, stream }
-    }
-}
 
 /// The credit of one connection's open streams.
 #[derive(Clone, Default)]
@@ -292,11 +270,7 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for FlowControlled<T> {
 mod tests {
     use proptest::prelude::*;
 
-    use super::*;
-
-    fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
-        [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
-    }
+    use super::{super::frame::encode as frame, *};
 
     #[test]
     fn a_grant_waits_until_its_streams_headers_are_whole() {

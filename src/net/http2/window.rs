@@ -36,8 +36,27 @@ pub struct ReadAhead {
     /// The smallest window, which the sender has reserved.
     pub min: usize,
     pub max: usize,
-    /// Whether to start with the largest window that there is room for, as the reply is probably large.
-    pub starts_wide: bool,
+    pub start: InitialWindow,
+}
+
+/// The size that a window starts with, as far as the budget has room for it.
+#[derive(Clone, Copy)]
+pub enum InitialWindow {
+    Smallest,
+    /// What the line carries in a round trip, up to this size, as the reply is probably large.
+    UpTo(usize),
+    /// This size whatever the line, so that a reply which is expected to fit arrives whole while nobody reads it.
+    Exactly(usize),
+}
+
+impl InitialWindow {
+    /// As wide as the window that Go's clients give every stream.
+    pub const WIDE: Self = Self::UpTo(4 << 20);
+}
+
+/// The window that keeps a line of this round trip busy.
+pub fn window_for(round_trip: Duration) -> usize {
+    (round_trip.as_secs_f64() * MAX_RATE) as usize
 }
 
 /// The window of one stream.
@@ -90,12 +109,17 @@ impl Window {
     pub fn open(credits: &Credits, stream: u32, read_ahead: Option<ReadAhead>, round_trip: Duration) -> Arc<Self> {
         let round_trip = round_trip.max(MIN_ROUND_TRIP);
         let mut state = WindowState { size: FIXED_WINDOW, consumed: 0, sizing: None };
-        if let Some(ReadAhead { account, min, max, starts_wide }) = read_ahead {
+        if let Some(ReadAhead { account, min, max, start }) = read_ahead {
             let min = min.max(INITIAL_WINDOW);
-            let max = max.min((round_trip.as_secs_f64() * MAX_RATE) as usize).max(min);
+            let on_this_line = max.min(window_for(round_trip)).max(min);
+            let (initial, max) = match start {
+                InitialWindow::Smallest => (min, on_this_line),
+                InitialWindow::UpTo(size) => (size, on_this_line),
+                InitialWindow::Exactly(size) => (size, on_this_line.max(size.min(max))),
+            };
             let allowance = Allowance::new(&account, min);
             let sizing = state.sizing.insert(Sizing { allowance, min, max, round_trip, granted_at: Instant::now() });
-            state.size = if starts_wide { sizing.resize(min, max) } else { min };
+            state.size = sizing.resize(min, initial);
         }
         credits.grant(stream, state.size - INITIAL_WINDOW);
         let counts_until_dropped = state.sizing.is_some();
@@ -147,7 +171,7 @@ mod tests {
 
     fn window(budget: &MemoryBudget) -> Arc<Window> {
         let account = budget.account("user", &CancellationToken::new());
-        let read_ahead = ReadAhead { account, min: INITIAL_WINDOW, max: 4 << 20, starts_wide: false };
+        let read_ahead = ReadAhead { account, min: INITIAL_WINDOW, max: 4 << 20, start: InitialWindow::Smallest };
         Window::open(&Credits::default(), 1, Some(read_ahead), ROUND_TRIP)
     }
 

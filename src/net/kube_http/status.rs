@@ -1,6 +1,6 @@
 //! Errors as Kubernetes `Status` objects.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use http::{HeaderValue, StatusCode, header};
 use serde_json::{Value, json};
@@ -38,6 +38,8 @@ pub struct ApiError {
 pub enum StatusCause {
     /// The server has the resource, but not at the API version that was asked for.
     OtherApiVersion,
+    /// The server has the resource, but namespaced where it was asked for as cluster-scoped, or the other way round.
+    OtherScope,
     /// The server has not yet reached the resourceVersion that was asked for.
     ResourceVersionTooLarge,
     /// This replica lacks the memory, which is no fault of any member.
@@ -88,7 +90,7 @@ impl ApiError {
 
     /// A 429 that clients try again after a second.
     pub fn busy(message: impl Into<String>) -> Self {
-        Self::too_many_requests(message).with_details(json!({"retryAfterSeconds": 1}))
+        Self::too_many_requests(message).with_retry_after(Some(Duration::from_secs(1)))
     }
 
     /// A 503 about a server that has a resource only at another API version.
@@ -100,12 +102,31 @@ impl ApiError {
         }
     }
 
+    /// A 503 about a server that has a resource only in another scope.
+    pub fn other_scope(message: impl Into<String>) -> Self {
+        Self { cause: Some(StatusCause::OtherScope), ..Self::unavailable(message) }
+    }
+
     pub fn is_exhausted(&self) -> bool {
         self.cause == Some(StatusCause::Exhausted)
     }
 
     pub fn with_details(self, details: Value) -> Self {
         Self { details: Some(Box::new(details)), ..self }
+    }
+
+    /// How long the server has asked to be left alone.
+    pub fn retry_after(&self) -> Option<Duration> {
+        let seconds = self.details.as_ref()?["retryAfterSeconds"].as_u64()?;
+        Some(Duration::from_secs(seconds.min(u32::MAX.into())))
+    }
+
+    /// Asks the client to try again after `delay`, if there is one.
+    pub fn with_retry_after(mut self, delay: Option<Duration>) -> Self {
+        if let Some(delay) = delay {
+            self.details.get_or_insert_default()["retryAfterSeconds"] = delay.as_secs().into();
+        }
+        self
     }
 
     /// Puts `subject` before the message.
@@ -117,13 +138,9 @@ impl ApiError {
     pub async fn from_response(response: Response) -> Self {
         let (head, body) = response.into_parts();
         let body = read_body(body, MAX_BODY_BYTES).await.unwrap_or_default();
-        let mut error = Self::from_status(head.status, parse_json(&body, MAX_STATUS_TREE_BYTES).unwrap_or_default());
-        let retry_after =
-            head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
-        if let (Some(seconds), None) = (retry_after, &error.details) {
-            error = error.with_details(json!({"retryAfterSeconds": seconds}));
-        }
-        error
+        let error = Self::from_status(head.status, parse_json(&body, MAX_STATUS_TREE_BYTES).unwrap_or_default());
+        let seconds = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+        error.with_retry_after(seconds.map(Duration::from_secs))
     }
 
     /// Reads a server's `Status`, cutting its texts short. A `code` that is no error becomes 502.
@@ -158,8 +175,8 @@ impl ApiError {
     pub fn into_response(self) -> Response {
         let mut response = reply("application/json", self.to_status().to_string());
         *response.status_mut() = self.code;
-        if let Some(seconds) = self.details.and_then(|details| details["retryAfterSeconds"].as_u64()) {
-            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from(seconds));
+        if let Some(delay) = self.retry_after() {
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from(delay.as_secs()));
         }
         response
     }

@@ -23,7 +23,7 @@ use hyper_util::{
 };
 use tokio::time::{sleep, timeout};
 
-use super::{Accepted, ConnectionPermit};
+use super::{Accepted, ConnectionPermit, long_urls::ExplainLongUrls};
 use crate::{net::body::Guarded, util::error::BoxError};
 
 /// How often a connection that is not authorized is checked for use, and after how many checks it is asked to close.
@@ -107,7 +107,8 @@ impl Accepted {
             answer(request).map(|response| Ok::<_, Infallible>(response.map(|body| Guarded::new(body, open))))
         });
         let http = limits.builder();
-        let mut connection = pin!(http.serve_connection_with_upgrades(TokioIo::new(self.stream), service));
+        let io = TokioIo::new(ExplainLongUrls::new(self.stream));
+        let mut connection = pin!(http.serve_connection_with_upgrades(io, service));
         let close_timeout = tokio::select! {
             biased;
             ended = &mut connection => return ended,

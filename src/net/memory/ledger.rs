@@ -53,6 +53,8 @@ struct Owner {
     queues: [BTreeMap<Ticket, QueuedClaim>; Class::ALL.len()],
     accounts: HashMap<u64, AccountState>,
     last_active: Option<Instant>,
+    /// Cancelled when the next claim is queued.
+    contention: Option<CancellationToken>,
 }
 
 struct QueuedClaim {
@@ -129,8 +131,11 @@ impl Ledger {
             return None;
         }
         let ticket = Ticket { bytes: claim.bytes, number: self.next_number() };
-        let queue = &mut self.owners.get_mut(&id.owner)?.queues[claim.class as usize];
-        queue.insert(ticket, QueuedClaim { account: id.number, granted });
+        let owner = self.owners.get_mut(&id.owner)?;
+        owner.queues[claim.class as usize].insert(ticket, QueuedClaim { account: id.number, granted });
+        if let Some(contention) = owner.contention.take() {
+            contention.cancel();
+        }
         self.waiting.insert(id.owner.clone());
         self.serve_queues();
         Some(ticket)
@@ -149,6 +154,18 @@ impl Ledger {
         owner.last_active = Some(now);
         if let Some(account) = owner.accounts.get_mut(&id.number) {
             account.last_active = now;
+        }
+    }
+
+    /// A token that is cancelled once the owner has a claim in a queue.
+    pub fn contention(&mut self, id: &AccountId) -> CancellationToken {
+        match self.owners.get_mut(&id.owner).filter(|owner| owner.queue_length() == 0) {
+            Some(owner) => owner.contention.get_or_insert_default().clone(),
+            None => {
+                let already = CancellationToken::new();
+                already.cancel();
+                already
+            }
         }
     }
 

@@ -163,7 +163,7 @@ impl ServingCertificate {
             .with_protocol_versions(versions)?
             .with_client_cert_verifier(Arc::new(ProvesPossession))
             .with_cert_resolver(self.clone());
-        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        config.alpn_protocols = vec![crate::net::dial::WIDE_HTTP2.to_vec(), b"h2".to_vec(), b"http/1.1".to_vec()];
         Ok(Arc::new(config).into())
     }
 

@@ -226,3 +226,22 @@ async fn a_member_that_has_the_type_at_another_version_is_not_passed_over_quietl
     world.all.send("DELETE", &format!("{path}/a"), &Value::Null).await.failure(503);
     world.all.get(&path.replace("/v1/", "/v9/")).await.failure(404);
 }
+
+#[tokio::test]
+async fn a_member_that_has_the_type_in_another_scope_is_not_passed_over_quietly() {
+    let world = World::start(&[]).await;
+    let path = world.add_crd(&world.east, &["size"]).await;
+    let crds = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+    let mut crd = world.east.get(&world.fill(&format!("{crds}/widgets.$ns.example"))).await.ok();
+    (crd["metadata"], crd["spec"]["scope"]) = (json!({"name": crd["metadata"]["name"]}), "Cluster".into());
+    world.west.create(crds, &crd).await;
+    crate::world::until_code(&world.west, &world.fill("/apis/$ns.example/v1"), 200).await;
+    world.east.create(&path, &world.widget("a", json!({}))).await;
+    world.west.create(&world.fill("/apis/$ns.example/v1/widgets"), &world.widget("b", json!({}))).await;
+
+    let kubectl = world.all.kubectl(&world.ns);
+    let listed = kubectl.run(&world.fill("get widgets.$ns.example")).await;
+    world.assert_has(&listed.err, "member $west is left out: its widgets.$ns.example are cluster-scoped");
+    assert_eq!(kubectl.run(&world.fill("get widgets.$ns.example -A -o name")).await.stdout().lines().count(), 2);
+    world.view("strict", json!({"onMemberFailure": "Fail"})).await.get(&path).await.failure(503);
+}

@@ -49,13 +49,13 @@ async fn a_caller_at_a_limit_gets_429_and_nobody_else_notices() {
 
     let log = world.path("pods/a/log?follow=true");
     let unread = [one.open("GET", &log, "").await, one.open("GET", &log, "").await];
-    until_code(&world.all, &path, 429).await;
-    // One stalled log was enough for that. The other may still be filling the buffers on its way.
+    // They count once the buffers on their way are full. A list that waited meanwhile would take the room of one.
     let refused = eventually("both logs to count", async || {
         let reply = one.open("GET", &log, "").await?;
         expect(reply.status() == 429, reply.status()).map(|()| reply)
     });
     assert_busy(&Reply::read(refused.await).await.unwrap(), "proxy.limits.requests");
+    assert_busy(&world.all.get(&path).await, "proxy.limits.requests");
     drop(unread);
     until_code(&world.all, &path, 200).await;
 
@@ -217,8 +217,8 @@ async fn a_fault_deep_in_a_paged_list_or_a_watch_is_named_and_the_rest_goes_on()
         query if query.contains("watch") => {
             FakeReply::new(200, r#"{"type":"ADDED","object":{"metadata":{"resourceVersion":"2"},"data":{oops}}}"#)
         }
-        query if query.split('&').any(|pair| pair == "limit=1") => {
-            FakeReply::new(200, HEAD.replace(r#""1""#, r#""1","continue":"x""#) + "{}]}")
+        query if !query.contains("continue") => {
+            FakeReply::new(200, HEAD.replace(r#""1""#, r#""1","continue":"x""#) + r#"{"metadata":{"name":"a"}}]}"#)
         }
         _ => faulty_list("broken"),
     })

@@ -31,6 +31,8 @@ pub struct Dispatcher {
     routes: Routes,
     peer: Arc<GrpcPeer>,
     permit: Arc<ConnectionPermit>,
+    /// The flow-control window of each call.
+    window_bytes: usize,
 }
 
 impl Dispatcher {
@@ -39,12 +41,14 @@ impl Dispatcher {
         routes: &Routes,
         peer: GrpcPeer,
         permit: &Arc<ConnectionPermit>,
+        window_bytes: usize,
     ) -> Self {
         Self {
             authenticator: authenticator.clone(),
             routes: routes.clone(),
             peer: Arc::new(peer),
             permit: permit.clone(),
+            window_bytes,
         }
     }
 
@@ -63,7 +67,7 @@ impl Dispatcher {
         let mut memory = None;
         if let Some(account) = account {
             memory = Some(account.try_reserve(Class::Admission, CALL_BYTES)?);
-            request = charge_body(request, &account)?;
+            request = charge_body(request, &account, self.window_bytes)?;
         }
         let Ok(response) = self.routes.oneshot(request).await;
         Ok(response.map(|body| Body::new(Guarded::new(body, (place, memory)))))
@@ -86,9 +90,9 @@ impl Dispatcher {
 }
 
 /// Makes `account` pay for whatever is buffered of the request's body.
-fn charge_body(request: Request<Body>, account: &Account) -> Result<Request<Body>, Exhausted> {
+fn charge_body(request: Request<Body>, account: &Account, window_bytes: usize) -> Result<Request<Body>, Exhausted> {
     let (mut head, body) = request.into_parts();
-    let chunks = charge_window(body, account.clone())?;
+    let chunks = charge_window(body, account.clone(), window_bytes)?;
     if STREAMING_CALLS.iter().any(|method| head.uri.path().ends_with(method)) {
         head.extensions.insert(RequestStream::new(chunks, account));
         return Ok(Request::from_parts(head, Body::empty()));

@@ -14,10 +14,7 @@ use prost::Message;
 use tonic::{Status, body::Body};
 
 use crate::{
-    link::{
-        argocd::live::MAX_PAYLOAD_BYTES,
-        proto::{STREAM_WINDOW, eventstreamapi::Event},
-    },
+    link::{argocd::live::MAX_PAYLOAD_BYTES, proto::eventstreamapi::Event},
     net::{
         body::guarded,
         kube_http::protobuf,
@@ -49,9 +46,9 @@ pub type Messages<T> = BoxStream<'static, Result<T, Status>>;
 ///
 /// A call's window also fills, unpaid, before its first read and while it waits for memory. Only an agent's first few
 /// calls are trusted with that. Further ones pay at once, and fail where they would have to wait.
-pub fn charge_window(body: Body, account: Account) -> Result<Messages<Bytes>, Exhausted> {
+pub fn charge_window(body: Body, account: Account, window_bytes: usize) -> Result<Messages<Bytes>, Exhausted> {
     let may_wait = account.owner_accounts() <= MAX_USUAL_CALLS;
-    let reserve_now = |account: &Account| account.try_reserve(Class::Backlog, STREAM_WINDOW as usize);
+    let reserve_now = move |account: &Account| account.try_reserve(Class::Backlog, window_bytes);
     let window = (!may_wait).then(|| reserve_now(&account)).transpose()?;
     let next = move |(mut body, account, mut window): (Body, Account, Option<Reservation>)| async move {
         let frame = match body.frame().now_or_never() {
@@ -64,7 +61,7 @@ pub fn charge_window(body: Body, account: Account) -> Result<Messages<Bytes>, Ex
         let Some(frame) = frame.transpose()? else { return Ok(None) };
         if window.is_none() && !hyper::body::Body::is_end_stream(&body) {
             window = Some(match reserve_now(&account) {
-                Err(Exhausted) if may_wait => account.reserve(Class::Backlog, STREAM_WINDOW as usize).await?,
+                Err(Exhausted) if may_wait => account.reserve(Class::Backlog, window_bytes).await?,
                 reserved => reserved?,
             });
         }

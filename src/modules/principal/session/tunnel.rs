@@ -109,7 +109,12 @@ mod tests {
     use super::*;
     use crate::{
         link::tunnel::serve,
-        net::{http2::ReadAhead, kube_http::headers, memory::unlimited, transport::Upgrade},
+        net::{
+            http2::{InitialWindow, ReadAhead},
+            kube_http::headers,
+            memory::unlimited,
+            transport::Upgrade,
+        },
     };
 
     const OUTPUT_BYTES: usize = 1 << 20;
@@ -136,7 +141,7 @@ mod tests {
 
         let mut request = Request::default();
         headers::set_upgrade(request.headers_mut(), "websocket");
-        let read_ahead = ReadAhead { account: unlimited(), min: 4 << 10, max: 1 << 20, starts_wide: false };
+        let read_ahead = ReadAhead { account: unlimited(), min: 4 << 10, max: 1 << 20, start: InitialWindow::Smallest };
         request.extensions_mut().insert(read_ahead);
         let Ok(Upgrade::Switched(_, mut io)) = Remote(connection).upgrade(request).await else { panic!("no upgrade") };
         let received = timeout(Duration::from_secs(1), io.read_to_end(&mut Vec::new())).await;

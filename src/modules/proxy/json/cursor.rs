@@ -8,7 +8,9 @@ use std::{
 use super::{
     Scan,
     ScanError::{Incomplete, Malformed},
+    grammar::{starts_with_scalar, valid_length},
     skip::Skipper,
+    validate,
 };
 use crate::util::tree::{TreeError, parse_json};
 
@@ -17,11 +19,13 @@ use crate::util::tree::{TreeError, parse_json};
 pub struct Cursor<'a> {
     pub input: &'a [u8],
     pub at: usize,
+    /// Whether the whole grammar of what is passed is checked.
+    pub is_strict: bool,
 }
 
 impl<'a> Cursor<'a> {
     pub fn new(input: &'a [u8]) -> Self {
-        Self { input, at: 0 }
+        Self { input, at: 0, is_strict: false }
     }
 
     /// Moves to the next byte that is not white space, and returns it.
@@ -91,6 +95,10 @@ impl<'a> Cursor<'a> {
             self.at +=
                 memchr::memchr2(b'"', b'\\', self.input.get(self.at..).ok_or(Incomplete)?).ok_or(Incomplete)? + 1;
             if self.input[self.at - 1] == b'"' {
+                let text = &self.input[start..self.at];
+                if self.is_strict && (has_escapes || text.iter().copied().min() < Some(b' ')) {
+                    validate(text)?;
+                }
                 return Ok((start..self.at, has_escapes));
             }
             self.at += 1;
@@ -106,6 +114,10 @@ impl<'a> Cursor<'a> {
         let rest = &self.input[self.at..];
         self.at += match first {
             b'"' => return Ok(self.raw_string()?.0),
+            b'{' | b'[' if let Some(length) = self.is_strict.then(|| valid_length(rest)).flatten() => {
+                self.at += length;
+                return Ok(start..self.at);
+            }
             b'{' | b'[' => Skipper::default().feed(rest)?.ok_or(Incomplete)?,
             b'-' | b'0'..=b'9' | b't' | b'f' | b'n' => {
                 let is_literal = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'-' | b'.');
@@ -113,6 +125,9 @@ impl<'a> Cursor<'a> {
             }
             _ => return Err(Malformed("a value is missing")),
         };
+        if self.is_strict && !starts_with_scalar(rest) {
+            validate(&self.input[start..self.at])?;
+        }
         Ok(start..self.at)
     }
 

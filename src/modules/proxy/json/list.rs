@@ -109,6 +109,11 @@ impl Input {
         self.buffer.len()
     }
 
+    /// Frees the room for more input.
+    pub fn shrink_to_fit(&mut self) {
+        self.buffer.shrink_to_fit();
+    }
+
     /// Frees the room that a large object has left behind. Returns whether there was any.
     pub fn shrink_if_large(&mut self) -> bool {
         let is_large = self.buffer.capacity() > MAX_IDLE_CAPACITY && self.unread().len() < self.read;

@@ -7,17 +7,63 @@ use wide::u8x64;
 
 use super::{Scan, ScanError};
 
-const BLOCK_BYTES: usize = 64;
+pub const BLOCK_BYTES: usize = 64;
 const MAX_DEPTH: u32 = 1000;
 
 /// The state of a search for the end of a value. It can stop at the end of the input and go on when there is more.
 #[derive(Clone, Copy, Default)]
 pub struct Skipper {
     depth: u32,
+    lexer: Lexer,
+}
+
+/// What one block has to know of those before it.
+#[derive(Clone, Copy, Default)]
+pub struct Lexer {
     /// A mask that is all ones inside a string, and zero outside.
     in_string: u64,
     /// One if the next byte follows a backslash.
     escaped: u64,
+}
+
+/// The bytes of one block by their meaning, the first in the lowest bit.
+pub struct Masks {
+    /// What follows a backslash.
+    pub escaped: u64,
+    pub quotes: u64,
+    /// Strings, with their opening quotes and without their closing ones.
+    pub strings: u64,
+    pub opens: u64,
+    pub closes: u64,
+}
+
+#[inline(always)]
+pub fn find(bytes: u8x64, byte: u8) -> u64 {
+    bytes.simd_eq(u8x64::splat(byte)).to_bitmask()
+}
+
+impl Lexer {
+    /// Reads a block of which `length` bytes are input.
+    #[inline(always)]
+    pub fn masks(&mut self, bytes: u8x64, length: usize) -> Masks {
+        let mut escaped = u128::from(self.escaped);
+        let mut backslashes = find(bytes, b'\\') & !self.escaped;
+        while backslashes != 0 {
+            let first = backslashes & backslashes.wrapping_neg();
+            escaped |= u128::from(first) << 1;
+            backslashes &= !(first | first << 1);
+        }
+        self.escaped = (escaped >> length) as u64 & 1;
+        let escaped = escaped as u64;
+
+        let quotes = find(bytes, b'"') & !escaped;
+        let strings = prefix_xor(quotes) ^ self.in_string;
+        self.in_string = ((strings as i64) >> 63) as u64;
+
+        // Square brackets differ from curly ones in this one bit.
+        let folded = bytes | u8x64::splat(0x20);
+        Masks { escaped, quotes, strings, opens: find(folded, b'{') & !strings, closes: find(folded, b'}') & !strings }
+    }
 }
 
 impl Skipper {
@@ -37,25 +83,7 @@ impl Skipper {
 
     #[inline(always)]
     fn block(&mut self, block: &[u8; BLOCK_BYTES], length: usize) -> Scan<Option<usize>> {
-        let bytes = u8x64::from_array(*block);
-        let find = |bytes: u8x64, byte: u8| bytes.simd_eq(u8x64::splat(byte)).to_bitmask();
-
-        let mut escaped = u128::from(self.escaped);
-        let mut backslashes = find(bytes, b'\\') & !self.escaped;
-        while backslashes != 0 {
-            let first = backslashes & backslashes.wrapping_neg();
-            escaped |= u128::from(first) << 1;
-            backslashes &= !(first | first << 1);
-        }
-        self.escaped = (escaped >> length) as u64 & 1;
-
-        let strings = prefix_xor(find(bytes, b'"') & !(escaped as u64)) ^ self.in_string;
-        self.in_string = ((strings as i64) >> 63) as u64;
-
-        // Square brackets differ from curly ones in this one bit.
-        let folded = bytes | u8x64::splat(0x20);
-        let opens = find(folded, b'{') & !strings;
-        let closes = find(folded, b'}') & !strings;
+        let Masks { opens, closes, .. } = self.lexer.masks(u8x64::from_array(*block), length);
         let mut brackets = opens | closes;
         while brackets != 0 {
             let at = brackets.trailing_zeros();
@@ -71,7 +99,7 @@ impl Skipper {
 
 /// The running parity of `bits`: bit N of the result is the parity of bits 0 to N.
 #[inline(always)]
-fn prefix_xor(bits: u64) -> u64 {
+pub fn prefix_xor(bits: u64) -> u64 {
     [1, 2, 4, 8, 16, 32].into_iter().fold(bits, |bits, shift| bits ^ (bits << shift))
 }
 

@@ -21,7 +21,7 @@ pub fn split_name<'a>(name: &'a str, fleet: &Fleet) -> (&'a str, Option<&'a str>
 }
 
 /// Which members of a view a request is for, and what it asks of them.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Address {
     /// The resource, with the names that members know.
     pub resource: Resource,
@@ -36,7 +36,7 @@ pub struct Address {
 }
 
 /// One term of a field selector, with native names.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct FieldTerm {
     text: String,
     /// The one member that it is for, as with `metadata.name!=web@east`. `None` for every member.

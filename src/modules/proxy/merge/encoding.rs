@@ -1,14 +1,15 @@
-//! Bodies in and out of a merge: gzip on either side, in steps of bounded size.
+//! Bodies in and out of a merge, in steps of bounded size.
 
-use std::{io::Write, time::Duration};
+use std::time::Duration;
 
 use bytes::{Buf, Bytes};
-use flate2::{Compression, Decompress, FlushDecompress, Status, write::GzEncoder};
+use flate2::{Decompress, FlushDecompress, Status};
 use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use http::{HeaderValue, header};
 use http_body_util::BodyExt;
 use tokio::time::timeout;
 
+use super::compression::GzipWriter;
 use crate::{
     net::{
         kube_http::{ApiError, Body, Response, reply},
@@ -37,6 +38,7 @@ pub struct DecodedBody {
     /// Whether the decompressor stopped for lack of room, and so may have more without further input.
     has_pending_output: bool,
     has_ended: bool,
+    received_bytes: u64,
     /// Covers `other_bytes`, the buffer, and unless it is only looked at, one copy of what is in the buffer.
     allowance: Allowance,
     other_bytes: usize,
@@ -52,6 +54,7 @@ impl DecodedBody {
             unread: Bytes::new(),
             has_pending_output: false,
             has_ended: false,
+            received_bytes: 0,
             allowance,
             other_bytes: if is_gzip { INFLATE_BYTES } else { 0 },
             is_only_looked_at: false,
@@ -88,6 +91,7 @@ impl DecodedBody {
                     Some(frame) => self.unread = frame.into_data().unwrap_or_default(),
                     None => self.has_ended = true,
                 }
+                self.received_bytes += self.unread.len() as u64;
                 continue;
             }
             let available = if self.gzip.is_some() { BATCH_BYTES } else { self.unread.len() };
@@ -103,6 +107,21 @@ impl DecodedBody {
         }
         self.allowance.account().mark_active();
         Ok(buffer.len() > before)
+    }
+
+    /// How much has been taken from the member, before decompression.
+    pub fn received_bytes(&self) -> u64 {
+        self.received_bytes
+    }
+
+    /// Ends the member's stream, and frees its window and its decompressor.
+    pub fn close(&mut self) {
+        if self.gzip.take().is_some() {
+            self.other_bytes -= INFLATE_BYTES;
+        }
+        self.body = Body::empty();
+        self.unread = Bytes::new();
+        self.has_pending_output = false;
     }
 
     /// Pays for no copy of the buffer, until [`prepare_to_copy`](Self::prepare_to_copy).
@@ -203,7 +222,7 @@ pub async fn json_reply(
 }
 
 fn gzipped(chunks: impl Stream<Item = Result<Bytes, ApiError>> + Send + 'static) -> Body {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    let mut gzip = GzipWriter::default();
     // In pieces, so that no compressed chunk is larger than what the reply has reserved.
     let pieces = chunks.map_ok(|mut chunk| {
         let next =
@@ -211,17 +230,20 @@ fn gzipped(chunks: impl Stream<Item = Result<Bytes, ApiError>> + Send + 'static)
         stream::iter(std::iter::from_fn(next))
     });
     let compressed = pieces.try_flatten().map(Some).chain(stream::once(async { None })).map(move |chunk| {
-        match chunk {
-            Some(chunk) => encoder.write_all(&chunk.map_err(std::io::Error::other)?)?,
-            None => encoder.try_finish()?,
-        }
-        std::io::Result::Ok(Bytes::from(std::mem::take(encoder.get_mut())))
+        Ok::<_, ApiError>(Bytes::from(match chunk {
+            Some(chunk) => gzip.write(&chunk?)?,
+            None => gzip.finish(&[])?,
+        }))
     });
     Body::from_stream(compressed.try_filter(|chunk| std::future::ready(!chunk.is_empty())))
 }
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
+
+    use flate2::{Compression, write::GzEncoder};
+
     use super::*;
 
     #[tokio::test]

@@ -1,10 +1,10 @@
 //! Asking members in parallel, and deciding what their failures mean for the whole.
 
-use std::{pin::pin, sync::Arc};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use http::StatusCode;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{MAX_OPEN_LISTS, version::MemberOrigin};
 use crate::{
@@ -26,6 +26,8 @@ use crate::{
 /// How many members that are left out get a warning of their own. The rest share one.
 const MAX_EXPLAINED_MEMBERS: usize = 10;
 const MAX_EXPLANATION_BYTES: usize = 400;
+/// The pause after a 429 that names none, and the shortest.
+const MIN_RETRY_AFTER: Duration = Duration::from_secs(1);
 /// The memory of what is kept of one member's answer or failure.
 const OUTCOME_BYTES: usize = 1 << 10;
 
@@ -55,24 +57,32 @@ pub struct Gathered<T> {
     pub failures: Vec<MemberFailure>,
 }
 
-/// Runs `ask` within the member timeout, or fails at once if the member is known to be down.
+/// Runs `ask` within the member timeout, or fails at once if the member is known to be down. It asks again if the
+/// member says to and there is time, so `ask` must change nothing.
 pub async fn ask_member<T, F>(
     call: &Call,
     member: &Arc<Member>,
-    ask: impl FnOnce(MemberOrigin) -> F,
+    ask: impl Fn(MemberOrigin) -> F,
 ) -> Result<MemberAnswer<T>, ApiError>
 where
     F: Future<Output = Result<T, ApiError>>,
 {
     // A person may take minutes to log in, and that is not the member being slow.
     member.backend.log_in().await?;
-    let attempt = async {
-        let origin = origin(member, member.backend.known_health().await)?;
-        Ok(MemberAnswer { member: member.clone(), origin, value: ask(origin).await? })
-    };
-    let mut attempt = pin!(attempt);
     let limit = call.proxy.config.member_timeout;
     let started = Instant::now();
+    let attempt = async {
+        loop {
+            let origin = origin(member, member.backend.known_health().await)?;
+            let error = match ask(origin).await {
+                Ok(value) => return Ok(MemberAnswer { member: member.clone(), origin, value }),
+                Err(error) => error,
+            };
+            let pause = requested_pause(&error).filter(|&pause| started.elapsed() + pause < limit).ok_or(error)?;
+            sleep(pause).await;
+        }
+    };
+    let mut attempt = pin!(attempt);
     loop {
         let period_started = Instant::now();
         match timeout(limit, &mut attempt).await {
@@ -89,6 +99,22 @@ where
             }
         }
     }
+}
+
+/// How long a member that is shedding load wants to be left alone.
+pub fn requested_pause(error: &ApiError) -> Option<Duration> {
+    let pause = match error.code {
+        _ if error.is_exhausted() => return None,
+        StatusCode::TOO_MANY_REQUESTS => error.retry_after().unwrap_or_default(),
+        StatusCode::SERVICE_UNAVAILABLE => error.retry_after()?,
+        _ => return None,
+    };
+    Some(pause.max(MIN_RETRY_AFTER))
+}
+
+/// The longest pause that any of these members has asked for.
+pub fn retry_after(failures: &[&MemberFailure]) -> Option<Duration> {
+    failures.iter().filter_map(|failure| requested_pause(&failure.error)).max()
 }
 
 /// Which cluster a member is, if it is up.
@@ -119,11 +145,23 @@ pub async fn gather<T, F>(
 where
     F: Future<Output = Result<T, ApiError>>,
 {
+    let ask = &ask;
+    gather_with(call, members, |member| ask_member(call, member, move |origin| ask(member.clone(), origin))).await
+}
+
+/// Like [`gather`], for an `ask` that calls [`ask_member`] itself, and goes on after the member timeout.
+pub async fn gather_with<'a, T, F>(
+    call: &Call,
+    members: &'a [Arc<Member>],
+    ask: impl Fn(&'a Arc<Member>) -> F,
+) -> Result<Gathered<T>, ApiError>
+where
+    F: Future<Output = Result<MemberAnswer<T>, ApiError>>,
+{
     let (spare_slots, _memory) = reserve_spare_slots(call, members.len().saturating_sub(MAX_OPEN_LISTS)).unzip();
     let ask = &ask;
     let ask_at = |index: usize| async move {
-        let member = &members[index];
-        match ask_member(call, member, move |origin| ask(member.clone(), origin)).await {
+        match ask(&members[index]).await {
             Err(error) if error.is_exhausted() => Err(error),
             outcome => Ok((index, outcome)),
         }
@@ -179,7 +217,7 @@ impl<T> Gathered<T> {
     pub fn allow_partial(&self, call: &Call, policy: OnMemberFailure) -> Result<(), ApiError> {
         let left_out: Vec<_> = self.left_out().collect();
         if policy == OnMemberFailure::Fail && !left_out.is_empty() {
-            return Err(incomplete(&explain(&left_out)));
+            return Err(incomplete(&explain(&left_out)).with_retry_after(retry_after(&left_out)));
         }
         warn_about(call, &left_out);
         Ok(())
@@ -193,12 +231,13 @@ fn total_failure(left_out: &[&MemberFailure], policy: OnMemberFailure) -> ApiErr
         return ApiError::not_found(explain(left_out));
     }
     let unanimous = errors().next().filter(|first| errors().all(|error| error.code == first.code));
-    match unanimous {
+    let error = match unanimous {
         Some(first) if policy == OnMemberFailure::Warn || first.code.is_client_error() => {
             ApiError { message: explain(left_out), ..first.clone() }
         }
         _ => ApiError::unavailable(format!("no member could answer: {}", explain(left_out))),
-    }
+    };
+    error.with_retry_after(retry_after(left_out))
 }
 
 /// The 503 of a view that allows no member to be left out.

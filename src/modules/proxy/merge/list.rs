@@ -1,34 +1,39 @@
-//! Merged lists.
+//! Merged lists: [`whole`], or in [`page`]s.
 
 mod page;
+mod parked;
+mod prefetch;
+mod source;
+mod survey;
+mod whole;
 mod writer;
 
-use std::{sync::Arc, task::Poll};
+use std::sync::Arc;
 
 use bytes::Bytes;
-use futures::{
-    StreamExt,
-    stream::{self, BoxStream},
-};
-use http::HeaderValue;
+use futures::stream::BoxStream;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
+pub use parked::ParkedLists;
+use parking_lot::Mutex;
 pub use writer::{ListWriter, Part};
 
 use super::{
     MAX_OPEN_LISTS, Merge,
-    encoding::json_reply,
-    fanout::{Gathered, MemberFailure, gather},
+    encoding::{REPLY_BYTES, json_reply},
+    fanout::{Gathered, MemberFailure},
     journal::PositionMap,
-    kubectl, number,
-    reader::ListReader,
-    version::{MemberOrigin, Position},
+    number,
+    version::MemberOrigin,
 };
 use crate::{
-    members::Member,
     modules::proxy::{
-        json::{AddedColumns, Columns, Envelope, TypeMeta},
-        slot::Slot,
+        call::Call,
+        json::{AddedColumns, Columns, Envelope},
     },
-    net::kube_http::{ApiError, Response, accept::JsonAccept, headers::accepts_gzip},
+    net::{
+        kube_http::{ApiError, Query, Response, headers::accepts_gzip},
+        memory::Reservation,
+    },
 };
 
 /// Answers a list: whole, or one page of it.
@@ -42,15 +47,20 @@ pub async fn answer(merge: Merge) -> Result<Response, ApiError> {
     }
     // A list at version 0 may come from a cache that cannot page, so API servers ignore its limit too.
     let chunks = if !query.get("continue").is_empty() {
-        page::next(merge, accept, limit).await?
+        Box::pin(page::next(merge, accept, limit)).await?
     } else if limit > 0 && query.get("resourceVersion") != "0" {
-        page::first(merge, accept, Some(limit)).await?
-    } else if merge.members().len() > MAX_OPEN_LISTS {
-        page::first(merge, accept, None).await?
+        Box::pin(page::first(merge, accept, limit)).await?
     } else {
-        whole(merge, accept).await?
+        Box::pin(whole::serve(merge, accept, limit)).await?
     };
     json_reply(chunks, compresses).await
+}
+
+/// Admits a list, and returns the `slots_bytes` that it has reserved for its members' replies.
+async fn admit(merge: &Merge, slots_bytes: usize) -> Result<Reservation, ApiError> {
+    let mut memory = merge.call.charge(merge.members().len().min(MAX_OPEN_LISTS), REPLY_BYTES + slots_bytes).await?;
+    memory.split(REPLY_BYTES).keep();
+    Ok(memory)
 }
 
 /// The body of a merged list, piece by piece.
@@ -91,29 +101,54 @@ impl Freshness {
         Ok(Self { fallback, positions, matching })
     }
 
-    /// Opens one member's list at its part of the version. An empty `limit` is none.
-    async fn open(
-        &self,
-        merge: &Merge,
-        accept: &HeaderValue,
-        member: &Member,
-        origin: MemberOrigin,
-        limit: &str,
-    ) -> Result<ListReader, ApiError> {
-        let (version, matching) =
-            match self.positions.get(&origin.member).map(|position| position.on(origin)).transpose()? {
-                None if self.matching == Some(VersionMatch::Exact) => {
-                    return Err(ApiError::not_found("it has no part in that resourceVersion"));
-                }
-                // At version 0, a member would ignore the limit.
-                None | Some("") => (if limit.is_empty() { self.fallback } else { "" }, ""),
-                Some(version) => (version, self.matching.map_or("", Into::into)),
-            };
-        let slot = if limit.is_empty() { Slot::LIST } else { Slot::SMALL };
-        let request = merge.collection_request(member, accept, slot, |query| {
-            query.set("resourceVersion", version).set("resourceVersionMatch", matching).set("limit", limit)
-        })?;
-        ListReader::open_validated(merge.call.fetch(member, request).await?, slot.allowance(&merge.call.account)).await
+    /// One member's part of the version.
+    fn on(&self, origin: MemberOrigin) -> Result<MemberFreshness<'_>, ApiError> {
+        match self.positions.get(&origin.member).map(|position| position.on(origin)).transpose()? {
+            None if self.matching == Some(VersionMatch::Exact) => {
+                Err(ApiError::not_found("it has no part in that resourceVersion"))
+            }
+            None | Some("") => Ok(MemberFreshness { version: self.fallback, matching: None }),
+            Some(version) => Ok(MemberFreshness { version, matching: self.matching }),
+        }
+    }
+}
+
+/// The `resourceVersion` and `resourceVersionMatch` for one member.
+#[derive(Clone, Copy, Default)]
+struct MemberFreshness<'a> {
+    version: &'a str,
+    matching: Option<VersionMatch>,
+}
+
+impl MemberFreshness<'_> {
+    /// For a request whose limit has to hold. At version 0, a member would ignore that.
+    fn for_paging(self) -> Self {
+        if self.version == "0" { Self::default() } else { self }
+    }
+
+    /// Adds these to `query`, with a `limit` unless that is zero.
+    fn apply(self, query: &mut Query, limit: u64) -> &mut Query {
+        let limit = if limit == 0 { String::new() } else { limit.min(i32::MAX as u64).to_string() };
+        let matching = self.matching.map_or("", Into::into);
+        query.set("resourceVersion", self.version).set("resourceVersionMatch", matching).set("limit", &limit)
+    }
+}
+
+/// The distinct types and columns of the members' lists. Most members have the same, which are then kept once.
+#[derive(Default)]
+struct Forms(Mutex<Vec<Arc<Envelope>>>);
+
+impl Forms {
+    async fn share(&self, call: &Call, envelope: &Envelope) -> Result<Arc<Envelope>, ApiError> {
+        let form = Arc::new(Envelope { metadata: ListMeta::default(), ..envelope.clone() });
+        {
+            let mut known = self.0.lock();
+            if let Some(same) = known.iter().find(|known| **known == form) {
+                return Ok(same.clone());
+            }
+            known.push(form.clone());
+        }
+        call.retain(form.bytes()).await.map(|()| form)
     }
 }
 
@@ -132,71 +167,4 @@ fn keep_one_form<T>(gathered: &mut Gathered<T>, envelope: impl Fn(&T) -> &Envelo
         gathered.failures.extend(error.map(|error| MemberFailure { member: answer.member.clone(), error }));
         fits
     });
-}
-
-/// What one member's part of a whole list yields next.
-enum PartChunk {
-    Items(Bytes),
-    End(Position, TypeMeta),
-}
-
-/// Serves a list without pages. It takes items from whichever member has some, earlier names first. Reading them in
-/// turn instead would make the others wait, and the list take as long as all its parts together.
-async fn whole(merge: Merge, accept: JsonAccept) -> Result<Chunks, ApiError> {
-    let freshness = Freshness::of(&merge)?;
-    let open = async |member: Arc<Member>, origin| freshness.open(&merge, &accept.header, &member, origin, "").await;
-    let mut gathered = gather(&merge.call, &merge.members(), open).await?;
-    keep_one_form(&mut gathered, ListReader::envelope);
-    gathered.enforce_policy(&merge.call, merge.view.on_member_failure)?;
-
-    let mut writer = ListWriter::new(&accept.form, gathered.answers.iter().map(|answer| answer.value.envelope()));
-    let mut parts = Vec::new();
-    let mut non_empty = Vec::new();
-    for mut answer in gathered.answers {
-        if answer.value.has_item().await? {
-            non_empty.push(answer.member.clone());
-        }
-        let part = writer.part(answer.member, answer.value, merge.stamp());
-        parts.push(part_chunks(part, answer.origin));
-    }
-    kubectl::warn_if_logs_are_ambiguous(&merge, &non_empty);
-
-    let head = stream::once(std::future::ready(Ok(writer.head())));
-    let mut positions = Some(Vec::new());
-    let rest = stream::poll_fn(move |cx| {
-        let mut index = 0;
-        while let Some(part) = parts.get_mut(index) {
-            match part.poll_next_unpin(cx)? {
-                Poll::Ready(Some(PartChunk::Items(items))) => return Poll::Ready(Some(Ok(writer.items(items)))),
-                Poll::Ready(Some(PartChunk::End(position, type_meta))) => {
-                    positions.get_or_insert_default().push(position);
-                    writer.learn(&type_meta);
-                }
-                Poll::Ready(None) => drop(parts.remove(index)),
-                Poll::Pending => index += 1,
-            }
-        }
-        if !parts.is_empty() {
-            return Poll::Pending;
-        }
-        let version = positions.take().map(|all| merge.call.proxy.journals.list_version(all, merge.is_qualified()));
-        Poll::Ready(version.map(|version| Ok(writer.tail(&version, None, None))))
-    });
-    Ok(head.chain(rest).boxed())
-}
-
-fn part_chunks(part: Part, origin: MemberOrigin) -> BoxStream<'static, Result<PartChunk, ApiError>> {
-    let next = move |part: Option<Part>| async move {
-        let Some(mut part) = part else { return Ok(None) };
-        Ok(Some(match part.read(u64::MAX).await? {
-            (0, _) if !part.reader.continue_token().is_empty() => {
-                return Err(part.name_member(ApiError::bad_gateway("it paged a list that had no limit")));
-            }
-            (0, _) => {
-                (PartChunk::End(origin.at(part.reader.version()), part.reader.envelope().type_meta.clone()), None)
-            }
-            (_, items) => (PartChunk::Items(items), Some(part)),
-        }))
-    };
-    stream::try_unfold(Some(part), next).boxed()
 }

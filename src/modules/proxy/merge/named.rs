@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use super::{
     Merge,
     document::{Document, MAX_BODY_BYTES},
-    fanout::{MemberAnswer, ask_member, explain, gather},
+    fanout::{MemberAnswer, ask_member, explain, gather, retry_after},
     list::ListWriter,
     reader::ListReader,
     version::{MemberOrigin, MergedVersion},
@@ -113,7 +113,8 @@ async fn find_owner(merge: &Merge) -> Result<MemberAnswer<()>, ApiError> {
              address one as {}@MEMBER: {}",
             merge.address.resource.name.as_deref().unwrap_or_default(),
             explain(&unanswered),
-        )));
+        ))
+        .with_retry_after(retry_after(&unanswered)));
     }
     // "Not here" is an answer too, so the others being out makes this a partial reply rather than no reply.
     let absent =

@@ -3,10 +3,7 @@
 //! Page one pins every member at a resourceVersion. Pages then walk the members in name order, reading each at its
 //! pin. The token is `c1-` and base64url, and needs nothing from the replica that issued it.
 
-use super::{
-    MAX_OPEN_LISTS,
-    version::{MemberKey, Position, read_all, read_array, read_text, seal, unseal, write_text},
-};
+use super::version::{MemberKey, Position, read_all, read_array, read_text, seal, unseal, write_text};
 use crate::net::kube_http::protobuf::{Malformed, put_varint, take_varint};
 
 const PREFIX: &str = "c1-";
@@ -24,7 +21,7 @@ pub struct Pin {
 pub struct Offset {
     /// The member's own continue token, or empty for its start.
     pub token: String,
-    /// Items after that which were already sent, for members that ignore `limit`.
+    /// Items after that which were already sent. Only a member that honours `limit` repeats its order.
     pub skip: u64,
 }
 
@@ -39,12 +36,29 @@ pub struct PagingState {
 }
 
 /// One request to a member.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Fetch {
     /// The index of the member's pin.
     pub pin: usize,
     pub offset: Offset,
     pub limit: u64,
+}
+
+/// How far ahead of the caller to fetch.
+#[derive(Clone, Copy, Debug)]
+pub struct Horizon {
+    pub items: u64,
+    /// The most items to ask for at a time.
+    pub per_fetch: u64,
+    /// How many items to expect of a member that gives no count.
+    pub per_uncounted: u64,
+}
+
+/// What one member has been asked for already.
+pub struct Requested<'a> {
+    pub items: u64,
+    /// The member's token for what follows those, once it has given one.
+    pub next_token: Option<&'a str>,
 }
 
 /// How a fetch ended.
@@ -71,22 +85,49 @@ impl PagingState {
         self.pins.iter().try_fold(0, |sum: u64, pin| sum.checked_add(pin.remaining?))
     }
 
-    /// The fetches for `room` more items, to run in parallel: those that are sure to be needed, and those that would be
-    /// if the first `prefetch` members that give no count had next to nothing.
-    pub fn plan(&self, mut room: u64, mut prefetch: usize) -> Vec<Fetch> {
-        let mut offset = self.offset.clone();
-        let fetch = |(pin, Pin { remaining, .. }): (usize, &Pin)| {
-            let offset = std::mem::take(&mut offset);
-            let fetch = (room > 0).then(|| Fetch { pin, limit: offset.skip.saturating_add(room), offset });
-            room = room.saturating_sub(remaining.unwrap_or(if prefetch > 0 { 0 } else { u64::MAX }));
-            prefetch = prefetch.saturating_sub(usize::from(remaining.is_none()));
-            fetch
-        };
-        self.unfinished().map_while(fetch).take(MAX_OPEN_LISTS).collect()
+    /// The fetch for exactly the next `room` items of the member whose turn it is.
+    pub fn next_fetch(&self, room: u64) -> Option<Fetch> {
+        let (pin, _) = self.unfinished().next()?;
+        Some(Fetch { pin, offset: self.offset.clone(), limit: self.offset.skip.saturating_add(room) })
     }
 
-    /// Records that `sent` items of `fetch` went out. Returns whether the member is finished. If not, the rest of the
-    /// plan is void.
+    /// The fetches that are missing within `horizon`, nearest first. `requested` is given the index of a pin.
+    pub fn plan<'a>(&self, horizon: Horizon, requested: impl Fn(usize) -> Option<Requested<'a>>) -> Vec<Fetch> {
+        let mut fetches = Vec::new();
+        let mut left = horizon.items;
+        let mut start = self.offset.clone();
+        for (pin, Pin { remaining, .. }) in self.unfinished() {
+            if left == 0 {
+                break;
+            }
+            let start = std::mem::take(&mut start);
+            let (asked, offset) = match requested(pin) {
+                None => (0, Some(start)),
+                Some(Requested { items, next_token }) => {
+                    (items, next_token.map(|token| Offset { token: token.to_owned(), skip: 0 }))
+                }
+            };
+            let continues = offset.as_ref().is_some_and(|offset| !offset.token.is_empty());
+            if let Some(offset) = offset.filter(|_| asked < left) {
+                fetches.push(Fetch { pin, limit: offset.skip.saturating_add(horizon.per_fetch), offset });
+            }
+            let guess = horizon.per_uncounted.saturating_add(if continues { asked } else { 0 });
+            left = left.saturating_sub(remaining.unwrap_or(guess));
+        }
+        fetches
+    }
+
+    /// The pins that the next `items` come from, with the items before each, as far as the members count them.
+    pub fn counted_within(&self, items: u64) -> impl Iterator<Item = (usize, u64)> {
+        let mut before = Some(0);
+        self.unfinished().map_while(move |(index, pin)| {
+            let start: u64 = before.filter(|&start| start < items)?;
+            before = pin.remaining.map(|count| start.saturating_add(count));
+            Some((index, start))
+        })
+    }
+
+    /// Records that `sent` items of `fetch` went out. Returns whether the member is finished.
     pub fn record(&mut self, fetch: Fetch, sent: u64, rest: Rest) -> bool {
         let pin = &mut self.pins[fetch.pin];
         // A count of zero beside more items is a wrong count.
@@ -138,6 +179,8 @@ impl PagingState {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::{HashMap, VecDeque};
+
     use proptest::prelude::*;
 
     use super::{super::version::MemberOrigin, *};
@@ -145,7 +188,6 @@ mod tests {
     #[derive(Clone, Debug)]
     struct Member {
         items: u64,
-        ignores_limit: bool,
         /// What it claims to have left, as an offset from the truth.
         miscount: Option<i64>,
     }
@@ -154,52 +196,90 @@ mod tests {
         fn count(&self, from: u64) -> Option<u64> {
             Some((self.items - from).saturating_add_signed(self.miscount?).max(u64::from(self.items > from)))
         }
+
+        /// The items of the reply to `fetch` that are not skipped, and its continue token.
+        fn answer(&self, fetch: &Fetch) -> (std::ops::Range<u64>, Option<String>) {
+            let start: u64 = fetch.offset.token.parse().unwrap_or(0);
+            let end = self.items.min(start + fetch.limit);
+            (start + fetch.offset.skip..end, (end < self.items).then(|| end.to_string()))
+        }
+    }
+
+    fn state_of(members: &[Member]) -> PagingState {
+        let pin = |(index, member): (usize, &Member)| Pin {
+            position: MemberOrigin::new(&index.to_string(), "").at("5"),
+            remaining: member.count(0),
+        };
+        PagingState { pins: members.iter().enumerate().map(pin).collect(), ..PagingState::default() }
+    }
+
+    #[test]
+    fn many_small_members_are_asked_at_once_and_none_beyond_the_horizon() {
+        let horizon = Horizon { items: 1000, per_fetch: 250, per_uncounted: 20 };
+        for (miscount, expected) in [(Some(0), 100), (None, 50)] {
+            let state = state_of(&vec![Member { items: 10, miscount }; 200]);
+            assert_eq!(state.plan(horizon, |_| None).len(), expected);
+        }
     }
 
     proptest! {
         #![proptest_config(crate::util::seeded())]
 
         #[test]
-        fn pages_are_exact_and_hold_every_item_once_in_order(
+        fn pages_are_exact_and_hold_every_item_once_in_order_whatever_was_fetched_ahead(
             members in prop::collection::vec(
-                (0..9u64, any::<bool>(), prop::option::of(prop_oneof![3 => Just(0), 1 => -3..3i64]))
-                    .prop_map(|(items, ignores_limit, miscount)| Member { items, ignores_limit, miscount }),
+                (0..12u64, prop::option::of(prop_oneof![3 => Just(0), 1 => -3..3i64]))
+                    .prop_map(|(items, miscount)| Member { items, miscount }),
                 0..6,
             ),
             limit in 1..12u64,
-            prefetch in 0..4usize,
+            (items, per_fetch) in (0..30u64, 1..9u64),
+            changes_replica: u64,
         ) {
-            let pin = |(index, member): (usize, &Member)| Pin {
-                position: MemberOrigin::new(&index.to_string(), "").at("5"),
-                remaining: member.count(0),
-            };
-            let pins = members.iter().enumerate().map(pin).collect();
-            let mut state = PagingState { pins, ..PagingState::default() };
+            let mut state = state_of(&members);
+            let mut ahead = HashMap::<usize, (VecDeque<Fetch>, Option<String>)>::new();
             let mut listed = Vec::new();
-            while !state.is_finished() {
+            for page in 0.. {
                 state = PagingState::decode(&state.encode()).unwrap();
+                if changes_replica >> (page % 64) & 1 == 1 {
+                    ahead.clear();
+                }
                 let mut room = limit;
-                while room > 0 && !state.is_finished() {
-                    for fetch in state.plan(room, prefetch) {
-                        let member = &members[fetch.pin];
-                        let start: u64 = fetch.offset.token.parse().unwrap_or(0);
-                        let limit = if member.ignores_limit { member.items } else { fetch.limit };
-                        let end = member.items.min(start + limit);
-                        let first = start + fetch.offset.skip;
-                        let sent = room.min(end - start - fetch.offset.skip);
-                        listed.extend((first..first + sent).map(|item| (fetch.pin, item)));
-                        room -= sent;
-                        let rest = match (first + sent < end, end < member.items) {
-                            (true, _) => Rest::Unread,
-                            (_, true) => Rest::Continues { token: end.to_string(), remaining: member.count(end) },
-                            _ => Rest::Nothing,
-                        };
-                        if !state.record(fetch, sent, rest) {
-                            break;
-                        }
+                while let Some(next) = state.next_fetch(room).filter(|_| room > 0) {
+                    let requested = |pin| {
+                        let (queue, token) = ahead.get(&pin)?;
+                        Some(Requested { items: queue.iter().map(|fetch| fetch.limit).sum(), next_token: token.as_deref() })
+                    };
+                    for fetch in state.plan(Horizon { items, per_fetch, per_uncounted: 2 }, requested) {
+                        let (queue, token) = ahead.entry(fetch.pin).or_default();
+                        *token = members[fetch.pin].answer(&fetch).1;
+                        queue.push_back(fetch);
+                    }
+                    let fetch = ahead.get_mut(&next.pin).and_then(|(queue, _)| queue.pop_front()).unwrap_or_else(|| {
+                        ahead.remove(&next.pin);
+                        next
+                    });
+                    prop_assert_eq!(&fetch.offset, &state.offset);
+                    let (pin, member) = (fetch.pin, &members[fetch.pin]);
+                    let (unsent, token) = member.answer(&fetch);
+                    let sent = room.min(unsent.end - unsent.start);
+                    listed.extend(unsent.clone().take(sent as usize).map(|item| (pin, item)));
+                    room -= sent;
+                    let is_cut = unsent.start + sent < unsent.end;
+                    let rest = match token {
+                        _ if is_cut => Rest::Unread,
+                        Some(token) => Rest::Continues { token, remaining: member.count(unsent.end) },
+                        None => Rest::Nothing,
+                    };
+                    state.record(fetch.clone(), sent, rest);
+                    if let Some((queue, _)) = ahead.get_mut(&pin).filter(|_| is_cut) {
+                        queue.push_front(Fetch { offset: state.offset.clone(), ..fetch });
                     }
                 }
-                prop_assert!(room == 0 || state.is_finished());
+                if state.is_finished() {
+                    break;
+                }
+                prop_assert_eq!(room, 0);
             }
             let expected = members.iter().enumerate();
             let expected = expected.flat_map(|(index, member)| (0..member.items).map(move |item| (index, item)));

@@ -29,13 +29,16 @@ pub struct ListReader {
     parser: ListParser,
     waited: Duration,
     size: u64,
+    /// How many items there are, if looking ahead has come to the end.
+    item_count: Option<u64>,
 }
 
 impl ListReader {
     /// Reads up to the first item.
     pub async fn open(response: Response, allowance: Allowance) -> Result<Self, ApiError> {
         let body = DecodedBody::new(response, allowance);
-        let mut reader = Self { body, parser: ListParser::default(), waited: Duration::ZERO, size: 0 };
+        let mut reader =
+            Self { body, parser: ListParser::default(), waited: Duration::ZERO, size: 0, item_count: None };
         reader.has_item().await?;
         reader.body.retain(reader.parser.envelope.bytes(), reader.parser.input.buffered()).await?;
         Ok(reader)
@@ -46,28 +49,61 @@ impl ListReader {
     /// not been sent.
     pub async fn open_validated(response: Response, allowance: Allowance) -> Result<Self, ApiError> {
         let mut reader = Self::open(response, allowance).await?;
-        let start = reader.parser.mark();
         reader.body.only_look();
         let mut checked = 0;
-        while checked < LOOKAHEAD_BYTES {
-            match reader.parser.advance()? {
-                Step::End => break,
-                Step::Item if let Some(item) = reader.parser.pass_item()? => {
-                    validate(item)?;
-                    checked += item.len();
-                }
-                // This never waits for memory. It would hold it while the other members wait for theirs.
-                _ if reader.can_look_ahead() => reader.fill().await?,
-                _ => break,
-            }
-        }
-        reader.parser.rewind(start);
+        let check = |item: &[u8]| {
+            checked += item.len();
+            validate(item).map(|()| checked < LOOKAHEAD_BYTES)
+        };
+        reader.look_ahead(usize::MAX, MAX_LOOKAHEAD_PADDING_BYTES, check).await?;
         Ok(reader)
     }
 
-    fn can_look_ahead(&mut self) -> bool {
+    /// How many items the list has, if all of it fits in `max_bytes` and in the budget. None of them is used up.
+    pub async fn count_ahead(&mut self, max_bytes: usize) -> Result<Option<u64>, ApiError> {
+        if self.item_count.is_none() {
+            self.look_ahead(max_bytes, max_bytes, |_| Ok(true)).await?;
+        }
+        Ok(self.item_count)
+    }
+
+    /// Shows items to `wants_more`, within limits on what is buffered and on how much of that has been passed. Then it
+    /// goes back to where it was.
+    async fn look_ahead(
+        &mut self,
+        max_buffered: usize,
+        max_passed: usize,
+        mut wants_more: impl FnMut(&[u8]) -> Scan<bool>,
+    ) -> Result<(), ApiError> {
+        let start = self.parser.mark();
+        let mut count = 0;
+        loop {
+            match self.parser.advance()? {
+                Step::End => {
+                    self.item_count = Some(count);
+                    self.body.close();
+                    self.parser.input.shrink_to_fit();
+                    self.body.shrink_to(self.buffered());
+                    break;
+                }
+                Step::Item if let Some(item) = self.parser.pass_item()? => {
+                    count += 1;
+                    if !wants_more(item)? {
+                        break;
+                    }
+                }
+                // This never waits for memory. It would hold it while the other members wait for theirs.
+                _ if self.buffered() <= max_buffered && self.can_look_ahead(max_passed) => self.fill().await?,
+                _ => break,
+            }
+        }
+        self.parser.rewind(start);
+        Ok(())
+    }
+
+    fn can_look_ahead(&mut self, max_passed: usize) -> bool {
         let input = &self.parser.input;
-        input.buffered() - input.unread().len() <= MAX_LOOKAHEAD_PADDING_BYTES && self.body.can_fill(input.buffered())
+        input.buffered() - input.unread().len() <= max_passed && self.body.can_fill(input.buffered())
     }
 
     /// Hands over the memory of `length` bytes that were just read, and frees what a large item has left behind.
@@ -77,6 +113,20 @@ impl ListReader {
             self.body.shrink_to(self.parser.input.buffered());
         }
         allowance
+    }
+
+    /// Whether the whole list is in memory, and the member's stream closed.
+    pub fn has_arrived(&self) -> bool {
+        self.item_count.is_some()
+    }
+
+    pub fn buffered(&self) -> usize {
+        self.parser.input.buffered()
+    }
+
+    /// How much has been taken from the member, before decompression.
+    pub fn received_bytes(&self) -> u64 {
+        self.body.received_bytes()
     }
 
     pub fn envelope(&self) -> &Envelope {
@@ -89,6 +139,11 @@ impl ListReader {
 
     pub fn continue_token(&self) -> &str {
         self.envelope().metadata.continue_.as_deref().unwrap_or_default()
+    }
+
+    /// How many items follow this reply, if the member counts them.
+    pub fn remaining(&self) -> Option<u64> {
+        self.envelope().metadata.remaining_item_count.and_then(|count| count.try_into().ok())
     }
 
     /// Reads up to the next item. Returns false once the list has ended.

@@ -4,6 +4,7 @@
 //! the reports into events, each with a version that holds every member's position. They are joined by a short queue,
 //! so a caller who stops reading stops the followers, and through flow control the members.
 
+mod absence;
 mod events;
 mod follower;
 mod merger;
@@ -16,13 +17,14 @@ use std::{
     time::Duration,
 };
 
+pub use absence::AbsenceChecks;
 use bytes::Bytes;
 #[cfg(fuzzing)]
 pub use events::EventReader;
-use http::{Method, StatusCode};
+use http::{HeaderValue, Method, StatusCode, header};
 use serde_json::Value;
 use tokio::{
-    sync::{Semaphore, mpsc},
+    sync::mpsc,
     task::{AbortHandle, JoinSet},
     time::{MissedTickBehavior, interval, sleep, timeout},
 };
@@ -34,6 +36,7 @@ use self::{
 };
 use super::{
     MAX_OPEN_LISTS, Merge,
+    compression::{COMPRESSOR_BYTES, GzipWriter},
     fanout::{gather, gather_bytes, is_about_version},
     journal::{PositionMap, PositionTracker},
     number,
@@ -50,7 +53,7 @@ use crate::{
     },
     net::{
         body::guarded,
-        kube_http::{ApiError, Body, Response, accept::Form, reply},
+        kube_http::{ApiError, Response, accept::Form, headers::accepts_gzip, reply},
         memory::{Allowance, Class, Reservation},
     },
 };
@@ -71,20 +74,23 @@ const BOOKMARK_INTERVAL: Duration = Duration::from_secs(10);
 /// Answers a watch, over HTTP or WebSocket.
 pub async fn answer(merge: Merge, payload: Payload) -> Result<Response, ApiError> {
     let socket = payload.upgrade.map(|upgrade| websocket::PendingUpgrade::new(&merge.call, upgrade)).transpose()?;
-    let events = match start(merge).await {
+    let may_compress = socket.is_none() && accepts_gzip(&merge.call.head.headers);
+    let events = match start(merge, may_compress).await {
         Ok(events) => events,
         // As from an API server: clients give up a position only when an event tells them to.
-        Err(error) if is_about_version(&error) => Body::from(merger::error_event(&ApiError::expired(error.message))),
+        Err(error) if is_about_version(&error) => {
+            reply("application/json", merger::error_event(&ApiError::expired(error.message)))
+        }
         Err(error) => return Err(error),
     };
     Ok(match socket {
-        Some(socket) => socket.serve(events),
-        None => reply("application/json", events),
+        Some(socket) => socket.serve(events.into_body()),
+        None => events,
     })
 }
 
-/// Opens the members' streams, and returns the body that merges them.
-async fn start(merge: Merge) -> Result<Body, ApiError> {
+/// Opens the members' streams, and returns the reply that merges them.
+async fn start(merge: Merge, may_compress: bool) -> Result<Response, ApiError> {
     let call = merge.call.clone();
     let query = merge.call.api.query.clone();
     let lifetime = number(&query, "timeoutSeconds")?;
@@ -106,27 +112,29 @@ async fn start(merge: Merge) -> Result<Body, ApiError> {
 
     let (updates, inbox) = mpsc::channel(MAX_QUEUED_UPDATES);
     let accept = merge.accept()?;
+    let members = merge.members();
     let context = Arc::new(FollowerContext {
+        replay_slot: Slot::REPLAY.among(members.len().min(MAX_OPEN_LISTS)),
         merge,
         accept,
         updates,
         initial_events_sent: CancellationToken::new(),
-        replays: Semaphore::new(MAX_OPEN_LISTS),
+        turns: Arc::default(),
         has_started: CancellationToken::new(),
         caller_reads: 0.into(),
     });
     let merge = &context.merge;
-    let members = merge.members();
     let from_now = sends_initial_events == Some(false) && !is_resumed;
     let lasting_bytes = WATCH_BYTES + PositionTracker::bytes(members.len());
-    let startup_bytes = gather_bytes(&call, members.len(), Slot::REPLAY);
+    let compresses = may_compress && (is_watch_list || !(is_resumed || from_now));
+    let startup_bytes = gather_bytes(&call, members.len(), Slot::REPLAY) + usize::from(compresses) * COMPRESSOR_BYTES;
     let followers_bytes = members.len() * follower_bytes(&call);
     let mut memory = call.charge(members.len(), lasting_bytes + startup_bytes + followers_bytes).await?;
     memory.split(lasting_bytes).keep();
     let startup = Some((memory.split(startup_bytes), call.acquire_requests(members.len().min(MAX_OPEN_LISTS)).await?));
     let open = async |member: Arc<Member>, origin: MemberOrigin| match positions.get(&origin.member) {
         None if !from_now && members.len() > MAX_OPEN_LISTS => context.probe_list(&member).await.map(|()| None),
-        position => context.open(&member, origin, position, from_now, Slot::REPLAY).await.map(Some),
+        position => context.open(&member, origin, position, from_now, context.replay_slot).await.map(Some),
     };
     let gathered = gather(&call, &members, open).await?;
     gathered.enforce_policy(&call, merge.view.on_member_failure)?;
@@ -153,6 +161,7 @@ async fn start(merge: Merge) -> Result<Body, ApiError> {
         context: context.clone(),
         inbox,
         startup,
+        gzip: compresses.then(GzipWriter::default),
         columns: Allowance::new(&call.account, COLUMNS_BYTES),
         followers: HashMap::new(),
         tasks: JoinSet::new(),
@@ -163,7 +172,9 @@ async fn start(merge: Merge) -> Result<Body, ApiError> {
         let position = positions.remove(&MemberKey::of(&member.name));
         watch.follow(&member, position, opened, memory.split(follower_bytes(&call)));
     }
-    Ok(streams::produce(|chunks| watch.run(chunks, lifetime)))
+    let mut response = reply("application/json", streams::produce(|chunks| watch.run(chunks, lifetime)));
+    response.headers_mut().extend(compresses.then_some((header::CONTENT_ENCODING, HeaderValue::from_static("gzip"))));
+    Ok(response)
 }
 
 fn follower_bytes(call: &Call) -> usize {
@@ -199,6 +210,8 @@ struct Watch {
     inbox: mpsc::Receiver<Report>,
     /// The memory and quota of a list, which a watch holds until its initial events are sent.
     startup: Option<(Reservation, QuotaPermit)>,
+    /// Compresses the initial events, for a caller who takes that.
+    gzip: Option<GzipWriter>,
     /// Pays for the merger's columns.
     columns: Allowance,
     /// The followers, by their members' names.
@@ -244,8 +257,11 @@ impl Watch {
         };
         let mut last = Vec::new();
         match failure {
-            Some(error) => last = merger::error_event(&error),
+            Some(error) => last = self.merger.last_event(error),
             None => self.merger.bookmark(&mut last),
+        }
+        if let Some(gzip) = &mut self.gzip {
+            last = gzip.finish(&last)?;
         }
         Ok(Some(last.into()))
     }
@@ -277,8 +293,14 @@ impl Watch {
                     if failed.is_panic() { Err(ApiError::unavailable("following a member failed")) } else { Ok(()) }
                 }
             };
+            if let Some(gzip) = self.gzip.as_mut().filter(|_| !out.is_empty()) {
+                out = gzip.write(&out)?;
+            }
             if self.startup.take_if(|_| !self.merger.is_starting()).is_some() {
                 self.context.has_started.cancel();
+                if let Some(gzip) = &mut self.gzip {
+                    gzip.stop_compressing();
+                }
             }
             if !self.merger.is_sending_initial_events() && !self.context.initial_events_sent.is_cancelled() {
                 self.context.initial_events_sent.cancel();

@@ -11,7 +11,7 @@ use crate::{
     members::Member,
     modules::proxy::{
         call::from_member,
-        json::{AddedColumns, Columns, Envelope, Layout, Splice, Stamp, TypeMeta, validate},
+        json::{AddedColumns, Columns, Envelope, Layout, Splice, Stamp, TypeMeta},
         merge::{encoding::BATCH_BYTES, reader::ListReader},
     },
     net::{
@@ -124,11 +124,11 @@ impl Part {
         let mut items = Vec::new();
         let edit = |json: &mut Splice<'_, '_>| {
             json.replace(0..0, &[","]);
+            json.is_strict = self.validates;
             match &self.layout {
                 Some(layout) => layout.row(&stamp, json),
                 None => stamp.object(json),
-            }?;
-            if self.validates { validate(&json.input[..json.at]) } else { Ok(()) }
+            }
         };
         let count = self.reader.read(max_items, &mut items, edit).await.map_err(from_member(&self.member))?;
         // The reply has reserved room for usual batches. A large one takes its memory along.

@@ -13,7 +13,7 @@ use std::{
 
 use http::{HeaderValue, StatusCode};
 use tokio::{
-    sync::{Semaphore, mpsc},
+    sync::mpsc,
     time::{Instant, sleep},
 };
 use tokio_util::sync::CancellationToken;
@@ -28,8 +28,9 @@ use crate::{
         json::TypeMeta,
         merge::{
             Merge, fanout,
-            fanout::{ask_member, is_about_version},
+            fanout::{ask_member, is_about_version, requested_pause},
             reader::{ListReader, copy_item},
+            turns::{Turn, Turns},
             version::{MemberOrigin, Position, expired},
         },
         slot::Slot,
@@ -47,6 +48,8 @@ const MIN_HEALTHY_STREAM_DURATION: Duration = Duration::from_secs(1);
 /// How long the caller may take nothing before members' streams are closed rather than left to fill up.
 const STALL_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(8));
+/// The longest `Retry-After` that is honoured.
+const MAX_REQUESTED_PAUSE: Duration = Duration::from_mins(1);
 
 /// What all followers of one watch share.
 pub struct FollowerContext {
@@ -56,8 +59,9 @@ pub struct FollowerContext {
     /// Fires when the initial events have been sent. Until then followers hold back live events: some clients would
     /// lose a deletion that came among initial ones.
     pub initial_events_sent: CancellationToken,
-    /// Limits how many members' lists are replayed at once.
-    pub replays: Semaphore,
+    /// The order in which members' lists are replayed, and the slot of each while the watch starts.
+    pub turns: Arc<Turns>,
+    pub replay_slot: Slot,
     /// Fires when the watch gives up the slots that it has reserved for those.
     pub has_started: CancellationToken,
     /// Counts up whenever the caller has room for more.
@@ -119,6 +123,19 @@ impl FollowerContext {
         self.list(member, "1", Slot::SMALL).await.map(drop)
     }
 
+    /// Completes when a member that lacks the resource answers a list with anything but 404.
+    async fn until_it_may_have_resource(&self, member: &Arc<Member>) {
+        let Merge { call, address, .. } = &self.merge;
+        let still_lacks = || async {
+            let answer = Box::pin(ask_member(call, member, |_| self.probe_list(member))).await;
+            answer.is_err_and(|error| error.code == StatusCode::NOT_FOUND)
+        };
+        tokio::select! {
+            () = call.proxy.absence_checks.until_changed(&member.name, &address.resource, still_lacks) => {}
+            () = member.backend.closed() => {}
+        }
+    }
+
     /// Completes once the caller has taken nothing for [`STALL_TIMEOUT`].
     async fn stalled(&self) {
         loop {
@@ -159,6 +176,12 @@ pub struct Follower {
     pub position: Option<Position>,
 }
 
+/// What an attempt of a [`Follower`] has brought to its end.
+enum Ended {
+    Replay,
+    Stream,
+}
+
 impl Follower {
     /// Follows the member until it is removed. `opened` is the outcome of a first attempt, if one was made.
     pub async fn run(mut self, mut opened: Option<Result<Opened, ApiError>>) {
@@ -168,33 +191,32 @@ impl Follower {
             let started = Instant::now();
             let mut health = member.backend.subscribe();
             let context = self.context.clone();
-            let will_replay = opened.is_none() && self.position.is_none();
-            let replay_permit = if will_replay { context.replays.acquire().await.ok() } else { None };
-            let opened = match opened.take() {
-                Some(opened) => opened,
-                None => Box::pin(self.open(&member)).await,
-            };
-            let resumes_at_once = match opened {
-                Ok(Opened::List(origin, list)) => Box::pin(self.replay(origin, *list)).await.map(|()| true),
-                Ok(Opened::Watch(from, events)) => {
-                    self.relay(&member, from, events).await.map(|()| started.elapsed() >= MIN_HEALTHY_STREAM_DURATION)
-                }
-                Err(error) => Err(error),
-            };
-            drop(replay_permit);
-            match resumes_at_once {
-                Ok(true) => {
+            let mut pause = backoff.next_delay();
+            let mut lacks_resource = false;
+            match self.attempt(&member, opened.take()).await {
+                Ok(Ended::Replay) => {
                     context.initial_events_sent.cancelled().await;
                     backoff.reset();
                     continue;
                 }
-                Ok(false) => {}
+                Ok(Ended::Stream) if started.elapsed() >= MIN_HEALTHY_STREAM_DURATION => {
+                    backoff.reset();
+                    continue;
+                }
+                Ok(Ended::Stream) => {}
                 Err(error) if is_about_version(&error) => self.report(Update::Expired(error.message)).await,
-                Err(error) if error.code == StatusCode::NOT_FOUND => self.report(Update::LacksResource).await,
-                Err(error) => self.report(Update::Lost(error)).await,
+                Err(error) if error.code == StatusCode::NOT_FOUND => {
+                    lacks_resource = true;
+                    self.report(Update::LacksResource).await;
+                }
+                Err(error) => {
+                    pause = pause.max(requested_pause(&error).unwrap_or_default().min(MAX_REQUESTED_PAUSE));
+                    self.report(Update::Lost(error)).await;
+                }
             }
             tokio::select! {
-                () = backoff.sleep() => {}
+                () = sleep(pause), if !lacks_resource => {}
+                () = Box::pin(context.until_it_may_have_resource(&member)), if lacks_resource => {}
                 _ = health.changed() => {}
             }
         }
@@ -202,8 +224,29 @@ impl Follower {
         self.report(Update::Expired("it was removed".to_owned())).await;
     }
 
+    /// Replays the member's list, or with a position relays one stream.
+    async fn attempt(
+        &mut self,
+        member: &Arc<Member>,
+        opened: Option<Result<Opened, ApiError>>,
+    ) -> Result<Ended, ApiError> {
+        let open = || Box::pin(self.open(member));
+        let (opened, turn) = match opened.transpose()? {
+            Some(watch @ Opened::Watch(..)) => (watch, None),
+            None if self.position.is_some() => (open().await?, None),
+            list => Box::pin(self.context.turns.take(list, open)).await.map(|(list, turn)| (list, Some(turn)))?,
+        };
+        match (opened, turn) {
+            (Opened::List(origin, list), Some(turn)) => {
+                Box::pin(self.replay(origin, *list, turn)).await.map(|()| Ended::Replay)
+            }
+            (Opened::Watch(from, events), _) => self.relay(member, from, events).await.map(|()| Ended::Stream),
+            (Opened::List(..), None) => Err(ApiError::unavailable("its list was opened out of turn")),
+        }
+    }
+
     async fn open(&self, member: &Arc<Member>) -> Result<Opened, ApiError> {
-        let slot = if self.context.has_started.is_cancelled() { Slot::NARROW } else { Slot::REPLAY };
+        let slot = if self.context.has_started.is_cancelled() { Slot::NARROW } else { self.context.replay_slot };
         let open = |origin| self.context.open(member, origin, self.position.as_ref(), false, slot);
         Ok(ask_member(&self.context.merge.call, member, open).await?.value)
     }
@@ -218,7 +261,7 @@ impl Follower {
     }
 
     /// Reports the items of `list` as initial events.
-    async fn replay(&mut self, origin: MemberOrigin, mut list: ListReader) -> Result<(), ApiError> {
+    async fn replay(&mut self, origin: MemberOrigin, mut list: ListReader, mut turn: Turn) -> Result<(), ApiError> {
         let envelope = list.envelope().clone();
         let mut json = Vec::new();
         let TypeMeta { kind, api_version } = &envelope.type_meta;
@@ -226,7 +269,7 @@ impl Follower {
         if envelope.is_table {
             self.report(Update::Columns(envelope.columns)).await;
         }
-        while list.read(1, &mut json, copy_item).await? == 1 {
+        while turn.read(list.read(1, &mut json, copy_item)).await? == 1 {
             let allowance = list.split_allowance(json.len());
             let item = WatchItem::new(std::mem::take(&mut json), envelope.is_table);
             self.report_item(Update::Listed(item, origin, item_type.clone()), Some(allowance)).await;

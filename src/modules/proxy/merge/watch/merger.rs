@@ -1,6 +1,6 @@
 //! Turning what followers report into the events of one watch. No I/O happens here.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use http::StatusCode;
 use serde_json::{Map, Value, json};
@@ -11,9 +11,9 @@ use crate::{
         keys::{INITIAL_EVENTS_END, MISSING_MEMBERS},
     },
     modules::proxy::{
-        json::{AddedColumns, Columns, Cursor, Layout, Scan, Splice, Stamp, TypeMeta, check_identifier, validate},
+        json::{AddedColumns, Columns, Cursor, Layout, Scan, Splice, Stamp, TypeMeta, check_identifier},
         merge::{
-            fanout::incomplete,
+            fanout::{incomplete, requested_pause},
             journal::PositionTracker,
             version::{MemberKey, MemberOrigin, Position, expired},
         },
@@ -231,8 +231,10 @@ impl Merger {
         match (self.options.policy, member.phase) {
             // Our own lack of memory is no reason to go on without a member.
             _ if error.is_exhausted() => return Err(error),
-            (OnMemberFailure::Fail, _) => return Err(incomplete(&error.message)),
-            (_, Phase::Replaying) => return Err(expired(&error.message)),
+            (OnMemberFailure::Fail, _) => {
+                return Err(incomplete(&error.message).with_retry_after(requested_pause(&error)));
+            }
+            (_, Phase::Replaying) => return Err(interrupted(&error)),
             _ => self.is_bookmark_due |= member.lost.replace(error.clone()).is_none(),
         }
         // An outage passes. A refusal from every member that has the resource does not.
@@ -283,8 +285,9 @@ impl Merger {
             out.extend_from_slice(head.as_bytes());
         }
         let mut json = Splice::new(&item.json, out);
+        json.is_strict = true;
         let stamped = if item.is_row { member.layout.row(&stamp, &mut json) } else { stamp.object(&mut json) };
-        if let Err(error) = stamped.and_then(|()| validate(&item.json)) {
+        if let Err(error) = stamped {
             // One broken object must not stop the watch, nor pass unmentioned.
             out.truncate(before);
             self.mark_lost(index, error.into())?;
@@ -321,6 +324,12 @@ impl Merger {
         }
     }
 
+    /// The event that ends the watch with `error`.
+    pub fn last_event(&self, error: ApiError) -> Vec<u8> {
+        let would_loop = self.is_sending_initial_events && error.code == StatusCode::GONE;
+        error_event(&if would_loop { interrupted(&error) } else { error })
+    }
+
     fn write_bookmark(&mut self, mut annotations: Map<String, Value>, out: &mut Vec<u8>) {
         self.is_bookmark_due = false;
         self.has_advanced_silently = false;
@@ -350,6 +359,13 @@ impl Merger {
         }
         out.extend_from_slice(format!("{{\"type\":\"BOOKMARK\",\"object\":{object}}}\n").as_bytes());
     }
+}
+
+/// The error for initial events that cannot be finished. It is no 410, after which client-go would ask every member for
+/// everything again without a pause.
+fn interrupted(cause: &ApiError) -> ApiError {
+    ApiError::unavailable(format!("the initial events were interrupted: {}", cause.message))
+        .with_retry_after(requested_pause(cause).or(Some(Duration::from_secs(1))))
 }
 
 /// The event that ends a watch with `error`.

@@ -171,13 +171,14 @@ fn a_broken_object_is_announced_and_the_watch_goes_on() {
 }
 
 #[test]
-fn losing_a_member_in_mid_replay_cannot_be_resumed() {
-    for (policy, code) in [(OnMemberFailure::Warn, 410), (OnMemberFailure::Fail, 503)] {
+fn losing_a_member_in_mid_replay_ends_the_watch_with_an_error_that_clients_back_off_from() {
+    for policy in [OnMemberFailure::Warn, OnMemberFailure::Fail] {
         let mut merger = merger(PositionMap::new(), true, policy);
         merger.apply(0, Update::Listed(item(1, 2), origin(0), None), &mut Vec::new()).unwrap();
         assert_eq!(
             merger.apply(0, Update::Lost(ApiError::unavailable("down")), &mut Vec::new()).unwrap_err().code,
-            code
+            503
         );
+        assert_eq!(lines(&merger.last_event(expired("it has left")))[0]["object"]["code"], 503);
     }
 }
