@@ -1,14 +1,15 @@
 //! The standard load: 10,000 pods on three real members, with nginx in front of each for comparison.
 
-use std::{path::Path, process::Command};
+use std::{path::Path, process::Command, sync::Arc};
 
-use futures::future::join_all;
+use futures::{StreamExt, future::join_all, stream};
 use serde_json::{Value, json};
 use testbed::{Ca, Client, Cluster, Daemon, Etcd, Process, eventually, expect, free_port, scratch};
 
 pub const MEMBERS: [&str; 3] = ["east", "north", "west"];
 pub const PODS: usize = 10_000;
 pub const LIST: &str = "/api/v1/pods";
+pub const MEMBER_CLUSTERS: &str = "/apis/flagship.dev/v1alpha1/memberclusters";
 /// Who the members see, by every route.
 pub const IMPERSONATION: [(&str, &str); 2] = [("impersonate-user", "admin"), ("impersonate-group", "fleet-admins")];
 const NAMESPACE: &str = "flagship-system";
@@ -28,6 +29,9 @@ pub struct Fleet {
     pub nginx: Process,
     pub hub: Cluster,
     pub members: Vec<Cluster>,
+    /// The token that flagship holds for each member.
+    pub tokens: Vec<String>,
+    pub etcd: Arc<Etcd>,
     daemon_token: String,
 }
 
@@ -38,6 +42,25 @@ pub fn flagship() -> &'static Path {
 /// A MemberCluster that is reached only through its agent.
 pub fn agent_member(metadata: &Value) -> Value {
     json!({"apiVersion": "flagship.dev/v1alpha1", "kind": "MemberCluster", "metadata": metadata, "spec": {"agent": {}}})
+}
+
+/// Waits until a daemon has `count` members that are up.
+pub async fn until_up(daemon: &Daemon, count: usize) {
+    eventually("every member to be up", async || {
+        let metrics = daemon.admin("/metrics", "").await?.1;
+        let up = metrics.lines().filter(|line| line.starts_with("flagship_member_up") && line.ends_with(" 1")).count();
+        expect(up == count, up)
+    })
+    .await;
+}
+
+/// A token with which flagship may impersonate on `member` and do nothing else, so that it learns no UID.
+pub async fn token_without_uid(member: &Cluster) -> String {
+    let name = testbed::unique("impersonator");
+    member.create("/api/v1/namespaces/default/serviceaccounts", &json!({"metadata": {"name": name}})).await;
+    let rule = json!({"apiGroups": [""], "resources": ["users", "groups"], "verbs": ["impersonate"]});
+    member.allow(None, &format!("system:serviceaccount:default:{name}"), rule).await;
+    member.token("default", &name, 86_400).await
 }
 
 /// Stops a daemon gracefully, so that its Lease is free at once.
@@ -70,8 +93,8 @@ impl Fleet {
         let daemon_token = hub.prepare_as_hub(flagship()).await;
         testbed::argocd::prepare_hub(&hub).await;
         hub.apply(&MODULES_RBAC.join("---\n")).await;
-        let fleet = Self { direct, through_nginx, nginx, daemon_token, hub, members };
-        for ((name, member), token) in MEMBERS.iter().zip(&fleet.direct).zip(&tokens) {
+        let fleet = Self { direct, through_nginx, nginx, daemon_token, hub, members, tokens, etcd };
+        for ((name, member), token) in MEMBERS.iter().zip(&fleet.direct).zip(&fleet.tokens) {
             fleet.register(name, "real", member, token).await;
         }
         fleet
@@ -79,6 +102,20 @@ impl Fleet {
 
     pub async fn register(&self, name: &str, kind: &str, server: &Client, token: &str) {
         self.hub.register(NAMESPACE, json!({"name": name, "labels": {"kind": kind}}), server, token).await;
+    }
+
+    /// Registers `server` under many names. It must not tell flagship its UID, or they would count as duplicates.
+    pub async fn register_many(
+        &self,
+        names: impl Iterator<Item = String>,
+        labels: Value,
+        server: &Client,
+        token: &str,
+    ) {
+        let register = async |name| {
+            self.hub.register(NAMESPACE, json!({"name": name, "labels": labels}), server, token).await;
+        };
+        stream::iter(names).for_each_concurrent(4, register).await;
     }
 
     pub async fn daemon_with(&self, settings: &[String]) -> Daemon {

@@ -14,6 +14,7 @@ use crate::{
 const ROUNDS: usize = 9;
 /// kubectl's default `--chunk-size`.
 const PAGE_SIZE: usize = 500;
+const MAX_PAGES: usize = 1000;
 
 /// A way to ask for the list, and its budgets as multiples of the baselines.
 struct Case {
@@ -94,7 +95,7 @@ async fn measure(fleet: &Fleet, case: &Case, report: &mut Report) {
 
 async fn list_all(connections: &[Connection], case: &Case) {
     if case.is_paged {
-        let counts = join_all(connections.iter().map(count_in_pages)).await;
+        let counts = join_all(connections.iter().map(|connection| count_in_pages(connection, LIST))).await;
         assert_eq!(counts.iter().sum::<usize>(), PODS, "the pages do not add up to the list");
     } else {
         join_all(connections.iter().map(|connection| download(connection, LIST))).await;
@@ -102,19 +103,24 @@ async fn list_all(connections: &[Connection], case: &Case) {
 }
 
 /// Like kubectl, unpacks and reads each page before it asks for the next.
-async fn count_in_pages(connection: &Connection) -> usize {
+pub async fn count_in_pages(connection: &Connection, list: &str) -> usize {
     let mut count = 0;
-    let mut path = format!("{LIST}?limit={PAGE_SIZE}");
-    loop {
+    let mut path = format!("{list}?limit={PAGE_SIZE}");
+    for _ in 0..MAX_PAGES {
         let page = fetch_page(connection, &path).await;
         assert!(page.items.len() <= PAGE_SIZE, "the limit was ignored");
         count += page.items.len();
         if page.metadata.next.is_empty() {
             return count;
         }
-        assert!(count < PODS, "the pages do not end");
-        path = format!("{LIST}?limit={PAGE_SIZE}&continue={}", page.metadata.next);
+        path = format!("{list}?limit={PAGE_SIZE}&continue={}", page.metadata.next);
     }
+    panic!("the pages do not end");
+}
+
+/// Like kubectl with `--chunk-size=0`.
+pub async fn count_unpaged(connection: &Connection, list: &str) -> usize {
+    fetch_page(connection, list).await.items.len()
 }
 
 async fn fetch_page(connection: &Connection, path: &str) -> Page {

@@ -4,6 +4,7 @@
 //! fails if a budget was missed. `docs/reference/performance.md` explains the method.
 
 mod argocd;
+mod far;
 mod fleet;
 mod gets;
 mod lists;
@@ -12,6 +13,7 @@ mod memory;
 mod overload;
 mod reconcilers;
 mod report;
+mod retries;
 mod scale;
 mod tunnel;
 mod watches;
@@ -26,9 +28,11 @@ use crate::{
 };
 
 /// The parts of the benchmark, in the order in which they run.
-const PARTS: [&str; 11] =
-    ["list", "memory", "get", "watch", "tunnel", "argocd", "acr", "csr", "scale", "agents", "overload"];
-const PARTS_THAT_READ_PODS: [&str; 5] = ["list", "memory", "get", "watch", "tunnel"];
+const PARTS: [&str; 14] = [
+    "far", "goaway", "absent", "list", "memory", "get", "watch", "tunnel", "argocd", "acr", "csr", "scale", "agents",
+    "overload",
+];
+const PARTS_THAT_READ_PODS: [&str; 6] = ["far", "list", "memory", "get", "watch", "tunnel"];
 
 #[tokio::main]
 async fn main() -> ExitCode {
@@ -64,6 +68,9 @@ async fn main() -> ExitCode {
 
 async fn run(part: &str, fleet: &Fleet, report: &mut Report, growth: &mut Growth, overloads: &mut Overloads) {
     match part {
+        "far" => far::run(fleet, report).await,
+        "goaway" => retries::goaway(fleet, report).await,
+        "absent" => retries::absent_kind(fleet, report).await,
         "list" => lists::run(fleet, report).await,
         "memory" => memory::run(fleet, report).await,
         "get" => gets::run(fleet, report).await,

@@ -36,6 +36,17 @@ pub fn median(durations: impl Iterator<Item = Duration>) -> Duration {
     sorted[sorted.len() / 2]
 }
 
+/// The median time of each of several `ways` to do some `work`, over interleaved `rounds` after a warm-up.
+pub async fn compare<T, const N: usize>(rounds: usize, ways: [T; N], work: impl AsyncFn(&T)) -> [Duration; N] {
+    let mut taken = [(); N].map(|()| Vec::new());
+    for _ in 0..=rounds {
+        for (way, taken) in ways.iter().zip(&mut taken) {
+            taken.push(Cost::of(None, work(way)).await.0.wall);
+        }
+    }
+    taken.map(|taken| median(taken.into_iter().skip(1)))
+}
+
 fn family(pid: u32) -> Vec<u32> {
     let children = std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap();
     children.split_whitespace().map(|child| child.parse().unwrap()).chain([pid]).collect()

@@ -80,6 +80,14 @@ impl Report {
         self.add(work, [direct, nginx, time(flagship), format!("{ratio:.2}× {name}")], ratio, "×", budget);
     }
 
+    /// Adds a time whose budget is a multiple of flagship's own for other work, which is called `name`.
+    pub fn relative(&mut self, work: &str, (name, baseline): (&str, Duration), flagship: Duration, ceiling: f64) {
+        let ratio = flagship.div_duration_f64(baseline);
+        let figures =
+            [String::new(), String::new(), time(flagship), format!("{ratio:.2}× {name} ({})", time(baseline))];
+        self.add(work, figures, ratio, "×", Budget::AtMost(ceiling));
+    }
+
     /// Adds a time that may exceed the lowest baseline by `ceiling`.
     pub fn added_delay(&mut self, work: &str, baselines: Baselines, flagship: Duration, ceiling: Duration) {
         let (baseline, name) = baselines.lowest();

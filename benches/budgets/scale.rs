@@ -12,11 +12,11 @@ pub use agents::run as agents;
 use futures::{StreamExt, future::join_all, stream};
 use http_body_util::BodyExt;
 use serde_json::{Value, json};
-use testbed::{Client, Connection, Daemon, Relay, eventually, expect};
+use testbed::{Client, Connection, Daemon, Relay};
 
 use self::replay::Replay;
 use crate::{
-    fleet::{Fleet, LIST, pod, stop},
+    fleet::{Fleet, LIST, pod, stop, until_up},
     measure::{Cost, download, resident_memory},
     report::{Budget::*, Column, Growth, Size},
 };
@@ -111,13 +111,7 @@ async fn receive(body: &mut hyper::body::Incoming, mut count: usize) {
 impl Simulated<'_> {
     async fn daemon(&self, size: usize) -> (Daemon, Client) {
         let daemon = self.fleet.daemon_with(&[selector("simulated", size)]).await;
-        eventually("every member to be up", async || {
-            let metrics = daemon.admin("/metrics", "").await?.1;
-            let up =
-                metrics.lines().filter(|line| line.starts_with("flagship_member_up") && line.ends_with(" 1")).count();
-            expect(up == size, up)
-        })
-        .await;
+        until_up(&daemon, size).await;
         let client = daemon.client(&self.fleet.hub).await.under("/clusters/*");
         (daemon, client)
     }
