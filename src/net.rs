@@ -10,6 +10,7 @@ pub mod error;
 pub mod http2;
 pub mod kube_http;
 pub mod listener;
+pub mod load;
 pub mod memory;
 mod pool;
 mod replay;

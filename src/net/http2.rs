@@ -32,6 +32,7 @@ use self::{
 use super::{
     dial::DialConfig,
     kube_http::{Body, Request, Response},
+    load::AwaitedReply,
     transport::Io,
 };
 use tokio_util::task::AbortOnDropHandle;
@@ -211,6 +212,7 @@ impl StreamPermit {
         let registration = self.0.credits.register(id);
         let window = Window::open(&self.0.credits, id, read_ahead, *self.0.liveness.round_trip.lock());
         let upload = has_body.then(|| AbortOnDropHandle::new(tokio::spawn(upload(body, stream))));
+        let _awaited = AwaitedReply::enter();
         let response = match reply.await {
             // `h2` gives a GOAWAY only to streams past the last one that the server has promised to process.
             Err(error)

@@ -7,12 +7,14 @@ mod cursor;
 mod grammar;
 mod list;
 mod object;
+mod seen;
 mod skip;
 mod table;
 
 pub use cursor::{Cursor, Splice};
 pub use list::{Envelope, Input, ListParser, Step, TypeMeta, check_identifier};
 pub use object::Stamp;
+pub use seen::SeenFieldSets;
 pub use table::{AddedColumns, Columns, Layout, read_columns};
 
 /// The size of the largest single object, which is all that is ever held of a reply. Kubernetes stores nothing above

@@ -10,7 +10,7 @@ use parking_lot::{Condvar, Mutex};
 
 const MAX_QUEUED_BYTES: usize = 2 << 20;
 /// The pause after each write, which lets a busy daemon's lines share the next.
-const WRITE_INTERVAL: Duration = Duration::from_millis(2);
+const WRITE_INTERVAL: Duration = Duration::from_millis(25);
 /// How long the last lines may hold up the exit.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 

@@ -5,6 +5,8 @@ use std::{
     ops::{Deref, DerefMut, Range},
 };
 
+use wide::u8x32;
+
 use super::{
     Scan,
     ScanError::{Incomplete, Malformed},
@@ -90,6 +92,17 @@ impl<'a> Cursor<'a> {
     fn raw_string(&mut self) -> Scan<(Range<usize>, bool)> {
         self.expect(b'"')?;
         let start = self.at - 1;
+        // Most strings are short and plain.
+        if let Some(&bytes) = self.input[self.at..].first_chunk() {
+            let bytes = u8x32::from(bytes);
+            let is = |bytes: u8x32, byte| bytes.simd_eq(u8x32::splat(byte));
+            let special = is(bytes, b'"') | is(bytes, b'\\') | is(bytes & u8x32::splat(0xe0), 0);
+            let end = self.at + special.to_bitmask().trailing_zeros() as usize;
+            if self.input.get(end) == Some(&b'"') {
+                self.at = end + 1;
+                return Ok((start..self.at, false));
+            }
+        }
         let mut has_escapes = false;
         loop {
             self.at +=
@@ -224,6 +237,19 @@ impl<'a, 'o> Splice<'a, 'o> {
             }
         }
         Ok(separator)
+    }
+
+    /// Calls `visit` for each element of the array that comes next. Any other value is passed over.
+    pub fn elements(&mut self, mut visit: impl FnMut(&mut Self) -> Scan<()>) -> Scan<()> {
+        if self.peek()? != b'[' {
+            return self.value().map(drop);
+        }
+        self.at += 1;
+        let mut is_first = true;
+        while self.next_element(std::mem::take(&mut is_first), b']')? {
+            visit(self)?;
+        }
+        Ok(())
     }
 
     /// Copies the rest of what was passed, and returns its length in the input.

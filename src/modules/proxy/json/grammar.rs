@@ -116,7 +116,9 @@ impl Checker {
     fn block(&mut self, block: &[u8; BLOCK_BYTES], input: &[u8]) -> Option<Option<usize>> {
         let bytes = u8x64::from_array(*block);
         let Masks { escaped, quotes, strings, opens, closes } = self.lexer.masks(bytes, BLOCK_BYTES);
-        let Brackets { in_object, end } = self.nesting.follow(block, opens, closes)?;
+        // Most brackets in an object's managed fields are `{}`, which changes nothing. A value of its own has to end.
+        let pairs = find(bytes, b'{') & opens & (find(bytes, b'}') >> 1) & !u64::from(self.nesting.stack == 1);
+        let Brackets { in_object, end } = self.nesting.follow(block, opens & !pairs, closes & !(pairs << 1))?;
         let colons = find(bytes, b':') & !strings;
         let commas = find(bytes, b',') & !strings;
         let scalars = !(strings | quotes | opens | closes | colons | commas);

@@ -1,6 +1,6 @@
 //! Marking an object as one member's.
 
-use super::{Scan, Splice, TypeMeta};
+use super::{Scan, SeenFieldSets, Splice, TypeMeta};
 use crate::api::keys::CLUSTER_KEY;
 
 /// The edits to an object's metadata. Every occurrence of a repeated key is edited, so whichever one a client keeps,
@@ -18,6 +18,8 @@ pub struct Stamp<'a> {
     pub version: Option<&'a str>,
     /// The type to supply where it is missing: items of built-in lists have none, but objects in watch events need one.
     pub type_meta: Option<&'a TypeMeta>,
+    /// Spares a strict cursor work on a run of objects.
+    pub seen: Option<&'a SeenFieldSets>,
 }
 
 impl Stamp<'_> {
@@ -68,6 +70,7 @@ impl Stamp<'_> {
                     let native = json.value()?;
                     json.replace(native, &["\"", version, "\""]);
                 }
+                (b"managedFields", _) if let Some(seen) = self.seen => seen.pass_managed_fields(json)?,
                 (b"annotations", _) => {
                     has_annotations = true;
                     self.annotations(json)?;

@@ -84,7 +84,9 @@ impl Skipper {
     #[inline(always)]
     fn block(&mut self, block: &[u8; BLOCK_BYTES], length: usize) -> Scan<Option<usize>> {
         let Masks { opens, closes, .. } = self.lexer.masks(u8x64::from_array(*block), length);
-        let mut brackets = opens | closes;
+        // Most brackets in an object's managed fields are `{}`, which changes nothing. A value of its own has to end.
+        let pairs = opens & closes >> 1 & !u64::from(self.depth == 0);
+        let mut brackets = (opens | closes) & !(pairs | pairs << 1);
         while brackets != 0 {
             let at = brackets.trailing_zeros();
             self.depth = (self.depth + 2 * ((opens >> at) as u32 & 1)).wrapping_sub(1);

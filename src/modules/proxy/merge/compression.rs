@@ -1,109 +1,113 @@
-//! The gzip of merged replies.
+//! The gzip (RFC 1952) of merged replies.
 
-use flate2::{Compress, Compression, Crc, FlushCompress};
+mod deflate;
 
-use crate::net::kube_http::ApiError;
+use crc32fast::Hasher;
 
-/// The memory of a compressor.
-pub const COMPRESSOR_BYTES: usize = 400 << 10;
+use self::deflate::{deflate, max_deflated_bytes};
 
-// From RFC 1951 and 1952.
 const GZIP_HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
-const EMPTY_BLOCK: [u8; 5] = [0, 0, 0, 0xff, 0xff];
 const EMPTY_LAST_BLOCK: [u8; 5] = [1, 0, 0, 0xff, 0xff];
+/// How much is compressed at a time, which bounds the room that takes.
+const PIECE_BYTES: usize = 128 << 10;
 
-/// Writes one gzip stream, and can go on without its compressor. A watch may last for hours, and only its initial
-/// events are worth that memory.
+/// Writes one gzip stream.
+#[derive(Default)]
 pub struct GzipWriter {
-    compressor: Option<Compress>,
-    checksum: Crc,
+    checksum: Hasher,
+    length: u32,
     has_begun: bool,
-}
-
-impl Default for GzipWriter {
-    fn default() -> Self {
-        Self { compressor: Some(Compress::new(Compression::fast(), false)), checksum: Crc::new(), has_begun: false }
-    }
+    /// Room for one piece's output.
+    scratch: Vec<u8>,
 }
 
 impl GzipWriter {
     /// The bytes that stand for `input`. A reader that has them can decode all of it.
-    pub fn write(&mut self, input: &[u8]) -> Result<Vec<u8>, ApiError> {
+    pub fn write(&mut self, input: &[u8]) -> Vec<u8> {
         let mut out = if std::mem::replace(&mut self.has_begun, true) { Vec::new() } else { GZIP_HEADER.to_vec() };
         self.checksum.update(input);
-        match &mut self.compressor {
-            _ if input.is_empty() => {}
-            Some(compressor) => compress(compressor, input, &mut out)?,
-            None => store(input, &mut out),
+        self.length = self.length.wrapping_add(input.len() as u32);
+        for piece in input.chunks(PIECE_BYTES) {
+            self.scratch.resize(self.scratch.len().max(max_deflated_bytes(piece.len())), 0);
+            let length = deflate(piece, &mut self.scratch);
+            out.extend_from_slice(&self.scratch[..length]);
         }
-        Ok(out)
+        out
     }
 
     /// Like [`write`](Self::write), and ends the stream.
-    pub fn finish(&mut self, input: &[u8]) -> Result<Vec<u8>, ApiError> {
-        let mut out = self.write(input)?;
+    pub fn finish(&mut self, input: &[u8]) -> Vec<u8> {
+        let mut out = self.write(input);
         out.extend(EMPTY_LAST_BLOCK);
-        out.extend(self.checksum.sum().to_le_bytes());
-        out.extend(self.checksum.amount().to_le_bytes());
-        Ok(out)
+        out.extend(self.checksum.clone().finalize().to_le_bytes());
+        out.extend(self.length.to_le_bytes());
+        out
     }
 
-    /// Frees the compressor. What follows is stored as it is.
-    pub fn stop_compressing(&mut self) {
-        self.compressor = None;
+    /// Frees the room for compressing, since the next write may be hours away.
+    pub fn shrink(&mut self) {
+        self.scratch = Vec::new();
     }
-}
-
-fn compress(compressor: &mut Compress, mut input: &[u8], out: &mut Vec<u8>) -> Result<(), ApiError> {
-    loop {
-        out.reserve(input.len() / 8 + 1024);
-        let before = compressor.total_in();
-        compressor
-            .compress_vec(input, out, FlushCompress::Sync)
-            .map_err(|error| ApiError::unavailable(format!("cannot compress the reply: {error}")))?;
-        input = &input[(compressor.total_in() - before) as usize..];
-        if input.is_empty() && out.len() < out.capacity() {
-            return Ok(());
-        }
-    }
-}
-
-fn store(input: &[u8], out: &mut Vec<u8>) {
-    for block in input.chunks(u16::MAX.into()) {
-        let length = block.len() as u16;
-        out.push(0);
-        out.extend([length, !length].map(u16::to_le_bytes).as_flattened());
-        out.extend_from_slice(block);
-    }
-    // Go's reader hands over what it has only at an empty block.
-    out.extend(EMPTY_BLOCK);
 }
 
 #[cfg(test)]
-proptest::proptest! {
-    #![proptest_config(proptest::prelude::ProptestConfig { cases: 64, ..crate::util::seeded() })]
+mod tests {
+    use std::io::Write;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// Random bytes, each run of which is followed by a copy of earlier ones.
+    fn input(runs: &[(usize, usize, usize)], random: &mut fastrand::Rng) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        for &(fresh, distance, copied) in runs {
+            bytes.extend((0..fresh).map(|_| random.u8(..)));
+            let Some(start) = bytes.len().checked_sub(distance) else { continue };
+            (start..start + copied).for_each(|at| bytes.push(bytes[at]));
+        }
+        bytes
+    }
 
     #[test]
-    fn each_write_can_be_read_at_once_with_or_without_the_compressor(
-        writes in proptest::collection::vec((0..80_000usize, 1..=255u8), 0..4),
-        stops_at in 0..5usize,
-    ) {
-        use std::io::Write;
-
+    fn the_worst_input_fits_and_repeated_objects_shrink() {
         let mut random = fastrand::Rng::with_seed(1);
-        let mut gzip = GzipWriter::default();
-        let mut reader = flate2::write::GzDecoder::new(Vec::new());
-        let mut written = Vec::new();
-        for (index, (length, alphabet)) in writes.into_iter().enumerate() {
-            if index == stops_at {
-                gzip.stop_compressing();
+        let worst: Vec<u8> = (0..PIECE_BYTES).map(|_| random.u8(144..)).collect();
+        assert!(GzipWriter::default().write(&worst).len() <= max_deflated_bytes(PIECE_BYTES));
+        let similar =
+            input(&[(3000, 3000, 3000)].into_iter().chain([(10, 3000, 500); 200]).collect::<Vec<_>>(), &mut random);
+        assert!(GzipWriter::default().write(&similar).len() < similar.len() / 10);
+    }
+
+    proptest! {
+        #![proptest_config(crate::util::seeded())]
+
+        #[test]
+        fn zlib_reads_each_write_at_once(
+            writes in prop::collection::vec(
+                prop::collection::vec(
+                    (
+                        prop_oneof![9 => 0..40usize, 1 => 32_700..32_800usize],
+                        prop_oneof![1..40usize, 1..40_000usize, 32_760..32_775usize],
+                        0..800usize,
+                    ),
+                    0..12,
+                ),
+                0..3,
+            ),
+        ) {
+            let mut random = fastrand::Rng::with_seed(1);
+            let mut gzip = GzipWriter::default();
+            let mut reader = flate2::write::GzDecoder::new(Vec::new());
+            let mut written = Vec::new();
+            for runs in writes {
+                let input = input(&runs, &mut random);
+                reader.write_all(&gzip.write(&input)).and_then(|()| reader.flush()).unwrap();
+                written.extend(input);
+                prop_assert!(*reader.get_ref() == written);
             }
-            let input: Vec<u8> = (0..length).map(|_| random.u8(..alphabet)).collect();
-            reader.write_all(&gzip.write(&input).unwrap()).and_then(|()| reader.flush()).unwrap();
-            written.extend(input);
-            proptest::prop_assert!(*reader.get_ref() == written);
+            reader.write_all(&gzip.finish(b"end")).unwrap();
+            prop_assert!(reader.finish().unwrap() == [&written[..], b"end"].concat());
         }
-        reader.write_all(&gzip.finish(b"end").unwrap()).unwrap();
-        proptest::prop_assert!(reader.finish().unwrap() == [&written[..], b"end"].concat());
     }
 }

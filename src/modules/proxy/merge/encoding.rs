@@ -231,8 +231,8 @@ fn gzipped(chunks: impl Stream<Item = Result<Bytes, ApiError>> + Send + 'static)
     });
     let compressed = pieces.try_flatten().map(Some).chain(stream::once(async { None })).map(move |chunk| {
         Ok::<_, ApiError>(Bytes::from(match chunk {
-            Some(chunk) => gzip.write(&chunk?)?,
-            None => gzip.finish(&[])?,
+            Some(chunk) => gzip.write(&chunk?),
+            None => gzip.finish(&[]),
         }))
     });
     Body::from_stream(compressed.try_filter(|chunk| std::future::ready(!chunk.is_empty())))

@@ -36,7 +36,7 @@ use self::{
 };
 use super::{
     MAX_OPEN_LISTS, Merge,
-    compression::{COMPRESSOR_BYTES, GzipWriter},
+    compression::GzipWriter,
     fanout::{gather, gather_bytes, is_about_version},
     journal::{PositionMap, PositionTracker},
     number,
@@ -127,7 +127,7 @@ async fn start(merge: Merge, may_compress: bool) -> Result<Response, ApiError> {
     let from_now = sends_initial_events == Some(false) && !is_resumed;
     let lasting_bytes = WATCH_BYTES + PositionTracker::bytes(members.len());
     let compresses = may_compress && (is_watch_list || !(is_resumed || from_now));
-    let startup_bytes = gather_bytes(&call, members.len(), Slot::REPLAY) + usize::from(compresses) * COMPRESSOR_BYTES;
+    let startup_bytes = gather_bytes(&call, members.len(), Slot::REPLAY);
     let followers_bytes = members.len() * follower_bytes(&call);
     let mut memory = call.charge(members.len(), lasting_bytes + startup_bytes + followers_bytes).await?;
     memory.split(lasting_bytes).keep();
@@ -210,7 +210,7 @@ struct Watch {
     inbox: mpsc::Receiver<Report>,
     /// The memory and quota of a list, which a watch holds until its initial events are sent.
     startup: Option<(Reservation, QuotaPermit)>,
-    /// Compresses the initial events, for a caller who takes that.
+    /// Set for a watch that has initial events, if its caller takes gzip.
     gzip: Option<GzipWriter>,
     /// Pays for the merger's columns.
     columns: Allowance,
@@ -261,7 +261,7 @@ impl Watch {
             None => self.merger.bookmark(&mut last),
         }
         if let Some(gzip) = &mut self.gzip {
-            last = gzip.finish(&last)?;
+            last = gzip.finish(&last);
         }
         Ok(Some(last.into()))
     }
@@ -294,13 +294,11 @@ impl Watch {
                 }
             };
             if let Some(gzip) = self.gzip.as_mut().filter(|_| !out.is_empty()) {
-                out = gzip.write(&out)?;
+                out = gzip.write(&out);
+                gzip.shrink();
             }
             if self.startup.take_if(|_| !self.merger.is_starting()).is_some() {
                 self.context.has_started.cancel();
-                if let Some(gzip) = &mut self.gzip {
-                    gzip.stop_compressing();
-                }
             }
             if !self.merger.is_sending_initial_events() && !self.context.initial_events_sent.is_cancelled() {
                 self.context.initial_events_sent.cancel();

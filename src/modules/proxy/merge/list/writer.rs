@@ -11,7 +11,7 @@ use crate::{
     members::Member,
     modules::proxy::{
         call::from_member,
-        json::{AddedColumns, Columns, Envelope, Layout, Splice, Stamp, TypeMeta},
+        json::{AddedColumns, Columns, Envelope, Layout, SeenFieldSets, Splice, Stamp, TypeMeta},
         merge::{encoding::BATCH_BYTES, reader::ListReader},
     },
     net::{
@@ -71,7 +71,7 @@ impl ListWriter {
 
     pub fn part(&self, member: Arc<Member>, reader: ListReader, stamp: Stamp<'static>) -> Part {
         let layout = self.columns.as_ref().map(|columns| columns.layout(&reader.envelope().columns));
-        Part { member, reader, layout, stamp, validates: false }
+        Part { member, reader, layout, stamp, seen: SeenFieldSets::default(), validates: false }
     }
 
     /// Everything before the first item.
@@ -113,6 +113,7 @@ pub struct Part {
     member: Arc<Member>,
     layout: Option<Layout>,
     stamp: Stamp<'static>,
+    seen: SeenFieldSets,
     /// Whether items are checked in full, which is worth its cost only where a faulty member can still be left out.
     pub validates: bool,
 }
@@ -120,7 +121,8 @@ pub struct Part {
 impl Part {
     /// The next batch of at most `max_items` items, and their number, which is zero at the end.
     pub async fn read(&mut self, max_items: u64) -> Result<(u64, Bytes), ApiError> {
-        let stamp = Stamp { member: &self.member.name, ..self.stamp };
+        let seen = self.validates.then_some(&self.seen);
+        let stamp = Stamp { member: &self.member.name, seen, ..self.stamp };
         let mut items = Vec::new();
         let edit = |json: &mut Splice<'_, '_>| {
             json.replace(0..0, &[","]);
