@@ -1,7 +1,7 @@
 //! A hub, a member that it dials, a member that dials it, and flagship on this machine. Run it with `make demo`.
 
 use serde_json::json;
-use testbed::{Cluster, Daemon, Etcd, Kubectl, argocd, eventually, expect, tool, workloads};
+use testbed::{Cluster, Daemon, Etcd, Kubectl, Output, argocd, eventually, expect, tool, workloads};
 
 const NAMESPACE: &str = "flagship-system";
 
@@ -58,6 +58,16 @@ async fn demo(once: bool) {
     for command in ["--context hub get memberclusters", "get pods -A", "get applications -A"] {
         print!("\n$ kubectl {command}\n{}", kubectl.run(command).await.stdout());
     }
+    west.kubectl("shop").run("set image deployment web web=registry.example/web:0.9").await.stdout();
+    println!("\nSomebody has changed the Deployment web on west alone.");
+    let compare = "compare deploy/web -n shop";
+    let mend = "each -- kubectl -n shop set image deploy/web web=registry.example/web:1.0";
+    for (command, status) in [(compare, 1), (mend, 0), (compare, 0)] {
+        let arguments = command.replace("kubectl", &tool("kubectl").to_string_lossy());
+        let output = Output::of(kubectl.command(&flagship, &arguments), "").await;
+        print!("\n$ flagship {command}\n{}{}", output.out, output.err);
+        assert_eq!(output.code, Some(status));
+    }
     println!(
         "\nThings to try in another terminal{}:\n\n  \
          export KUBECONFIG={} PATH={}:$PATH\n  \
@@ -92,22 +102,10 @@ async fn add_workloads(member: &Cluster, apps: &[(&str, &str)]) {
 
 async fn contexts(hub: &Cluster, daemon: &Daemon) -> Kubectl {
     let proxy = daemon.client(hub).await;
-    let servers = [
-        ("all", proxy.under("/clusters/*")),
-        ("fleet", proxy.under("/views/fleet")),
-        ("east", proxy.under("/clusters/east")),
-        ("west", proxy.under("/clusters/west")),
-        ("hub", hub.under("")),
-    ];
-    let mut kubeconfig = hub.kubeconfig();
-    kubeconfig["current-context"] = "all".into();
-    kubeconfig["clusters"] = servers
-        .iter()
-        .map(|(name, it)| json!({"name": name, "cluster": it.kubeconfig()["clusters"][0]["cluster"]}))
-        .collect();
-    kubeconfig["contexts"] = servers
-        .iter()
-        .map(|(name, _)| json!({"name": name, "context": {"cluster": name, "user": "default"}}))
-        .collect();
-    Kubectl::new(&kubeconfig)
+    let [all, fleet, east, west] =
+        ["/clusters/*", "/views/fleet", "/clusters/east", "/clusters/west"].map(|path| proxy.under(path));
+    Kubectl::with_contexts(
+        &[("all", &all), ("fleet", &fleet), ("east", &east), ("west", &west), ("hub", hub)],
+        "default",
+    )
 }

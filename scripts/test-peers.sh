@@ -1,28 +1,35 @@
 #!/bin/sh
-# Runs the tests against other projects' real programs, which are in the folder that FLAGSHIP_PEERS names. Those listen
-# on every address, so they run in sandbox.sh, which has only loopback.
+# Runs the tests against other projects' real programs, which are in the folder that FLAGSHIP_PEERS names, and against
+# the operator in tests/peers/operator. Those listen on every address, so they run in sandbox.sh, which has only loopback.
 #
 #   test-peers.sh [TEXT]    all of them, or those with TEXT in their name
+#   test-peers.sh operator  the operator's alone, which needs only Go
 set -eu
 cd "$(dirname "$0")/.."
 
 die() { echo "error: $*" >&2; exit 1; }
 
-[ -n "${FLAGSHIP_PEERS:-}" ] || die "set FLAGSHIP_PEERS to a folder that holds argocd; see docs/development/testing.md"
-[ -x "$FLAGSHIP_PEERS/argocd" ] || die "$FLAGSHIP_PEERS has no program argocd; put Argo CD's CLI there"
-[ -f "${FLAGSHIP_TEST_CRDS:-}/argocd-applicationset.yaml" ] ||
-    die "set FLAGSHIP_TEST_CRDS to a folder with Argo CD's CRDs; see docs/development/testing.md"
-for program in curl git redis-server; do
-    command -v $program >/dev/null || die "$program is missing; install it"
-done
-scripts/tools.sh >/dev/null
-scripts/tools.sh node >/dev/null
-
 # The sandbox hides /opt and /var/lib, where the folder may be.
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
-cp "$FLAGSHIP_PEERS/argocd" "$copy"
-[ ! -f "$FLAGSHIP_PEERS/install.yaml" ] || cp "$FLAGSHIP_PEERS/install.yaml" "$copy"
+
+if [ "$*" != operator ]; then
+    [ -n "${FLAGSHIP_PEERS:-}" ] || die "set FLAGSHIP_PEERS to a folder that holds argocd; see docs/development/testing.md"
+    [ -x "$FLAGSHIP_PEERS/argocd" ] || die "$FLAGSHIP_PEERS has no program argocd; put Argo CD's CLI there"
+    [ -f "${FLAGSHIP_TEST_CRDS:-}/argocd-applicationset.yaml" ] ||
+        die "set FLAGSHIP_TEST_CRDS to a folder with Argo CD's CRDs; see docs/development/testing.md"
+    for program in curl git redis-server; do
+        command -v $program >/dev/null || die "$program is missing; install it"
+    done
+    cp "$FLAGSHIP_PEERS/argocd" "$copy"
+    [ ! -f "$FLAGSHIP_PEERS/install.yaml" ] || cp "$FLAGSHIP_PEERS/install.yaml" "$copy"
+fi
+if [ $# -eq 0 ] || [ "$*" = operator ]; then
+    command -v go >/dev/null || die "the test's operator is built with Go; install it"
+    go build -C tests/peers/operator -buildvcs=false -o "$copy/widget-operator"
+fi
+scripts/tools.sh >/dev/null
+scripts/tools.sh node >/dev/null
 
 listed=$(cargo test --locked --test peers -- --ignored --list "$@")
 case $listed in *': test'*) ;; *) die "no test matches $*" ;; esac

@@ -19,6 +19,13 @@ pub use member_cluster::{
 pub const GROUP: &str = "flagship.dev";
 pub const API_VERSION: &str = "flagship.dev/v1alpha1";
 
+/// The name of the built-in view of all members with qualified names. A ClusterView of that name replaces it.
+pub const QUALIFIED_VIEW: &str = "all-qualified";
+/// The path, below a view's URL, that lists its members.
+pub const VIEW_MEMBERS_PATH: &str = "/flagship/members";
+/// The `User-Agent` of `flagship compare`, to which a view shows every name as the member has it.
+pub const COMPARE_AGENT: &str = "flagship-compare";
+
 /// Keys of a member's Secret under which an importer says why it has no credential to put there.
 pub const UNSUPPORTED_KEY: &str = "unsupported";
 pub const INVALID_KEY: &str = "invalid";
@@ -45,6 +52,18 @@ pub fn is_dns_name(name: &str) -> bool {
 /// Whether `name` is an RFC 1123 label. Such names need no escaping in URLs, JSON or metrics.
 pub fn is_dns_label(name: &str) -> bool {
     name.len() <= 63 && is_name_part(name)
+}
+
+/// Whether an object may have this label.
+pub fn is_label(key: &str, value: &str) -> bool {
+    let is_word = |word: &str| {
+        word.len() <= 63
+            && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+            && word.trim_matches(['-', '_', '.']) == word
+    };
+    let (has_valid_prefix, name) =
+        key.split_once('/').map_or((true, key), |(prefix, name)| (is_dns_name(prefix), name));
+    has_valid_prefix && !name.is_empty() && is_word(name) && is_word(value)
 }
 
 fn is_name_part(name: &str) -> bool {

@@ -1,6 +1,8 @@
 //! Arguments and output.
 
 mod commands;
+mod compare;
+mod each;
 mod inspect;
 #[cfg(feature = "proxy")]
 mod local;
@@ -57,6 +59,10 @@ enum Command {
     Status(HubArguments),
     /// Check the installation and every member, and say how to mend what fails
     Doctor(inspect::DoctorArguments),
+    /// Run a command once for each member, with a kubeconfig of only that member
+    Each(each::EachArguments),
+    /// Show where an object, or every object of a kind, differs between the members of a view
+    Compare(compare::CompareArguments),
     /// Print the CustomResourceDefinitions that flagship owns
     #[command(after_help = "Example:\n  flagship crds | kubectl apply -f -")]
     Crds,
@@ -155,6 +161,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Kubeconfig(arguments) => return inspect::kubeconfig(arguments),
         Command::Status(hub) => return inspect::status(&hub),
         Command::Doctor(arguments) => return inspect::doctor(arguments),
+        Command::Each(arguments) => return each::run(arguments),
+        Command::Compare(arguments) => return Ok(compare::run(arguments)),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "flagship", &mut script);

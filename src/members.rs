@@ -71,11 +71,20 @@ pub struct Member {
     /// False for a member whose agent has never offered a tunnel, or is another one under a second name. It is in no
     /// view.
     pub is_routable: bool,
+    /// Whether it is out for maintenance.
+    pub is_suspended: bool,
     /// The older member that is the same cluster.
     pub duplicate_of: Option<String>,
     /// The Secret in `hub.namespace` that holds flagship's credential for it.
     pub secret: Option<String>,
     pub backend: Arc<Backend>,
+}
+
+impl Member {
+    /// Whether a view or a reconciler may select it.
+    pub fn is_in_service(&self) -> bool {
+        self.is_routable && !self.is_suspended
+    }
 }
 
 /// The members at one moment, by name.
@@ -97,6 +106,11 @@ impl Registry {
     /// Signals when a member is added, changed or removed.
     pub fn subscribe(&self) -> watch::Receiver<Option<Arc<Fleet>>> {
         self.fleet.subscribe()
+    }
+
+    /// Signals when a member's health changes.
+    pub fn subscribe_to_health(&self) -> watch::Receiver<()> {
+        self.health_changes.subscribe()
     }
 
     /// Has a member probed at once, because the way to it has changed.
@@ -123,7 +137,8 @@ impl Registry {
         for member in self.fleet().unwrap_or_default().values().filter(|member| member.is_routable) {
             let labels = [("member", member.name.as_str())];
             let is_up = matches!(member.backend.health(), Health::Ready { .. });
-            series.push(Series::new("flagship_member_up", &labels, is_up.into()));
+            // Maintenance is nothing to alert on.
+            series.extend((!member.is_suspended).then(|| Series::new("flagship_member_up", &labels, is_up.into())));
             if let Some(expires) = member.backend.credential_expires() {
                 let seconds = expires.as_second() as f64;
                 series.push(Series::new("flagship_member_credential_expiry_timestamp_seconds", &labels, seconds));
@@ -143,6 +158,7 @@ pub fn fleet_of(names: &[&str]) -> Fleet {
         labels: BTreeMap::new(),
         identity: IdentityMapping::default(),
         is_routable: true,
+        is_suspended: false,
         duplicate_of: None,
         secret: None,
         backend: Backend::new(String::new(), Box::new(TransportError::new(Reason::Unreachable, "it is made up"))),

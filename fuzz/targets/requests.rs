@@ -31,7 +31,10 @@ fn target(method: &Method, raw: &[u8]) {
     let Ok(request) = ApiRequest::parse(method, path, raw_query) else { return };
     assert!(!segments(path).iter().any(|segment| segment == "." || segment == ".."));
     let without_tail = request.resource.clone().map(|resource| Resource { tail: String::new(), ..resource });
-    assert_eq!((request.verb, without_tail), as_the_api_server_reads(method, path, is_watch));
+    // Below a `/proxy/` prefix, only the aggregated API knows what a path means.
+    if !without_tail.as_ref().is_some_and(|resource| resource.has_proxy_prefix) {
+        assert_eq!((request.verb, without_tail), as_the_api_server_reads(method, path, is_watch));
+    }
     if let Some(resource) = request.resource {
         let rebuilt = PathAndQuery::try_from(resource.path()).unwrap();
         assert_eq!(ApiRequest::parse(method, rebuilt.path(), "").ok().and_then(|again| again.resource), Some(resource));
@@ -88,7 +91,7 @@ fn as_the_api_server_reads(method: &Method, path: &str, is_watch: bool) -> (Verb
         plural: rest[0].into(),
         name: rest.get(1).copied().map(Into::into),
         subresource: rest.get(2).copied().map(Into::into),
-        tail: String::new(),
+        ..Resource::default()
     };
     (verb, Some(resource))
 }

@@ -4,7 +4,7 @@
 
 use std::collections::HashSet;
 
-use flagship::fuzzing::{Horizon, MemberKey, MergedVersion, Offset, Origin, Pin, Positions, Progress, Rest, seal, unseal};
+use flagship::fuzzing::{Horizon, MemberKey, MergedVersion, Names, Offset, Origin, Pin, Positions, Progress, Rest, seal, unseal};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     // Callers can compute the checksum, so it must not shield what is behind it from the fuzzer.
@@ -24,7 +24,7 @@ fn encode(version: &MergedVersion) -> String {
         &Positions::Handle { journal, step } => Positions::Handle { journal, step },
         Positions::Unordered => Positions::Unordered,
     };
-    MergedVersion::encode(version.own.as_ref(), version.is_qualified, positions)
+    MergedVersion::encode(version.own.as_ref(), version.names, positions)
 }
 
 fn forged_version(token: &str) {
@@ -66,7 +66,7 @@ fn issued(text: &str) {
     assert_eq!(Progress::decode(&progress.encode()), Ok(progress));
 
     let own = positions.get(1).cloned();
-    let version = MergedVersion { is_qualified: own.is_none(), own, positions: Positions::Inline(positions) };
+    let version = MergedVersion { names: if own.is_none() { Names::Qualified } else { Names::Plain }, own, positions: Positions::Inline(positions) };
     let token = encode(&version);
     assert!(token.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte)), "it needs no escaping");
     assert_eq!(MergedVersion::decode(&token), Ok(version));

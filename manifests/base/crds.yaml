@@ -22,6 +22,9 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].reason
       name: Reason
       type: string
+    - jsonPath: .spec.suspended
+      name: Suspended
+      type: boolean
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -144,6 +147,11 @@ spec:
                   kubeconfig in the Secret.
                 nullable: true
                 type: string
+              suspended:
+                description: >-
+                  Takes it out of every view and every reconciler's selection. /clusters/NAME
+                  still reaches it.
+                type: boolean
             type: object
             x-kubernetes-validations:
             - message: >-
@@ -294,6 +302,9 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].status
       name: Ready
       type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
     - jsonPath: .status.memberCount
       name: Members
       type: integer
@@ -320,12 +331,13 @@ spec:
             properties:
               names:
                 default: Plain
-                description: >-
-                  Qualified names every object `name@member`, so that clients can tell twins
-                  apart.
+                description: |-
+                  Qualified names every object `name@member`, so that clients can tell twins apart. QualifiedNamespaces does that
+                  for namespaces and cluster-scoped objects only, so that one controller can run all members.
                 enum:
                 - Plain
                 - Qualified
+                - QualifiedNamespaces
                 type: string
               onMemberFailure:
                 default: Warn
@@ -339,9 +351,7 @@ spec:
                 description: Selects MemberClusters by their labels. Empty selects all of them.
                 properties:
                   matchExpressions:
-                    description: >-
-                      matchExpressions is a list of label selector requirements. The requirements are
-                      ANDed.
+                    description: The requirements that its labels must meet.
                     items:
                       description: >-
                         A label selector requirement is a selector that contains values, a key, and an
@@ -371,11 +381,8 @@ spec:
                   matchLabels:
                     additionalProperties:
                       type: string
-                    description: >-
-                      matchLabels is a map of {key,value} pairs. A single {key,value} in the
-                      matchLabels map is equivalent to an element of matchExpressions, whose key field is
-                      "key", the operator is "In", and the values array contains only "value". The
-                      requirements are ANDed.
+                    description: The labels that a member must have.
+                    nullable: true
                     type: object
                 type: object
             type: object
@@ -436,7 +443,7 @@ spec:
                 type: integer
               members:
                 default: []
-                description: The members that the selector matches, in name order.
+                description: The members that the selector matches and that are not suspended, in name order.
                 items:
                   type: string
                 type: array
@@ -444,6 +451,12 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              unavailableMembers:
+                default: []
+                description: Those of the members that do not answer.
+                items:
+                  type: string
+                type: array
             type: object
         required:
         - spec

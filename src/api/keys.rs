@@ -10,6 +10,19 @@ pub const INSTANCE: &str = "app.kubernetes.io/instance";
 pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 /// The annotation on the bookmark that ends a watch's initial events.
 pub const INITIAL_EVENTS_END: &str = "k8s.io/initial-events-end";
+/// The labels and annotations in which Kubernetes' controllers note what differs from one cluster to the next.
+pub const SERVER_ASSIGNED_KEYS: [&str; 10] = [
+    "deployment.kubernetes.io/revision",
+    "deployment.kubernetes.io/revision-history",
+    "deprecated.daemonset.template.generation",
+    "endpoints.kubernetes.io/last-change-trigger-time",
+    "kubernetes.io/service-account.uid",
+    "pv.kubernetes.io/bind-completed",
+    "pv.kubernetes.io/bound-by-controller",
+    "volume.kubernetes.io/selected-node",
+    "batch.kubernetes.io/controller-uid",
+    "controller-uid",
+];
 
 // Merged replies
 

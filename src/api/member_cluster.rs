@@ -21,6 +21,7 @@ use serde::{Deserialize, Serialize};
     printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
     printcolumn = r#"{"name":"Version","type":"string","jsonPath":".status.kubernetesVersion"}"#,
     printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#,
+    printcolumn = r#"{"name":"Suspended","type":"boolean","jsonPath":".spec.suspended"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
     printcolumn = r#"{"name":"Agent","type":"string","priority":1,"jsonPath":".status.agent.version"}"#,
     printcolumn = r#"{"name":"Server","type":"string","priority":1,"jsonPath":".spec.server"}"#,
@@ -42,6 +43,9 @@ pub struct MemberClusterSpec {
     /// How callers' identities are presented to this cluster.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub identity: Option<IdentityMapping>,
+    /// Takes it out of every view and every reconciler's selection. /clusters/NAME still reaches it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub suspended: bool,
 }
 
 impl MemberClusterSpec {

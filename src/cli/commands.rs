@@ -1,12 +1,15 @@
 //! What the commands for operators do. They act with the caller's own credentials, and learn about the daemon only from
 //! hub objects, so they need no way to its pods.
 
+pub mod compare;
 pub mod contexts;
 pub mod doctor;
+pub mod each;
 pub mod join;
 pub mod leave;
 mod manifests;
 mod member_clusters;
+pub mod proxy_client;
 pub mod status;
 
 use std::path::Path;
@@ -29,7 +32,10 @@ use crate::{
     k8s::{
         client::config_from_kubeconfig,
         error::{CallError, call},
-        kubeconfig::{embedded, files::read_kubeconfig},
+        kubeconfig::{
+            embedded,
+            files::{context_namespace, read_kubeconfig},
+        },
         object::{Key, Object, ObjectExt},
         object_api::{ObjectApi, resource},
     },
@@ -44,6 +50,8 @@ pub struct ContextClient {
     /// The `cluster` entry of the context: its server and CA.
     pub endpoint: Cluster,
     pub user: AuthInfo,
+    /// The namespace of the context, if it has one.
+    pub namespace: Option<String>,
     pub client: Client,
 }
 
@@ -56,7 +64,8 @@ impl ContextClient {
         let (cluster, user) = embedded::context(kubeconfig, context)?;
         let client =
             build_client(&cluster, &user).await.with_context(|| format!("cannot use the context {context:?}"))?;
-        Ok(Self { context: context.to_owned(), endpoint: cluster, user, client })
+        let namespace = context_namespace(kubeconfig, context).map(str::to_owned);
+        Ok(Self { context: context.to_owned(), endpoint: cluster, user, namespace, client })
     }
 
     pub fn api(&self, api_version: &str, kind: &str) -> ObjectApi {
@@ -73,8 +82,10 @@ impl ContextClient {
 
 /// A client of `cluster` that authenticates as `user`.
 async fn build_client(cluster: &Cluster, user: &AuthInfo) -> anyhow::Result<Client> {
-    let kubeconfig = contexts::kubeconfig([("only".to_owned(), cluster.clone())], "only", user);
-    let config = config_from_kubeconfig(Ok(serde_json::from_value(kubeconfig)?)).await?;
+    let kubeconfig = contexts::kubeconfig([("only".to_owned(), cluster.clone())], "only", user, None);
+    let mut config = config_from_kubeconfig(Ok(serde_json::from_value(kubeconfig)?)).await?;
+    // A member that is down answers 503, which is worth reporting and not minutes of retries.
+    config.default_retry = false;
     Ok(Client::try_from(config)?)
 }
 

@@ -23,8 +23,11 @@ Examples:
   (umask 077; flagship kubeconfig --context hub >fleet.yaml)
   flagship kubeconfig east views/prod --prefix fleet-")]
 pub struct KubeconfigArguments {
-    /// Members, or views/NAME [default: `all`, and every member and view that you may list]
+    /// Members, or views/NAME [default: `all`, `all-qualified`, and every member and view that you may list]
     names: Vec<String>,
+    /// Include the members with these labels
+    #[arg(long, short = 'l')]
+    selector: Option<String>,
     /// Where you reach the proxy [default: its public URL, else through the hub]
     #[arg(long, value_name = "URL")]
     server: Option<String>,
@@ -36,8 +39,8 @@ pub struct KubeconfigArguments {
 }
 
 pub fn kubeconfig(arguments: KubeconfigArguments) -> anyhow::Result<ExitCode> {
-    let KubeconfigArguments { names, server, prefix, hub } = arguments;
-    let options = contexts::KubeconfigOptions { names, server, prefix };
+    let KubeconfigArguments { names, selector, server, prefix, hub } = arguments;
+    let options = contexts::KubeconfigOptions { names, selector, server, prefix };
     let kubeconfig = block_on(async { contexts::run(&hub.open().await?, &options, &warn).await })?;
     hub.output.unwrap_or(Format::Yaml).print(&kubeconfig).map(|()| ExitCode::SUCCESS)
 }

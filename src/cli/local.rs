@@ -6,11 +6,15 @@ use std::{
     process::ExitCode,
 };
 
+use anyhow::ensure;
 use clap::Args;
 
-use super::ConfigSources;
+use super::{ConfigSources, commands::each::Target, each::Pacing, output::Format};
 use crate::{
-    daemon::{Config, local, local::Options},
+    daemon::{
+        Config, Signals,
+        local::{LocalProxy, Options, run_command},
+    },
     members::sources::kubeconfig::LocalMember,
 };
 
@@ -18,33 +22,69 @@ use crate::{
 #[command(after_help = "Examples:
   flagship local -- kubectl get pods -A
   flagship local --context 'prod-*' -- k9s --context all-qualified
+  flagship local --exclude 'kind-*' --each -- kubectl apply -f app.yaml
   flagship local --write-kubeconfig fleet.yaml")]
 pub struct LocalArguments {
     /// The kubeconfig to read [default: as kubectl]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
-    /// Serve only the contexts that match, with * and ?; may be repeated
+    /// Serve only the contexts that match, by their own or their member's name, with * and ?; may be repeated
     #[arg(long, value_name = "GLOB")]
     context: Vec<String>,
+    /// Leave out the contexts that match; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    exclude: Vec<String>,
+    /// Run the command once for each member, with a kubeconfig of only that member
+    #[arg(long, requires = "command")]
+    each: bool,
+    #[command(flatten, next_help_heading = "With --each")]
+    pacing: Pacing,
+    /// Print each member's result and output for programs
+    #[arg(long, short, value_name = "FORMAT")]
+    output: Option<Format>,
     /// Where to write the kubeconfig for the proxy [default: a temporary file]
-    #[arg(long, value_name = "OUT")]
+    #[arg(long, value_name = "OUT", help_heading = None)]
     write_kubeconfig: Option<PathBuf>,
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = None)]
     sources: ConfigSources,
     /// Run this with KUBECONFIG set, and exit with its status
     #[arg(last = true)]
     command: Vec<OsString>,
 }
 
-pub fn run(
-    LocalArguments { kubeconfig, context, write_kubeconfig, sources, command }: LocalArguments,
-) -> anyhow::Result<ExitCode> {
+pub fn run(arguments: LocalArguments) -> anyhow::Result<ExitCode> {
+    let LocalArguments { kubeconfig, context, exclude, write_kubeconfig, each, pacing, output, sources, command } =
+        arguments;
+    ensure!(
+        each || (pacing.is_unset() && output.is_none()),
+        "--parallel, --canary, --fail-fast and --output need --each"
+    );
     let layers = sources.layers()?;
     let config = Config::load(&layers)?;
     // The terminal belongs to the command, and problems with members reach it as warnings.
     let _logs = layers.sets("log.level").then(|| config.log.install()).transpose()?;
-    let options = Options { kubeconfig, contexts: context, write_kubeconfig, command };
-    config.runtime.block_on(local::run(&config, options, announce)).map(ExitCode::from)
+    let options = Options { kubeconfig, contexts: context, excluded: exclude, write_kubeconfig };
+    config.runtime.block_on(async {
+        let mut signals = Signals::listen()?.and_hangup()?;
+        let proxy = LocalProxy::start(&config, options).await?;
+        let status = match command.split_first() {
+            Some(_) if each => {
+                let target = Target { kubeconfig: Some(proxy.kubeconfig()), ..Target::default() };
+                let job = pacing.job(command.clone(), vec![proxy.cache_variable()]);
+                super::each::run_on(&target, &job, output, &mut signals).await
+            }
+            Some((program, arguments)) => {
+                run_command(&proxy, program, arguments, &mut signals).await.map(ExitCode::from)
+            }
+            None => {
+                announce(proxy.kubeconfig(), &proxy.members);
+                signals.next().await;
+                Ok(ExitCode::SUCCESS)
+            }
+        };
+        proxy.stop().await;
+        status
+    })
 }
 
 /// Lists the members, and prints the shell command that selects `kubeconfig`.

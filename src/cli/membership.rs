@@ -16,7 +16,10 @@ use super::{
     exit_code,
     output::{Format, print, printable, say, warn},
 };
-use crate::{api::AgentMode, k8s::kubeconfig::document::yaml};
+use crate::{
+    api::{AgentMode, is_label},
+    k8s::kubeconfig::document::yaml,
+};
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -87,13 +90,17 @@ pub struct JoinArguments {
     hub: HubArguments,
 }
 
-/// A `--label` has no `=`.
+/// A `--label` that the hub would refuse.
 #[derive(Debug, thiserror::Error)]
-#[error("write it as KEY=VALUE")]
+#[error(
+    "write it as KEY=VALUE, each of up to 63 letters, digits, `-`, `_` and `.`, with a letter or digit at both ends; \
+     the key may have a DNS name and `/` before it"
+)]
 struct MalformedLabel;
 
 fn label(text: &str) -> Result<(String, String), MalformedLabel> {
-    text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or(MalformedLabel)
+    let (key, value) = text.split_once('=').filter(|(key, value)| is_label(key, value)).ok_or(MalformedLabel)?;
+    Ok((key.to_owned(), value.to_owned()))
 }
 
 fn duration(text: &str) -> serde_json::Result<Duration> {

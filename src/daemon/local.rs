@@ -1,6 +1,8 @@
 //! `flagship local`: the proxy over the contexts of the user's own kubeconfig, with no hub.
 
 use std::{
+    cell::RefCell,
+    collections::HashSet,
     ffi::OsString,
     io::Write,
     os::unix::process::ExitStatusExt,
@@ -10,25 +12,22 @@ use std::{
 
 use anyhow::{Context, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use futures::FutureExt;
 use kube::config::Kubeconfig;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempDir};
 use tokio::signal::unix::SignalKind;
 use wildmatch::WildMatch;
 
 use super::{Config, Signals};
 use crate::{
-    k8s::kubeconfig::files::read_kubeconfig,
+    api::QUALIFIED_VIEW,
+    k8s::kubeconfig::files::{context_namespace, read_kubeconfig},
     members::{
         Registry,
         sources::kubeconfig::{KubeconfigSource, LocalMember},
     },
-    modules::{
-        proxy,
-        proxy::{LocalAccess, QUALIFIED_VIEW},
-    },
+    modules::{proxy, proxy::LocalAccess},
     runtime::supervisor::{ShutdownConfig, Supervisor},
 };
 
@@ -38,66 +37,86 @@ const USER: &str = "flagship-local";
 
 pub struct Options {
     pub kubeconfig: Option<PathBuf>,
+    /// Globs of the contexts or members to serve, or empty for all, and of those to leave out.
     pub contexts: Vec<String>,
+    pub excluded: Vec<String>,
     pub write_kubeconfig: Option<PathBuf>,
-    pub command: Vec<OsString>,
 }
 
-/// Serves until the command ends, and returns its exit status. Without a command, `announce` is told where to point
-/// kubectl.
-pub async fn run(
-    config: &Config,
-    options: Options,
-    announce: impl FnOnce(&Path, &[LocalMember]),
-) -> anyhow::Result<u8> {
-    let mut signals = Signals::listen()?.and_hangup()?;
-    let kubeconfig = read_kubeconfig(options.kubeconfig.as_deref())?;
-    let patterns: Vec<WildMatch> = options.contexts.iter().map(|glob| WildMatch::new(glob)).collect();
-    for pattern in &patterns {
-        let matches = kubeconfig.contexts.iter().any(|context| pattern.matches(&context.name));
-        ensure!(matches, "no context matches {:?}; `kubectl config get-contexts` lists them", pattern.pattern());
-    }
-    ensure!(!kubeconfig.contexts.is_empty(), "the kubeconfig has no contexts; choose another with --kubeconfig");
-
-    let mut supervisor = Supervisor::default();
-    let registry = Registry::default();
-    let wanted = |context: &str| patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(context));
-    let source = KubeconfigSource::publish(&kubeconfig, wanted, &[ALL, QUALIFIED_VIEW], &config.members, &registry);
-    let access = proxy::spawn_local(&config.proxy, &registry, &config.memory.budget(), &mut supervisor).await?;
-    let written = PrivateFile::write(options.write_kubeconfig, &render(&access, &source.members))?;
-    if options.command.is_empty() {
-        announce(written.path(), &source.members);
-    }
-    supervisor.spawn("members", move || source.monitor());
-
-    let status = match options.command.split_first() {
-        Some((program, arguments)) => run_command(program, arguments, written.path(), &mut signals).await,
-        None => Ok(signals.next().map(|_| 0).await),
-    };
-    let promptly = ShutdownConfig { delay: Duration::ZERO, deadline: Duration::from_millis(500) };
-    supervisor.shut_down(&promptly, std::future::pending()).await;
-    status
+/// A local proxy that is serving.
+pub struct LocalProxy {
+    pub members: Vec<LocalMember>,
+    kubeconfig: PrivateFile,
+    cache: TempDir,
+    supervisor: Supervisor,
 }
 
-async fn run_command(
+impl LocalProxy {
+    pub async fn start(config: &Config, options: Options) -> anyhow::Result<Self> {
+        let kubeconfig = read_kubeconfig(options.kubeconfig.as_deref())?;
+        ensure!(!kubeconfig.contexts.is_empty(), "the kubeconfig has no contexts; choose another with --kubeconfig");
+        let matched = RefCell::new(HashSet::new());
+        let matches = |globs: &[String], names: [&str; 2]| {
+            let matching = globs.iter().filter(|glob| names.iter().any(|name| WildMatch::new(glob).matches(name)));
+            matching.map(|glob| matched.borrow_mut().insert(glob.clone())).count() > 0
+        };
+        let wanted = |names: [&str; 2]| {
+            let is_excluded = matches(&options.excluded, names);
+            (options.contexts.is_empty() || matches(&options.contexts, names)) && !is_excluded
+        };
+        let registry = Registry::default();
+        let mut source =
+            KubeconfigSource::publish(&kubeconfig, wanted, &[ALL, QUALIFIED_VIEW], &config.members, &registry);
+        // A misspelt exclusion would put in the very cluster that was meant to be spared.
+        for glob in options.contexts.iter().chain(&options.excluded) {
+            ensure!(
+                matched.borrow().contains(glob),
+                "no context matches {glob:?}; `kubectl config get-contexts` lists them"
+            );
+        }
+        ensure!(!source.members.is_empty(), "--exclude leaves no context");
+
+        let mut supervisor = Supervisor::default();
+        let access = proxy::spawn_local(&config.proxy, &registry, &config.memory.budget(), &mut supervisor).await?;
+        let namespace = kubeconfig.current_context.as_deref().and_then(|name| context_namespace(&kubeconfig, name));
+        let members = std::mem::take(&mut source.members);
+        let written = PrivateFile::write(options.write_kubeconfig, &render(&access, &members, namespace))?;
+        supervisor.spawn("members", move || source.monitor());
+        Ok(Self { members, kubeconfig: written, cache: TempDir::with_prefix("flagship-cache-")?, supervisor })
+    }
+
+    pub fn kubeconfig(&self) -> &Path {
+        self.kubeconfig.path()
+    }
+
+    /// The variable that gives kubectl a cache that does not last. It caches discovery by port, and ours is new each time.
+    pub fn cache_variable(&self) -> (&'static str, OsString) {
+        ("KUBECACHEDIR", std::env::var_os("KUBECACHEDIR").unwrap_or_else(|| self.cache.path().into()))
+    }
+
+    pub async fn stop(self) {
+        let promptly = ShutdownConfig { delay: Duration::ZERO, deadline: Duration::from_millis(500) };
+        self.supervisor.shut_down(&promptly, std::future::pending()).await;
+    }
+}
+
+/// Runs a command against `proxy`, and returns its exit status.
+pub async fn run_command(
+    proxy: &LocalProxy,
     program: &OsString,
     arguments: &[OsString],
-    kubeconfig: &Path,
     signals: &mut Signals,
 ) -> anyhow::Result<u8> {
-    // kubectl caches discovery by port, and ours is new each time.
-    let cache = tempfile::TempDir::with_prefix("flagship-cache-")?;
-    let cache_directory = std::env::var_os("KUBECACHEDIR").unwrap_or_else(|| cache.path().into());
     let mut command = tokio::process::Command::new(program);
-    let mut child =
-        match command.args(arguments).env("KUBECONFIG", kubeconfig).env("KUBECACHEDIR", cache_directory).spawn() {
-            Ok(child) => child,
-            // The statuses that a shell would give.
-            Err(error) => {
-                eprintln!("error: cannot run {}: {error}", program.display());
-                return Ok(if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 });
-            }
-        };
+    command.args(arguments).env("KUBECONFIG", proxy.kubeconfig()).envs([proxy.cache_variable()]);
+    let mut child = match command.spawn() {
+        Ok(child) => child,
+        // The statuses that a shell would give.
+        Err(error) => {
+            eprintln!("error: cannot run {}: {error}", program.display());
+            return Ok(if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 });
+        }
+    };
     loop {
         let pid = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
         tokio::select! {
@@ -113,8 +132,10 @@ async fn run_command(
     }
 }
 
-fn render(access: &LocalAccess, members: &[LocalMember]) -> String {
-    let views = [(ALL, "/clusters/*".to_owned(), None), (QUALIFIED_VIEW, format!("/views/{QUALIFIED_VIEW}"), None)];
+/// The kubeconfig for the proxy. Its views get the `current` namespace.
+fn render(access: &LocalAccess, members: &[LocalMember], current: Option<&str>) -> String {
+    let views =
+        [(ALL, "/clusters/*".to_owned(), current), (QUALIFIED_VIEW, format!("/views/{QUALIFIED_VIEW}"), current)];
     let members = members
         .iter()
         .map(|member| (member.name.as_str(), format!("/clusters/{}", member.name), member.namespace.as_deref()));

@@ -34,6 +34,7 @@ fn member_row(member: &Member, health: Health, cluster: Option<&MemberCluster>) 
     };
     let (ready, reason, message) = match (member.duplicate_message(), health) {
         (Some(message), _) => (Some(false), "Duplicate", message),
+        _ if member.is_suspended => (None, "Suspended", String::new()),
         (_, Health::Unknown) => (None, "Probing", String::new()),
         (_, Health::Ready { .. }) => (Some(true), "Connected", String::new()),
         // With no way to its API server, its agent is all that there is to judge.

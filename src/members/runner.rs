@@ -77,7 +77,7 @@ pub async fn run<F: Future<Output = Infallible>>(
         let cluster = Cluster { name: HUB.to_owned(), labels: BTreeMap::new(), client: hub.client.clone() };
         running.push(start(cluster, CancellationToken::new()));
     }
-    let is_selected = |member: &Member| member.is_routable && selection.matches(&member.labels);
+    let is_selected = |member: &Member| member.is_in_service() && selection.matches(&member.labels);
     let mut fleets = registry.subscribe();
     let mut served = HashMap::<String, ServedMember>::new();
     loop {

@@ -13,6 +13,7 @@ mod handler;
 mod identity;
 mod json;
 mod merge;
+mod proxied;
 mod quota;
 mod route;
 mod served;
@@ -49,12 +50,10 @@ use crate::{
     },
 };
 
-/// The name of the one view that a local proxy has besides `*`.
-pub const QUALIFIED_VIEW: &str = "all-qualified";
-
 #[cfg(fuzzing)]
 pub mod fuzzing {
     pub use super::{json::*, merge::fuzzing::*, route::*};
+    pub use crate::api::Names;
 
     pub fn unlimited() -> crate::net::memory::Allowance {
         crate::net::memory::Allowance::new(&crate::net::memory::unlimited(), 0)
@@ -156,13 +155,7 @@ pub async fn spawn_local(
     let token = BASE64_URL_SAFE_NO_PAD.encode(secret);
 
     let address = listener.address();
-    let proxy = Proxy::new(
-        config,
-        AccessControl::Token(token.clone()),
-        registry,
-        Views::only_qualified(QUALIFIED_VIEW),
-        budget,
-    );
+    let proxy = Proxy::new(config, AccessControl::Token(token.clone()), registry, Views::BuiltIn, budget);
     proxy.serve(listener, certificate.acceptor()?, supervisor);
     Ok(LocalAccess { address, ca_pem: authority.certificate_pem().to_owned(), token })
 }

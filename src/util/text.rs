@@ -26,3 +26,14 @@ pub fn read_file(path: &std::path::Path) -> std::io::Result<String> {
 pub fn truncate(text: &str, limit: usize) -> String {
     if text.len() <= limit { text.to_owned() } else { format!("{}...", &text[..text.floor_char_boundary(limit)]) }
 }
+
+/// The first few of `names`, and how many more there are.
+pub fn first_few(names: impl IntoIterator<Item = impl AsRef<str>>, separator: &str) -> String {
+    const SHOWN: usize = 3;
+    let mut names = names.into_iter();
+    let shown: Vec<_> = names.by_ref().take(SHOWN).map(|name| name.as_ref().to_owned()).collect();
+    match names.count() {
+        0 => shown.join(separator),
+        more => format!("{} and {more} more", shown.join(separator)),
+    }
+}

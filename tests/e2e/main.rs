@@ -5,10 +5,12 @@
 mod acr_pull;
 mod argocd;
 mod cli;
+mod compare;
 mod compatibility;
 mod control_plane;
 mod csr_approver;
 mod daemon;
+mod each;
 mod gardener;
 mod importers;
 mod install;

@@ -1,10 +1,11 @@
-//! flagship beside the real Argo CD, with Argo CD alone as the oracle. Run by `make test-peers`.
+//! flagship beside other projects' real programs, run by `make test-peers`. For Argo CD, Argo CD alone is the oracle.
 
 mod argocd;
 mod comparison;
 mod git;
 mod guide;
 mod jobs;
+mod operator;
 mod pods;
 mod random;
 mod sites;

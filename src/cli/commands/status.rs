@@ -55,8 +55,8 @@ fn member_row(member: &ListedMember) -> MemberRow {
     let version = cluster.status.as_ref().and_then(|status| status.kubernetes_version.clone());
     MemberRow {
         name: member.name(),
-        ready: (kind != ReadyReason::Unknown).then_some(is_ready),
-        reason: reason.to_owned(),
+        ready: (kind != ReadyReason::Unknown && !cluster.spec.suspended).then_some(is_ready),
+        reason: if cluster.spec.suspended { "Suspended" } else { reason }.to_owned(),
         message: if is_ready { String::new() } else { message.to_owned() },
         transport: transport.to_owned(),
         version: version.filter(|version| !version.is_empty()),

@@ -29,6 +29,12 @@ pub fn read_kubeconfig(chosen: Option<&Path>) -> anyhow::Result<Kubeconfig> {
     Ok(merged)
 }
 
+/// The namespace of the context called `name`, if it has one.
+pub fn context_namespace<'a>(kubeconfig: &'a Kubeconfig, name: &str) -> Option<&'a str> {
+    let context = kubeconfig.contexts.iter().find(|context| context.name == name)?;
+    context.context.as_ref()?.namespace.as_deref().filter(|namespace| !namespace.is_empty())
+}
+
 fn read(path: &Path) -> anyhow::Result<Value> {
     let text = read_file(path)?;
     // The parser's own message quotes the file, which holds credentials.

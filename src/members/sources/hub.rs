@@ -198,6 +198,7 @@ impl HubSource {
             labels: object.labels().clone(),
             identity: spec.and_then(|spec| spec.identity.clone()).unwrap_or_default(),
             is_routable: cluster.is_none_or(MemberCluster::is_routable),
+            is_suspended: spec.is_some_and(|spec| spec.suspended),
             duplicate_of: None,
             secret: spec.and_then(|spec| Some(spec.secret_ref.as_ref()?.name.clone())),
             backend: self.backend(&name, &route, old, members),

@@ -29,11 +29,11 @@ pub struct KubeconfigSource {
 }
 
 impl KubeconfigSource {
-    /// Publishes the contexts that are `wanted`. Nothing is contacted and no plugin is run until a request needs it.
+    /// Publishes the contexts that are `wanted` by their own or their member's name. Nothing is contacted and no plugin is run until a request needs it.
     /// Names depend on the whole kubeconfig, so that they stay the same whichever contexts are chosen.
     pub fn publish(
         kubeconfig: &Kubeconfig,
-        wanted: impl Fn(&str) -> bool,
+        wanted: impl Fn([&str; 2]) -> bool,
         reserved_names: &[&str],
         config: &Config,
         registry: &Registry,
@@ -48,7 +48,7 @@ impl KubeconfigSource {
         let mut fleet = Fleet::new();
         let mut members = Vec::new();
         let mut ways_in = HashSet::new();
-        for (name, context) in names.into_iter().zip(contexts).filter(|(_, context)| wanted(&context.name)) {
+        for (name, context) in names.into_iter().zip(contexts).filter(|(name, context)| wanted([name, &context.name])) {
             let backend = match read_context(kubeconfig, &context.name, &mut plugins) {
                 Ok((endpoint, login)) => {
                     Backend::new(endpoint.server.to_string(), Box::new(Direct::new(endpoint, login, config.dial())))
@@ -61,6 +61,7 @@ impl KubeconfigSource {
                 identity: Default::default(),
                 // Contexts that differ only in their namespace would make every object its own twin.
                 is_routable: ways_in.insert(context.context.as_ref().map(|context| (&context.cluster, &context.user))),
+                is_suspended: false,
                 duplicate_of: None,
                 secret: None,
                 backend,

@@ -20,6 +20,7 @@ use super::{
     views::View,
 };
 use crate::{
+    api::Names,
     members::{Fleet, Member},
     net::{
         error::{Reason, TransportError},
@@ -88,7 +89,7 @@ impl Call {
     pub fn view(&self) -> Result<View, ApiError> {
         match &self.grant.scope {
             Scope::View(name) => self.proxy.views.get(name, self.fleet()?),
-            Scope::AllMembers | Scope::Member(_) => View::of_all(self.fleet()?),
+            Scope::AllMembers | Scope::Member(_) => View::of_all(self.fleet()?, Names::Plain),
         }
     }
 

@@ -12,7 +12,8 @@ use tokio::{
 };
 
 use super::{
-    call::{Call, Payload, RequestedUpgrade, exchange, from_member, reject_unsafe_response},
+    call::{Call, Payload, RequestedUpgrade, exchange, from_member},
+    proxied,
     slot::Slot,
     streams,
     streams::OpenStreamGuard,
@@ -68,7 +69,7 @@ pub async fn forward(
         }
         let request = call.forwarded_request(&member, target, payload.body)?;
         let mut response = if call.api.is_long_running() {
-            let response = exchange(&member, request).await?;
+            let response = proxied::vet(call, &member, resource, member.backend.send(request).await?).await?;
             response.map(|body| while_allowed(call.clone(), member.clone(), resource.cloned(), body))
         } else {
             member.backend.log_in().await?;
@@ -169,7 +170,7 @@ async fn upgrade(
             )));
         }
         Upgrade::Refused(response) => {
-            let mut response = reject_unsafe_response(response)?;
+            let mut response = proxied::vet(call, member, resource, response).await?;
             headers::remove_hop_by_hop(response.headers_mut());
             return Ok(response.map(|body| while_allowed(call.clone(), member.clone(), resource.cloned(), body)));
         }

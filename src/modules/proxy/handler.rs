@@ -16,11 +16,16 @@ use super::{
     route::{API_SERVICE_PATH, GROUP, Scope},
     server::{ClientConnection, arrival_bytes},
 };
-use crate::net::{
-    body::Metered,
-    kube_http::{ApiError, ApiRequest, Body, Response, headers, reply},
-    memory::{Class, Exhausted, Reservation},
+use crate::{
+    net::{
+        body::Metered,
+        kube_http::{ApiError, ApiRequest, Body, Response, headers, reply},
+        memory::{Class, Exhausted, Reservation},
+    },
+    util::text::truncate,
 };
+
+const MAX_WARNING_BYTES: usize = 1000;
 
 /// Answers one request, and audits it.
 pub async fn handle(
@@ -31,8 +36,13 @@ pub async fn handle(
     let mut audit = Audit::begin(&request, &connection.peer);
     let arrival_bytes = arrival_bytes(&request);
     let Ok(arrival) = connection.reserve_arrival(arrival_bytes) else { return refuse_arrival(audit) };
+    let is_discovery = starts_discovery(request.uri().path());
     let mut memory = RequestMemory { arrival_bytes, arrival };
     let mut response = answer(proxy, &connection, request, &mut memory, &mut audit).await.unwrap_or_else(|error| {
+        // kubectl shows nothing of an error's body while it discovers.
+        if is_discovery {
+            audit.notes.warn(&truncate(&error.message, MAX_WARNING_BYTES));
+        }
         audit.error = Some(error.message.clone());
         error.into_response()
     });
@@ -40,6 +50,13 @@ pub async fn handle(
         response.headers_mut().append(header::WARNING, warning);
     }
     audit.finish(response).map(|body| Metered::new(body, memory.arrival)).map(Body::new)
+}
+
+/// Whether `path` is one of those that kubectl asks for first, under whatever URL it was given.
+fn starts_discovery(path: &str) -> bool {
+    let on_members = route::split(path).ok().flatten().map(|(_, rest)| rest);
+    let is_first = |path: &str| matches!(path.trim_end_matches('/'), "/api" | "/apis" | "/version");
+    on_members.map_or_else(|| path.rfind('/').is_some_and(|last| is_first(&path[last..])), is_first)
 }
 
 /// The memory that a request takes by arriving. The connection pays for it until the caller is authorized.

@@ -13,13 +13,17 @@ mod table;
 
 pub use cursor::{Cursor, Splice};
 pub use list::{Envelope, Input, ListParser, Step, TypeMeta, check_identifier};
-pub use object::Stamp;
+pub use object::{ClusterScopedKinds, Stamp};
 pub use seen::SeenFieldSets;
 pub use table::{AddedColumns, Columns, Layout, read_columns};
 
 /// The size of the largest single object, which is all that is ever held of a reply. Kubernetes stores nothing above
 /// 1.5 MiB, but JSON escapes and tables can multiply that.
 pub const MAX_OBJECT_BYTES: usize = 16 << 20;
+
+/// A string field, by its JSON pointer and its protobuf field numbers. A `*` in the pointer stands for every element of
+/// a list, or every value of a map.
+pub struct FieldPath(pub &'static str, pub &'static [u64]);
 
 /// Why a member's JSON could not be scanned.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]

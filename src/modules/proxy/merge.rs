@@ -10,12 +10,14 @@ mod document;
 mod encoding;
 mod fanout;
 mod journal;
-mod kubectl;
 mod list;
 mod named;
+mod owner;
 mod paging;
 mod reader;
+mod references;
 mod reviews;
+mod tools;
 mod turns;
 mod version;
 mod watch;
@@ -30,16 +32,16 @@ pub use journal::Journals;
 pub use list::ParkedLists;
 pub use watch::AbsenceChecks;
 
-use self::{address::Address, fanout::gather_bytes};
+use self::{address::Address, fanout::gather_bytes, tools::Tool};
 use super::{
     call::{Call, Payload},
     forward,
-    json::Stamp,
+    json::{ClusterScopedKinds, Stamp},
     slot::Slot,
     views::View,
 };
 use crate::{
-    api::Names,
+    api::{Names, OnMemberFailure},
     members::Member,
     net::kube_http::{ApiError, Query, Request, Response, Verb, accept::JsonAccept, headers::accepts_gzip},
 };
@@ -66,6 +68,11 @@ struct Merge {
     call: Arc<Call>,
     view: View,
     address: Address,
+    tool: Tool,
+    /// How the reply names objects, which for some tools is not as the view does. `None` for just as they were asked for.
+    names: Option<Names>,
+    /// Set if namespaces and cluster-scoped names are qualified.
+    cluster_scoped_kinds: Option<Arc<ClusterScopedKinds>>,
 }
 
 /// Answers a call whose scope is a view.
@@ -77,8 +84,14 @@ pub async fn answer(call: Arc<Call>, payload: Payload) -> Result<Response, ApiEr
         return discovery::answer(&call, &view).await;
     };
     let address = Address::resolve(resource, call.api.verb, &call.api.query, &view.fleet)?;
-    let merge = Merge { call, view, address };
-    kubectl::refuse_if_unsafe(&merge)?;
+    let tool = Tool::of(&call.head.headers);
+    let names = tool.names(view.names, &call.api);
+    let mut merge = Merge { call, view, address, tool, names, cluster_scoped_kinds: None };
+    tools::refuse_if_unsafe(&merge)?;
+    if names == Some(Names::QualifiedNamespaces) {
+        let kinds = Box::pin(discovery::cluster_scoped_kinds(&merge.call, &merge.view, merge.members())).await?;
+        merge.cluster_scoped_kinds = Some(kinds);
+    }
     let call = &merge.call;
     let members = merge.members().len();
     match call.api.verb {
@@ -109,15 +122,25 @@ impl Merge {
         JsonAccept::negotiate(&self.call.head.headers)
     }
 
-    fn is_qualified(&self) -> bool {
-        self.view.names == Names::Qualified
+    /// What a member's failure means for this request.
+    fn policy(&self) -> OnMemberFailure {
+        if self.tool.is_gate() { OnMemberFailure::Fail } else { self.view.on_member_failure }
     }
 
     /// The edits for listed objects, all but the member's name.
     fn stamp(&self) -> Stamp<'static> {
+        let Address { resource, has_qualified_name, has_qualified_namespace, .. } = &self.address;
+        let is_qualified = self.names == Some(Names::Qualified);
+        let is_by_scope = self.names == Some(Names::QualifiedNamespaces);
         Stamp {
-            qualifies_name: self.is_qualified() || self.address.has_qualified_name,
-            qualifies_namespace: self.address.has_qualified_namespace,
+            qualifies_name: is_qualified || *has_qualified_name,
+            keeps_name: self.names.is_none() && !has_qualified_name,
+            qualifies_namespace: is_by_scope || *has_qualified_namespace,
+            qualifies_owners: is_qualified,
+            cluster_scoped_kinds: self.cluster_scoped_kinds.clone(),
+            references: if is_by_scope { references::qualified(resource) } else { self.tool.references(resource) },
+            adds_label: self.tool.prints_labels() || self.tool.selects_among(resource),
+            labels_only_rows: self.tool.prints_labels(),
             ..Stamp::default()
         }
     }
@@ -133,7 +156,8 @@ impl Merge {
     ) -> Result<Request, ApiError> {
         let mut query = self.address.query_for(&member.name);
         query.remove(&["limit", "continue", "resourceVersion", "resourceVersionMatch", "sendInitialEvents"]);
-        query.remove(&["watch", "allowWatchBookmarks", "timeoutSeconds"]).set("pretty", "false");
+        // A merged reply could not say which shard it is.
+        query.remove(&["watch", "allowWatchBookmarks", "timeoutSeconds", "shardSelector"]).set("pretty", "false");
         let target = format!("{}{}", self.address.resource.path(), adjust(&mut query));
         let mut request = self.call.new_request(member, Method::GET, target, accept)?;
         slot.size_window(&mut request, &self.call.account);

@@ -18,8 +18,8 @@ use super::{
 use crate::{
     members::Member,
     net::{
-        kube_http::{ApiError, Body, Resource},
-        memory::Class,
+        kube_http::{ApiError, Body, Resource, Verb},
+        memory::{Class, Exhausted},
     },
     util::selector::selected_name,
 };
@@ -105,26 +105,35 @@ pub async fn member_refuses(call: &Call, member: &Member, resource: Option<&Reso
     let Some(resource) = resource.filter(|_| call.caller.identity().is_some()) else {
         return std::future::pending().await;
     };
+    let mut verbs = vec![if resource.has_proxy_prefix { "proxy" } else { call.api.verb.as_str() }];
+    // A shell over WebSocket is a GET. Since Kubernetes 1.35 it needs `create` too, and before that only `get`.
+    let is_shell = matches!(resource.subresource.as_deref(), Some("exec" | "attach" | "portforward"));
+    if is_shell && call.api.verb == Verb::Get && allows(call, member, resource, "create").await != Ok(Some(false)) {
+        verbs.push("create");
+    }
     loop {
         sleep(call.proxy.recheck_interval() * MEMBER_RECHECK_FACTOR).await;
-        // A stream that cannot be checked ends, or using up their own memory would keep a caller's access.
-        let _memory = match call.account.reserve(Class::Backlog, Slot::SMALL.bytes()).await {
-            Ok(memory) => memory,
-            Err(error) => return error.into(),
-        };
-        let review = timeout(call.proxy.config.member_timeout, Box::pin(review(call, member, resource))).await;
-        if review == Ok(Some(false)) {
-            return ApiError::forbidden(format!(
-                "the caller may no longer {} {}",
-                call.api.verb.as_str(),
-                resource.plural
-            ));
+        for verb in &verbs {
+            match allows(call, member, resource, verb).await {
+                // A stream that cannot be checked ends, or using up their own memory would keep a caller's access.
+                Err(error) => return error.into(),
+                Ok(Some(false)) => {
+                    return ApiError::forbidden(format!("the caller may no longer {verb} {}", resource.plural));
+                }
+                Ok(_) => {}
+            }
         }
     }
 }
 
-/// Whether `member` allows the call, by a SelfSubjectAccessReview, if it answers.
-async fn review(call: &Call, member: &Member, resource: &Resource) -> Option<bool> {
+/// Whether `member` allows the call with `verb`, if it answers in time.
+async fn allows(call: &Call, member: &Member, resource: &Resource, verb: &str) -> Result<Option<bool>, Exhausted> {
+    let _memory = call.account.reserve(Class::Backlog, Slot::SMALL.bytes()).await?;
+    Ok(timeout(call.proxy.config.member_timeout, Box::pin(review(call, member, resource, verb))).await.ok().flatten())
+}
+
+/// Asks by a SelfSubjectAccessReview.
+async fn review(call: &Call, member: &Member, resource: &Resource, verb: &str) -> Option<bool> {
     let fleet = call.fleet().ok()?;
     let selected = selected_name(call.api.query.get("fieldSelector"));
     let selected = selected.map(|name| match call.grant.scope {
@@ -134,9 +143,10 @@ async fn review(call: &Call, member: &Member, resource: &Resource) -> Option<boo
     let name = resource.name.as_deref().or(selected);
     let namespace =
         resource.namespace.as_deref().or(resource.name.as_deref().filter(|_| resource.plural == "namespaces"));
+    let subresource = resource.subresource.as_ref().filter(|_| !resource.has_proxy_prefix);
     let attributes = json!({
-        "verb": call.api.verb.as_str(), "group": resource.group, "version": resource.version,
-        "resource": resource.plural, "subresource": resource.subresource, "name": name, "namespace": namespace,
+        "verb": verb, "group": resource.group, "version": resource.version,
+        "resource": resource.plural, "subresource": subresource, "name": name, "namespace": namespace,
     });
     let target = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews".to_owned();
     // The member as it is now, since its identity mapping may have changed.

@@ -1,15 +1,17 @@
 //! Which members a merged URL stands for.
 
+mod status;
+
 use std::{convert::Infallible, fmt::Display, sync::Arc};
 
 use kube::{
-    Api, ResourceExt,
-    core::{DeserializeGuard, ParseExpressionError, Selector, SelectorExt},
+    Api,
+    core::{ParseExpressionError, Selector, SelectorExt},
 };
 use tokio::sync::watch;
 
 use crate::{
-    api::{ClusterView, ClusterViewSpec, ClusterViewStatus, Names, OnMemberFailure, ready_condition},
+    api::{ClusterView, ClusterViewSpec, Names, OnMemberFailure, QUALIFIED_VIEW},
     k8s::{
         hub::Hub,
         object::Key,
@@ -33,18 +35,23 @@ pub struct View {
 
 /// A ClusterView's selector cannot be evaluated.
 #[derive(Debug, thiserror::Error)]
-#[error("spec.selector: {0}")]
-struct InvalidSelector(#[from] ParseExpressionError);
+pub enum InvalidSelector {
+    #[error("spec.selector: {0}")]
+    Expression(#[from] ParseExpressionError),
+    #[error("spec.selector.matchLabels is null; give it labels, or remove it to select every member")]
+    Blank,
+}
 
 impl View {
-    /// The built-in view of all members.
-    pub fn of_all(fleet: Arc<Fleet>) -> Result<Self, ApiError> {
-        Self::new(&ClusterViewSpec::default(), fleet).map_err(|error| ApiError::unavailable(error.to_string()))
+    /// A built-in view of all members.
+    pub fn of_all(fleet: Arc<Fleet>, names: Names) -> Result<Self, ApiError> {
+        let spec = ClusterViewSpec { names, ..ClusterViewSpec::default() };
+        Self::new(&spec, fleet).map_err(|error| ApiError::unavailable(error.to_string()))
     }
 
     fn new(spec: &ClusterViewSpec, fleet: Arc<Fleet>) -> Result<Self, InvalidSelector> {
-        let selector = Selector::try_from(spec.selector.clone())?;
-        let members = fleet.values().filter(|member| member.is_routable && selector.matches(&member.labels));
+        let selector = Selector::try_from(spec.selector.to_label_selector().ok_or(InvalidSelector::Blank)?)?;
+        let members = fleet.values().filter(|member| member.is_in_service() && selector.matches(&member.labels));
         Ok(Self {
             members: members.cloned().collect(),
             fleet,
@@ -58,8 +65,8 @@ impl View {
 pub enum Views {
     /// The hub's ClusterViews.
     Watched(Box<Store<Decoded<ClusterView>>>),
-    /// One view that never changes.
-    Fixed(Arc<Decoded<ClusterView>>),
+    /// Only the built-in ones.
+    BuiltIn,
 }
 
 impl Views {
@@ -74,22 +81,16 @@ impl Views {
         let store = views.clone();
         let registry = registry.clone();
         supervisor.spawn_on_leader("view-status", leadership, move || {
-            keep_status(hub.clone(), store.clone(), registry.clone())
+            status::keep_current(hub.clone(), store.clone(), registry.clone())
         });
         Self::Watched(Box::new(views))
     }
 
-    /// Just one view, of all members with qualified names.
-    pub fn only_qualified(name: &str) -> Self {
-        let view = ClusterView::new(name, ClusterViewSpec { names: Names::Qualified, ..ClusterViewSpec::default() });
-        Self::Fixed(Arc::new(DeserializeGuard(Ok(view))))
-    }
-
-    /// Signals each change of a view. For a fixed view, the channel is closed.
+    /// Signals each change of a view. Without a hub, the channel is closed.
     pub fn subscribe(&self) -> watch::Receiver<SyncStatus> {
         match self {
             Self::Watched(store) => store.subscribe(),
-            Self::Fixed(_) => watch::channel(SyncStatus::default()).1,
+            Self::BuiltIn => watch::channel(SyncStatus::default()).1,
         }
     }
 
@@ -100,8 +101,11 @@ impl Views {
                 Some(problem) => return Err(ApiError::unavailable(format!("views are waiting for {problem}"))),
                 None => store.get(&Key::new("", name)),
             },
-            Self::Fixed(view) => (view.name_any() == name).then(|| view.clone()),
+            Self::BuiltIn => None,
         };
+        if object.is_none() && name == QUALIFIED_VIEW {
+            return View::of_all(fleet, Names::Qualified);
+        }
         let object = object.ok_or_else(|| {
             ApiError::not_found(format!("there is no view {name:?}; `kubectl get clusterviews` on the hub lists them"))
         })?;
@@ -116,45 +120,4 @@ async fn watch_views(views: Store<Decoded<ClusterView>>, gate: Gate) -> anyhow::
     let mut first_answer = views.subscribe();
     let open_gate = async { first_answer.changed().await.map(|()| gate.open()) };
     Ok(tokio::join!(views.run(|_, _| ()), open_gate).0)
-}
-
-/// Keeps the status of every ClusterView current.
-async fn keep_status(hub: Hub, views: Store<Decoded<ClusterView>>, registry: Registry) -> anyhow::Result<Infallible> {
-    let mut view_changes = views.subscribe();
-    let mut fleets = registry.subscribe();
-    loop {
-        view_changes.mark_unchanged();
-        let objects = views.all();
-        let fleet = fleets.borrow_and_update().clone();
-        let wanted = objects.iter().filter_map(|object| {
-            let view = object.0.as_ref().ok()?;
-            let status = status_of(view, fleet.clone()?);
-            (view.status.as_ref() != Some(&status)).then_some((view, status))
-        });
-        if hub.write_statuses(wanted.collect()).await {
-            tokio::select! {
-                changed = view_changes.changed() => changed?,
-                changed = fleets.changed() => changed?,
-            }
-        }
-    }
-}
-
-fn status_of(view: &ClusterView, fleet: Arc<Fleet>) -> ClusterViewStatus {
-    let resolved = View::new(&view.spec, fleet);
-    let members: Vec<String> =
-        resolved.iter().flat_map(|view| &view.members).map(|member| member.name.clone()).collect();
-    let (is_ready, reason, message) = match resolved {
-        Err(error) => (false, "InvalidSelector", error.to_string()),
-        Ok(_) if members.is_empty() => (false, "NoMembers", "no MemberCluster matches spec.selector".to_owned()),
-        Ok(_) => (true, "Serving", format!("served at /views/{}", view.name_any())),
-    };
-    let previous = view.status.clone().unwrap_or_default().conditions;
-    let generation = view.metadata.generation;
-    ClusterViewStatus {
-        conditions: vec![ready_condition(&previous, generation, is_ready, reason, &message)],
-        observed_generation: generation,
-        member_count: members.len() as i64,
-        members,
-    }
 }

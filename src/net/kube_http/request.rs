@@ -65,6 +65,8 @@ pub struct Resource {
     pub subresource: Option<String>,
     /// Whatever follows the subresource, still encoded.
     pub tail: String,
+    /// Whether `proxy` comes before the resource, as some aggregated APIs have it, and not after its name.
+    pub has_proxy_prefix: bool,
 }
 
 /// What a request asks for. The proxy authorizes, charges, logs and forwards this, and does not read the request again.
@@ -84,13 +86,16 @@ pub struct ApiRequest {
 impl ApiRequest {
     /// Reads a request from its method and its encoded path and query.
     pub fn parse(method: &Method, path: &str, query: &str) -> Result<Self, ApiError> {
-        let mut verb = Verb::of(method)?;
+        let is_options = method == Method::OPTIONS;
+        let mut verb = if is_options { Verb::Get } else { Verb::of(method)? };
         let query = Query::parse(query);
         let mut segments = Segments(path);
         let mut resource = None;
         if let Some((group, version)) = segments.group_version()? {
             let mut plural = segments.next()?;
-            if let Some(legacy_verb @ ("watch" | "proxy")) = plural.as_deref() {
+            if !group.is_empty() && plural.take_if(|first| first == "proxy").is_some() {
+                resource = Some(segments.proxied_resource(&group, &version)?);
+            } else if let Some(legacy_verb @ ("watch" | "proxy")) = plural.as_deref() {
                 if legacy_verb == "proxy" || verb != Verb::Get || segments.is_empty() {
                     return Err(ApiError::not_found(format!("the /{legacy_verb}/ path prefix is not served here")));
                 }
@@ -101,15 +106,19 @@ impl ApiRequest {
                     return Err(ApiError::not_found(format!("no resource is called {plural}")));
                 }
             }
-            resource = plural.map(|plural| segments.resource(group, version, plural)).transpose()?;
+            if let Some(plural) = plural {
+                resource = Some(segments.resource(group, version, plural)?);
+            }
         }
         // Only a proxied application may give `//` and `%2F` a meaning. Nothing may climb out with `..`.
-        if resource.as_ref().is_some_and(|resource| resource.subresource.as_deref() == Some("proxy")) {
+        if resource.as_ref().is_some_and(Resource::is_proxied) {
             let decoded = percent_decode_str(segments.0).decode_utf8_lossy();
             if decoded.split(['/', '\\']).any(|segment| segment == "." || segment == "..") {
                 return Err(ambiguous_path());
             }
         } else {
+            // Nor has any other a use for OPTIONS.
+            Verb::of(method)?;
             while segments.next()?.is_some() {}
         }
         if resource.as_ref().is_some_and(|resource| resource.name.is_none()) {
@@ -172,6 +181,11 @@ impl Resource {
         matches!(self.subresource.as_deref(), Some("log" | "exec" | "attach" | "portforward" | "proxy"))
     }
 
+    /// Whether the API server passes the request on to an application, such as a pod or a service.
+    pub fn is_proxied(&self) -> bool {
+        self.subresource.as_deref() == Some("proxy")
+    }
+
     pub fn group_version_path(&self) -> String {
         let version = utf8_percent_encode(&self.version, SEGMENT);
         match self.group.as_str() {
@@ -183,12 +197,14 @@ impl Resource {
     /// The encoded path that names this resource.
     pub fn path(&self) -> String {
         let namespace = self.namespace.as_deref();
+        let subresource = self.subresource.as_deref();
         let segments = [
+            subresource.filter(|_| self.has_proxy_prefix),
             namespace.and(Some("namespaces")),
             namespace,
             Some(&self.plural),
             self.name.as_deref(),
-            self.subresource.as_deref(),
+            subresource.filter(|_| !self.has_proxy_prefix),
         ];
         let mut path = self.group_version_path();
         for segment in segments.into_iter().flatten() {
@@ -256,7 +272,29 @@ impl Segments<'_> {
             subresource = self.next()?;
         }
         let tail = if subresource.is_some() { self.0.to_owned() } else { String::new() };
-        Ok(Resource { group, version, namespace, plural, name, subresource, tail })
+        Ok(Resource { group, version, namespace, plural, name, subresource, tail, has_proxy_prefix: false })
+    }
+
+    /// What follows a `/proxy/` prefix.
+    fn proxied_resource(&mut self, group: &str, version: &str) -> Result<Resource, ApiError> {
+        let pair = |segments: &mut Self| {
+            let (plural, name) = (segments.next()?, segments.next()?);
+            plural.zip(name).ok_or_else(|| ApiError::not_found("a resource and a name have to follow /proxy/"))
+        };
+        let (namespace, (plural, name)) = match pair(self)? {
+            (plural, namespace) if plural == "namespaces" => (Some(namespace), pair(self)?),
+            cluster_scoped => (None, cluster_scoped),
+        };
+        Ok(Resource {
+            group: group.to_owned(),
+            version: version.to_owned(),
+            namespace,
+            plural,
+            name: Some(name),
+            subresource: Some("proxy".to_owned()),
+            tail: self.0.to_owned(),
+            has_proxy_prefix: true,
+        })
     }
 }
 
@@ -292,6 +330,8 @@ mod tests {
             ("GET", "/api/v1/nodes/n%40east?watch=1", "get - nodes n@east -"),
             ("DELETE", "/apis/apps/v1/namespaces/a/deployments", "deletecollection a deployments.apps - -"),
             ("POST", "/api/v1/namespaces/a/pods/p/proxy/x%2Fy//z/", "create a pods p proxy/x%2Fy//z/"),
+            ("OPTIONS", "/api/v1/nodes/n/proxy/", "get - nodes n proxy/"),
+            ("PUT", "/apis/g/v1/proxy/namespaces/a/targets/t/x//y", "update a targets.g t proxy/x//y"),
         ] {
             assert_eq!(read(method, target).as_deref(), Ok(expected), "{method} {target}");
         }
@@ -312,7 +352,8 @@ mod tests {
         ] {
             assert_eq!(read("GET", path), Err(400), "{path}");
         }
-        assert_eq!(read("TRACE", "/api"), Err(405));
+        assert_eq!(read("GET", "/apis/g/v1/proxy/targets/t/../../../secrets"), Err(400));
+        assert_eq!([read("TRACE", "/api"), read("OPTIONS", "/api/v1/pods")], [Err(405), Err(405)]);
     }
 
     #[test]

@@ -35,8 +35,10 @@ async fn spec_goes_down_status_comes_up_and_nothing_echoes(make: Make) {
     // With schemaless CRDs this is a field that only a newer Argo CD knows. The published ones prune it on the hub.
     let mut change = revision("v2");
     (change["spec"]["futureField"], change["metadata"]) = (json!({"a": [1]}), json!({"labels": {"team": null}}));
+    change["spec"]["source"]["helm"] = json!({"valuesObject": {"ratio": 0.9333333333333333}});
     let changed = fleet.hub.patch(&original, &change).await;
     let arrived = fleet.east.until(&copy, has_revision("v2")).await;
+    assert!(String::from_utf8_lossy(&fleet.east.get(&copy).await.body).contains(r#""ratio":0.9333333333333333"#));
     assert_eq!(
         (&arrived["spec"]["futureField"], &arrived["metadata"]["labels"]),
         (&changed["spec"]["futureField"], &Value::Null)

@@ -101,3 +101,18 @@ async fn merged_versions_in_writes_are_translated_and_stale_ones_conflict() {
     assert_eq!(world.east.get(&world.path("configmaps/a")).await.ok()["metadata"]["annotations"], json!({"a": "b"}));
     world.all.send("DELETE", &path, &precondition(&watch.next().await["object"])).await.ok();
 }
+
+#[tokio::test]
+async fn numbers_are_stored_as_they_were_sent() {
+    let world = World::start(&[]).await;
+    world.east.install_schemaless_crd(&world.fill("$ns.example/v1/Widget"), "Namespaced", false).await;
+    let numbers = "[0.9333333333333333,9007199254740993,-2.5e-7,1.7976931348623157e+308]";
+    let body = format!(
+        r#"{{"apiVersion":"$ns.example/v1","kind":"Widget","metadata":{{"name":"a@$east"}},"spec":{numbers}}}"#
+    );
+    let widgets = world.fill("/apis/$ns.example/v1/namespaces/$ns/widgets");
+    let created = world.all.try_send("POST", &widgets, world.fill(&body)).await.unwrap();
+    for reply in [created, world.east.get(&widgets).await, world.all.get(&widgets).await] {
+        assert!(String::from_utf8_lossy(&reply.body).contains(numbers), "{reply:?}");
+    }
+}

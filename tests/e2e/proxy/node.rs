@@ -3,10 +3,10 @@
 use std::process::Command;
 
 use serde_json::json;
-use testbed::{Kubectl, Node, Output, Process, eventually, expect, free_port, tool};
+use testbed::{Kubectl, Node, Output, Process, eventually, expect, free_port, tool, workloads};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::world::World;
+use crate::world::{World, flagship};
 
 #[tokio::test]
 #[ignore = "needs the real kubelet: make test-node"]
@@ -18,7 +18,7 @@ async fn streams_and_tools_work_against_a_real_kubelet() {
     );
     node.run(&world.east, &world.ns, json!({"name": "web"}), &script).await;
     // A twin that nothing runs, so that a stream to the wrong member fails.
-    testbed::workloads::running_pod(&world.west, &world.ns, "web", "web").await;
+    workloads::running_pod(&world.west, &world.ns, "web", "web").await;
     let qualified = world.view("names", json!({"names": "Qualified"})).await.kubectl(&world.ns);
     let (east, all) = (world.one(&world.east.name).kubectl(&world.ns), world.all.kubectl(&world.ns));
 
@@ -28,9 +28,13 @@ async fn streams_and_tools_work_against_a_real_kubelet() {
         }
     }
     an_exec_ends_when_its_caller_loses_access(&world).await;
-    helm_manages_a_release(&world, &east).await;
-    stern_follows(&world, &qualified).await;
-    k9s_shows_twins_and_logs(&world, &qualified).await;
+    an_exec_ends_when_its_caller_may_no_longer_create_one(&world).await;
+    helm_manages_a_release(&world, &east, &all).await;
+    a_workloads_logs_are_its_own_members(&world, &all).await;
+    for view in [&all, &qualified] {
+        stern_follows(&world, view).await;
+        k9s_shows_twins_and_logs(&world, view).await;
+    }
 }
 
 struct Streams<'a> {
@@ -88,7 +92,29 @@ async fn an_exec_ends_when_its_caller_loses_access(world: &World) {
     exec.exited().await;
 }
 
-async fn helm_manages_a_release(world: &World, kubectl: &Kubectl) {
+async fn an_exec_ends_when_its_caller_may_no_longer_create_one(world: &World) {
+    let (user, client) = world.user("reader");
+    world.grant(&user, &world.fill("clusters/$east"), &["get", "create"]).await;
+    let rule = |verb| json!({"apiGroups": [""], "resources": ["*"], "verbs": [verb]});
+    world.east.allow(Some(&world.ns), &user, rule("get")).await;
+    let binding = world.east.allow(Some(&world.ns), &user, rule("create")).await;
+    let kubectl = client.under(&world.fill("/clusters/$east")).kubectl(&world.ns);
+    let exec = kubectl.spawn("exec web -- sh -c 'echo inside; sleep 1000'");
+    exec.logged("inside").await;
+    world.east.delete(&binding).await;
+    exec.exited().await;
+}
+
+async fn a_workloads_logs_are_its_own_members(world: &World, view: &Kubectl) {
+    for site in [&world.east, &world.west] {
+        site.kubectl(&world.ns).run("label pod web app=web --overwrite").await.stdout();
+        site.create(&world.fill("/apis/apps/v1/namespaces/$ns/deployments"), &workloads::deployment("web")).await;
+    }
+    assert!(view.run(&world.fill("logs deploy/web@$east")).await.stdout().contains("started"));
+    assert_eq!(view.run(&world.fill("logs deploy/web@$west")).await.stdout(), "");
+}
+
+async fn helm_manages_a_release(world: &World, kubectl: &Kubectl, view: &Kubectl) {
     let chart = kubectl.home.join("chart");
     std::fs::create_dir_all(chart.join("templates")).unwrap();
     std::fs::write(chart.join("Chart.yaml"), "{apiVersion: v2, name: chart, version: 1.0.0}").unwrap();
@@ -104,6 +130,15 @@ async fn helm_manages_a_release(world: &World, kubectl: &Kubectl) {
         Output::of(kubectl.command(tool("helm"), arguments), "").await.stdout();
         assert_eq!(world.east.get(&world.path("configmaps/released")).await.json()["data"]["colour"].as_str(), colour);
     }
+
+    let (helm, chart) = (tool("helm"), chart.display().to_string());
+    let each = |arguments: &str| view.command(flagship(), &format!("each -- {} {arguments}", helm.display()));
+    Output::of(each(&format!("upgrade --install fleet {chart} --set colour=green")), "").await.stdout();
+    Output::of(kubectl.command(&helm, &format!("upgrade fleet {chart} --set colour=blue")), "").await.stdout();
+    for arguments in ["list", "uninstall fleet", "-n $ns@$west uninstall fleet", "-n $ns@$west rollback fleet 1"] {
+        world.assert_has(&Output::of(view.command(&helm, &world.fill(arguments)), "").await.complaint(), "/clusters/");
+    }
+    assert_eq!(world.west.get(&world.path("configmaps/released")).await.ok()["data"]["colour"], "green");
 }
 
 async fn stern_follows(world: &World, kubectl: &Kubectl) {
@@ -128,9 +163,22 @@ async fn k9s_shows_twins_and_logs(world: &World, kubectl: &Kubectl) {
     tmux(&format!("new-session -d -x 200 -y 50 {} --splashless -n {} -c pods", tool("k9s").display(), world.ns)).await;
     shows("web@$east").await;
     shows("web@$west").await;
-    testbed::workloads::running_pod(&world.west, &world.ns, "zebra", "web").await;
-    shows("zebra@$west").await;
+    let late = testbed::unique("zebra");
+    workloads::running_pod(&world.west, &world.ns, &late, "zebra").await;
+    shows(&format!("{late}@$west")).await;
     tmux("send-keys l").await;
     shows("started").await;
+
+    // The second row is west's Deployment, whose pods have to be west's.
+    for (keys, column) in [("Escape", "RESTARTS"), (":deploy Enter", "UP-TO-DATE")] {
+        tmux(&format!("send-keys {keys}")).await;
+        shows(column).await;
+    }
+    shows("web@$west").await;
+    tmux("send-keys Down Enter").await;
+    shows("RESTARTS").await;
+    shows("[1]").await;
+    let screen = tmux("capture-pane -p").await;
+    assert!(screen.contains(&world.fill(" web@$west")) && !screen.contains(&world.east.name), "{screen}");
     tmux("kill-server").await;
 }

@@ -125,6 +125,10 @@ impl Cluster {
                 .apply(&std::fs::read_to_string(Path::new(&directory).join(format!("{file}.yaml"))).unwrap())
                 .await;
         }
+        self.install_schemaless_crd(kind, scope, has_status).await;
+    }
+
+    pub async fn install_schemaless_crd(&self, kind: &str, scope: &str, has_status: bool) {
         let [group, versions, kind] = kind.split('/').collect::<Vec<_>>()[..] else { panic!("{kind} is not a kind") };
         let plural = format!("{}s", kind.to_lowercase());
         let version = |(index, version)| {
@@ -185,7 +189,12 @@ impl Cluster {
 
     /// The real controller-manager, with only these controllers.
     pub fn run_controllers(&self, controllers: &str) -> Process {
-        let (kubectl, mut command) = (self.kubectl("default"), Command::new(tool("kube-controller-manager")));
+        self.run_controllers_on(self, controllers)
+    }
+
+    /// The same, with `server` in place of this cluster.
+    pub fn run_controllers_on(&self, server: &Client, controllers: &str) -> Process {
+        let (kubectl, mut command) = (server.kubectl("default"), Command::new(tool("kube-controller-manager")));
         let (certificate, key) = self.ca.0.write(&kubectl.home, "ca");
         command
             .args(["--secure-port=0", "--leader-elect=false", "--controllers", controllers, "--kubeconfig"])
@@ -270,6 +279,23 @@ impl Kubectl {
         let home = scratch("home");
         std::fs::write(home.join("kubeconfig"), format!("{kubeconfig:#}")).unwrap();
         Self { kubeconfig: home.join("kubeconfig"), home }
+    }
+
+    /// With a context for each client, all in `namespace`. The first is the current one.
+    pub fn with_contexts(contexts: &[(&str, &Client)], namespace: &str) -> Self {
+        let mut kubeconfig = json!({"apiVersion": "v1", "kind": "Config", "current-context": contexts[0].0});
+        for (section, field) in [("clusters", "cluster"), ("users", "user"), ("contexts", "context")] {
+            let entry = |&(name, client): &(&str, &Client)| {
+                let own = if field == "context" {
+                    json!({"cluster": name, "user": name, "namespace": namespace})
+                } else {
+                    client.kubeconfig()[section][0][field].take()
+                };
+                json!({"name": name, field: own})
+            };
+            kubeconfig[section] = contexts.iter().map(entry).collect();
+        }
+        Self::new(&kubeconfig)
     }
 
     /// `arguments` are for a shell, so they may have quotes. The command runs in the home directory.

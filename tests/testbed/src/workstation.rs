@@ -5,8 +5,6 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use serde_json::json;
-
 use crate::{Cluster, Kubectl, Output, tool};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
@@ -24,20 +22,9 @@ pub struct Workstation {
 impl Workstation {
     /// The first context is the current one.
     pub async fn new(contexts: &[(&str, &Cluster)], flagship: &Path) -> Self {
-        let mut kubeconfig = json!({"apiVersion": "v1", "kind": "Config", "current-context": contexts[0].0});
-        for (section, field) in [("clusters", "cluster"), ("users", "user"), ("contexts", "context")] {
-            let entry = |&(name, cluster): &(&str, &Cluster)| {
-                let own = if field == "context" {
-                    json!({"cluster": name, "user": name})
-                } else {
-                    cluster.kubeconfig()[section][0][field].take()
-                };
-                json!({"name": name, field: own})
-            };
-            kubeconfig[section] = contexts.iter().map(entry).collect();
-        }
+        let contexts: Vec<_> = contexts.iter().map(|&(name, cluster)| (name, &**cluster)).collect();
         let it = Self {
-            home: Kubectl::new(&kubeconfig),
+            home: Kubectl::with_contexts(&contexts, "default"),
             path: [flagship, &tool("kubectl")].map(|program| program.parent().unwrap().to_owned()).into(),
             variables: vec![("IMAGE", "registry.example/flagship:0.1.0".to_owned())],
             replacements: Vec::new(),

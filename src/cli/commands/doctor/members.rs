@@ -72,6 +72,9 @@ impl MemberChecker<'_> {
     async fn check(&self, member: &ListedMember) -> Finding {
         let check = format!("member {}", member.name());
         let Readiness { is_ready, kind, reason, message } = member.readiness();
+        if member.cluster.spec.suspended {
+            return Finding::ok(check, "it is suspended, and so in no view");
+        }
         if !is_ready {
             return Finding::failed(check, format!("{reason}: {message}"), remedy(member, kind));
         }

@@ -15,11 +15,12 @@ use crate::{
         MANAGED_BY, MINT_ON,
     },
     cli::commands::{
-        contexts,
+        build_client, contexts,
         manifests::{MemberAccount, NAMESPACE, Rights},
         request_json,
     },
     k8s::{
+        error::call,
         kubeconfig::document::yaml,
         object::{Key, Object, ObjectExt, set},
     },
@@ -62,7 +63,7 @@ fn fill_secret(secret: &mut Object, member: &str, cluster: &Cluster, token: &str
         || cluster.insecure_skip_tls_verify == Some(true);
     if needs_kubeconfig {
         let user = AuthInfo { token: Some(token.into()), ..AuthInfo::default() };
-        let kubeconfig = contexts::kubeconfig([(member.to_owned(), cluster.clone())], ACCOUNT, &user);
+        let kubeconfig = contexts::kubeconfig([(member.to_owned(), cluster.clone())], ACCOUNT, &user, None);
         secret.set_secret("kubeconfig", yaml(&kubeconfig));
     } else {
         secret.set_secret("token", token);
@@ -90,6 +91,21 @@ impl Join<'_> {
         let earlier = earlier.filter(|&server| !server.is_empty() && Some(server) != member.endpoint.server.as_ref());
         let cluster = portable(&member.endpoint, self.options.server.as_ref().or(earlier))?;
         let client = member.client.clone();
+        let working = self.existing().filter(|existing| existing.readiness().is_ready);
+        if let Some(old) = working.and_then(|working| working.cluster.spec.server.as_ref())
+            && Some(old) != cluster.server.as_ref()
+        {
+            let reached = async {
+                Ok::<_, anyhow::Error>(call(build_client(&cluster, &member.user).await?.apiserver_version()).await?)
+            };
+            reached.await.with_context(|| {
+                format!(
+                    "it works at {old}, and the new address does not answer from here, so nothing was changed; if only \
+                     the hub can reach that, set spec.server with `kubectl edit membercluster {}`",
+                    self.name
+                )
+            })?;
+        }
         let accounts = member.api("v1", "ServiceAccount");
         let key = Key::new(&self.hub.namespace, &secret_name(&self.name));
         let existing =

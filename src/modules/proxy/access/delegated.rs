@@ -9,6 +9,7 @@ use std::{
 
 use arc_swap::ArcSwapOption;
 use aws_lc_rs::digest::{SHA256, digest};
+use futures::{StreamExt, TryStreamExt, stream};
 use http::HeaderMap;
 use k8s_openapi::api::{
     authentication::v1::{TokenReview, TokenReviewStatus},
@@ -41,7 +42,9 @@ const MAX_OPEN_REVIEWS: usize = 32;
 /// How long a review waits to start. It is longer than a call to the hub can take, so that a stalled hub reads as 503
 /// rather than as overload.
 const REVIEW_QUEUE_TIMEOUT: Duration = Duration::from_secs(6);
-const MAX_IMPERSONATED_VALUES: usize = 100;
+const MAX_IMPERSONATED_VALUES: usize = 512;
+/// How many of those are reviewed at once.
+const MAX_PARALLEL_REVIEWS: usize = 4;
 /// How long the hub's answer on `/readyz` is reused.
 const READINESS_TTL: Duration = Duration::from_millis(250);
 
@@ -180,9 +183,8 @@ impl DelegatedAuth {
         if actions.len() > MAX_IMPERSONATED_VALUES {
             return Err(ApiError::bad_request(format!("impersonate at most {MAX_IMPERSONATED_VALUES} values")));
         }
-        for action in actions {
-            self.require(caller, action).await?;
-        }
+        let reviews = stream::iter(actions).map(|action| self.require(caller, action));
+        reviews.buffered(MAX_PARALLEL_REVIEWS).try_collect::<()>().await?;
         if let Some((namespace, _)) = account.filter(|_| wanted.groups.is_empty()) {
             wanted.groups = vec!["system:serviceaccounts".to_owned(), format!("system:serviceaccounts:{namespace}")];
         }

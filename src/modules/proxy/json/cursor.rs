@@ -181,7 +181,7 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// How much the edits may add to one object. Most of it is for a merged resourceVersion.
+/// How much the edits may add to one object, beyond a quarter of its size. Most of it is for a merged resourceVersion.
 const MAX_GROWTH_BYTES: usize = 64 << 10;
 
 /// A cursor that copies what it passes to `out`, in as few pieces as its edits allow.
@@ -232,7 +232,7 @@ impl<'a, 'o> Splice<'a, 'o> {
             visit(self, &key)?;
             separator = ",";
             // Each occurrence of a repeated key is edited, so a short input could make a long output.
-            if self.out.len() - self.start > self.copied + MAX_GROWTH_BYTES {
+            if self.out.len() - self.start > self.copied + self.copied / 4 + MAX_GROWTH_BYTES {
                 return Err(Malformed("it repeats its fields too often"));
             }
         }

@@ -1,11 +1,16 @@
 //! Marking an object as one member's.
 
-use super::{Scan, SeenFieldSets, Splice, TypeMeta};
+use std::{collections::HashSet, sync::Arc};
+
+use super::{Cursor, FieldPath, Scan, SeenFieldSets, Splice, TypeMeta};
 use crate::api::keys::CLUSTER_KEY;
+
+/// The kinds that have no namespace, by their group and their name.
+pub type ClusterScopedKinds = HashSet<(String, String)>;
 
 /// The edits to an object's metadata. Every occurrence of a repeated key is edited, so whichever one a client keeps,
 /// a member cannot pass its objects off as another's.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct Stamp<'a> {
     /// The member's name. It is a DNS label, which needs no escaping.
     pub member: &'a str,
@@ -14,6 +19,17 @@ pub struct Stamp<'a> {
     /// Whether the caller asked for the object by its plain name, which replies repeat.
     pub keeps_name: bool,
     pub qualifies_namespace: bool,
+    /// Whether the names of owners gain `@member`.
+    pub qualifies_owners: bool,
+    /// With these, the names of cluster-scoped objects gain `@member`, as owners too.
+    pub cluster_scoped_kinds: Option<Arc<ClusterScopedKinds>>,
+    /// Further names that gain `@member`, and selectors that gain its label. With `cluster_scoped_kinds`, a name beside
+    /// a namespace does not.
+    pub references: &'static [FieldPath],
+    /// Whether the member's name is a label too.
+    pub adds_label: bool,
+    /// Whether that is so in a Table's rows alone, which unlike objects are never written back.
+    pub labels_only_rows: bool,
     /// The resourceVersion to put in place of the member's. It must need no escaping.
     pub version: Option<&'a str>,
     /// The type to supply where it is missing: items of built-in lists have none, but objects in watch events need one.
@@ -30,7 +46,7 @@ impl Stamp<'_> {
         let separator = json.fields(|json, key| {
             has_kind |= key == b"kind";
             if key != b"metadata" {
-                return json.value().map(drop);
+                return self.reference(json, key, &mut self.references.iter().map(|field| field.0));
             }
             has_metadata = true;
             if json.peek()? == b'{' {
@@ -57,13 +73,19 @@ impl Stamp<'_> {
 
     fn metadata(&self, json: &mut Splice<'_, '_>) -> Scan<()> {
         let mut has_annotations = false;
+        let mut has_labels = false;
         let mut has_version = false;
+        let is_cluster_scoped = self.is_cluster_scoped(**json)?;
         let separator = json.fields(|json, key| {
             match (key, self.version) {
-                (b"name", _) => self.name(json)?,
-                (b"namespace", _) if self.qualifies_namespace && json.peek()? == b'"' => {
-                    json.string()?;
-                    json.append_inside(&["@", self.member]);
+                (b"name", _) => self.name(json, is_cluster_scoped)?,
+                (b"namespace", _) if self.qualifies_namespace => self.qualify(json)?,
+                (b"ownerReferences", _) if self.qualifies_owners || self.cluster_scoped_kinds.is_some() => {
+                    json.elements(|json| self.owner(json))?;
+                }
+                (b"labels", _) if self.adds_label => {
+                    has_labels = true;
+                    self.add_member(json)?;
                 }
                 (b"resourceVersion", Some(version)) => {
                     has_version = true;
@@ -73,7 +95,7 @@ impl Stamp<'_> {
                 (b"managedFields", _) if let Some(seen) = self.seen => seen.pass_managed_fields(json)?,
                 (b"annotations", _) => {
                     has_annotations = true;
-                    self.annotations(json)?;
+                    self.add_member(json)?;
                 }
                 _ => _ = json.value()?,
             }
@@ -82,24 +104,85 @@ impl Stamp<'_> {
         if !has_annotations {
             json.append_inside(&[separator, "\"annotations\":{\"", CLUSTER_KEY, "\":\"", self.member, "\"}"]);
         }
+        if self.adds_label && !has_labels {
+            json.append_inside(&[",\"labels\":{\"", CLUSTER_KEY, "\":\"", self.member, "\"}"]);
+        }
         if let Some(version) = self.version.filter(|_| !has_version) {
             json.append_inside(&[",\"resourceVersion\":\"", version, "\""]);
         }
         Ok(())
     }
 
-    pub(super) fn name(&self, json: &mut Splice<'_, '_>) -> Scan<()> {
+    /// Whether names are qualified by their scope, and the object that `fields` is at has no namespace.
+    pub(super) fn is_cluster_scoped(&self, fields: Cursor<'_>) -> Scan<bool> {
+        Ok(self.cluster_scoped_kinds.is_some() && fields.find_text(&["namespace"])?.is_empty())
+    }
+
+    pub(super) fn name(&self, json: &mut Splice<'_, '_>, is_cluster_scoped: bool) -> Scan<()> {
         if json.peek()? != b'"' {
             return json.value().map(drop);
         }
         let name = json.string()?;
-        if !self.keeps_name && !name.is_empty() && (self.qualifies_name || name.contains(&b'@')) {
+        if !self.keeps_name && !name.is_empty() && (self.qualifies_name || is_cluster_scoped || name.contains(&b'@')) {
             json.append_inside(&["@", self.member]);
         }
         Ok(())
     }
 
-    fn annotations(&self, json: &mut Splice<'_, '_>) -> Scan<()> {
+    /// Copies the value that comes next, with `@member` if it is a string that is not empty.
+    fn qualify(&self, json: &mut Splice<'_, '_>) -> Scan<()> {
+        if json.peek()? != b'"' {
+            return json.value().map(drop);
+        }
+        if !json.string()?.is_empty() {
+            json.append_inside(&["@", self.member]);
+        }
+        Ok(())
+    }
+
+    fn owner(&self, json: &mut Splice<'_, '_>) -> Scan<()> {
+        let is_qualified = match &self.cluster_scoped_kinds {
+            Some(kinds) => {
+                let api_version = json.find_text(&["apiVersion"])?;
+                let group = api_version.split_once('/').map_or("", |(group, _)| group);
+                kinds.contains(&(group.to_owned(), json.find_text(&["kind"])?))
+            }
+            None => true,
+        };
+        if !is_qualified || json.peek()? != b'{' {
+            return json.value().map(drop);
+        }
+        json.fields(|json, key| if key == b"name" { self.qualify(json) } else { json.value().map(drop) }).map(drop)
+    }
+
+    /// Copies the value of `key`, and adds the member at those of `pointers` that lead into it.
+    fn reference(
+        &self,
+        json: &mut Splice<'_, '_>,
+        key: &[u8],
+        pointers: &mut dyn Iterator<Item = &'static str>,
+    ) -> Scan<()> {
+        let below = |pointer: &'static str| {
+            let (first, rest) = pointer[1..].split_at(pointer[1..].find('/').unwrap_or(pointer.len() - 1));
+            (first.as_bytes() == key).then_some(rest)
+        };
+        let mut pointers: Vec<&'static str> = pointers.filter_map(below).collect();
+        match (pointers.as_slice(), json.peek()?) {
+            ([""], b'{') => self.add_member(json),
+            ([""], _) => self.qualify(json),
+            ([_, ..], b'[') => json.elements(|json| self.reference(json, b"*", &mut pointers.iter().copied())),
+            ([_, ..], b'{') => {
+                if self.cluster_scoped_kinds.is_some() && !self.is_cluster_scoped(**json)? {
+                    pointers.retain(|&pointer| pointer != "/name");
+                }
+                json.fields(|json, key| self.reference(json, key, &mut pointers.iter().copied())).map(drop)
+            }
+            _ => json.value().map(drop),
+        }
+    }
+
+    /// Copies the annotations or the labels that come next, with the member's name among them.
+    fn add_member(&self, json: &mut Splice<'_, '_>) -> Scan<()> {
         if json.peek()? != b'{' {
             let null = json.value()?;
             json.replace(null, &["{\"", CLUSTER_KEY, "\":\"", self.member, "\"}"]);
@@ -149,12 +232,36 @@ mod tests {
     }
 
     #[test]
+    fn by_scope_only_namespaces_and_the_names_of_cluster_scoped_objects_are_qualified() {
+        const REFERENCES: [FieldPath; 3] = [
+            FieldPath("/about/name", &[]),
+            FieldPath("/about/namespace", &[]),
+            FieldPath("/subjects/*/namespace", &[]),
+        ];
+        let kinds = Some(Arc::new(ClusterScopedKinds::from([(String::new(), "Node".to_owned())])));
+        let stamp = Stamp {
+            qualifies_namespace: true,
+            cluster_scoped_kinds: kinds,
+            references: &REFERENCES,
+            ..Stamp::default()
+        };
+        let owners = r#""ownerReferences":[{"apiVersion":"v1","kind":"Node","name":"n$"},{"apiVersion":"g/v1","kind":"Node","name":"n"}]"#;
+        for template in [
+            format!(r#"{{"metadata":{{"name":"a","namespace":"shop$",{owners}%}},"about":{{"name":"n$"}}}}"#),
+            r#"{"about":{"name":"p","namespace":"shop$"},"metadata":{"name":"a$"%},"subjects":[{"namespace":"x$"},{"namespace":""},1]}"#.to_owned(),
+        ] {
+            let expected = template.replace('$', "@east").replace('%', r#","annotations":{"flagship.dev/cluster":"east"}"#);
+            assert_eq!(stamped(stamp.clone(), &template.replace(['$', '%'], "")).unwrap(), expected);
+        }
+    }
+
+    #[test]
     fn missing_parts_are_supplied() {
         let type_meta = TypeMeta { kind: "Pod".into(), api_version: "v1".into() };
         let stamp = Stamp { version: Some("v"), type_meta: Some(&type_meta), ..Stamp::default() };
         let metadata = json!({"annotations": {CLUSTER_KEY: "east"}, "resourceVersion": "v"});
         for input in ["{}", r#"{"metadata":null}"#, r#"{ "metadata" : { } }"#] {
-            let output: Value = serde_json::from_str(&stamped(stamp, input).unwrap()).unwrap();
+            let output: Value = serde_json::from_str(&stamped(stamp.clone(), input).unwrap()).unwrap();
             assert_eq!(output, json!({"kind": "Pod", "apiVersion": "v1", "metadata": metadata}));
         }
     }

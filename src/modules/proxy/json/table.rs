@@ -124,15 +124,17 @@ impl Columns {
 impl Layout {
     /// Copies the row that comes next in `json`, with its cells in merged order and its object stamped.
     pub fn row(&self, stamp: &Stamp<'_>, json: &mut Splice<'_, '_>) -> Scan<()> {
+        let metadata = stamp.cluster_scoped_kinds.as_ref().map(|_| json.find(&["object", "metadata"])).transpose()?;
+        let is_cluster_scoped = metadata.flatten().map_or(Ok(false), |metadata| stamp.is_cluster_scoped(metadata))?;
         let edit = |json: &mut Splice<'_, '_>, key: &[u8]| match (key, json.peek()?) {
-            (b"cells", b'[') => self.cells(stamp, json),
+            (b"cells", b'[') => self.cells(stamp, json, is_cluster_scoped),
             (b"object", b'{') => stamp.object(json),
             _ => json.value().map(drop),
         };
         json.fields(edit).map(drop)
     }
 
-    fn cells(&self, stamp: &Stamp<'_>, json: &mut Splice<'_, '_>) -> Scan<()> {
+    fn cells(&self, stamp: &Stamp<'_>, json: &mut Splice<'_, '_>, is_cluster_scoped: bool) -> Scan<()> {
         let input = json.input;
         let start = json.at;
         let mut cells = Vec::with_capacity(self.cells.len());
@@ -150,7 +152,7 @@ impl Layout {
             match index.and_then(|index| cells.get(usize::from(index))) {
                 Some(cell) if index == self.name_cell => {
                     let mut name = Splice::new(&input[cell.start..], out);
-                    stamp.name(&mut name)?;
+                    stamp.name(&mut name, is_cluster_scoped)?;
                     name.finish();
                 }
                 Some(cell) => out.extend_from_slice(&input[cell.clone()]),

@@ -57,13 +57,22 @@ impl Address {
 
         if let Some(namespace) = &resource.namespace {
             let (native, is_qualified) = address.take_member(namespace, fleet)?;
+            // No namespace has such a name, and an empty list would hide the mistake.
+            if let Some((_, unknown)) = native.rsplit_once('@') {
+                return Err(ApiError::bad_request(format!("the namespace {namespace:?} names no member: {unknown:?}")));
+            }
             address.resource.namespace = Some(segment(native)?);
             address.has_qualified_namespace = is_qualified;
         }
         if let Some(name) = address.resource.name.clone() {
-            let (native, is_qualified) = address.take_member(&name, fleet)?;
-            address.resource.name = Some(segment(native)?);
-            address.has_qualified_name = is_qualified;
+            // What is proxied is named `[scheme:]name[:port]`, and the member may follow the name or the port.
+            let mut parts = Vec::new();
+            for part in name.splitn(if has_port(resource) { 3 } else { 1 }, ':') {
+                let (native, is_qualified) = address.take_member(part, fleet)?;
+                parts.push(native);
+                address.has_qualified_name |= is_qualified;
+            }
+            address.resource.name = Some(segment(&parts.join(":"))?);
         }
         for term in &fields {
             address.add_field_term(term, fleet)?;
@@ -79,12 +88,31 @@ impl Address {
     /// `name` was qualified.
     pub fn take_member<'a>(&mut self, name: &'a str, fleet: &Fleet) -> Result<(&'a str, bool), ApiError> {
         let (native, Some(member)) = split_name(name, fleet) else { return Ok((name, false)) };
+        // Neither a 404 nor an empty list would be true.
+        if fleet.get(member).is_some_and(|member| member.is_suspended) {
+            return Err(ApiError::unavailable(format!(
+                "member {member:?} is suspended, and so in no view; its own URL, /clusters/{member}, still reaches it"
+            )));
+        }
         match self.member.get_or_insert_with(|| member.to_owned()) {
             same if same == member => Ok((native, true)),
-            other => {
-                Err(ApiError::bad_request(format!("the request names two members, {other} and {member}; name one")))
-            }
+            other => Err(two_members(other, member)),
         }
+    }
+
+    /// What follows the last `@` of a name that is not qualified, which may be a member's name misspelt.
+    pub fn unknown_member(&self) -> Option<&str> {
+        let name = self.resource.name.as_ref().filter(|_| self.member.is_none())?;
+        Some(name.rsplit_once('@')?.1)
+    }
+
+    /// The object itself, without any subresource or port.
+    pub fn object(&self) -> Resource {
+        let name = self.resource.name.as_deref().map(|name| match name.split(':').collect::<Vec<_>>()[..] {
+            [name, _] | [_, name, _] if has_port(&self.resource) => name.to_owned(),
+            _ => name.to_owned(),
+        });
+        Resource { name, subresource: None, tail: String::new(), has_proxy_prefix: false, ..self.resource.clone() }
     }
 
     fn add_field_term(&mut self, term: &str, fleet: &Fleet) -> Result<(), ApiError> {
@@ -145,6 +173,14 @@ impl Address {
     }
 }
 
+pub fn two_members(one: &str, other: &str) -> ApiError {
+    ApiError::bad_request(format!("the request names two members, {one} and {other}; name one"))
+}
+
+fn has_port(resource: &Resource) -> bool {
+    resource.is_proxied() && resource.group.is_empty()
+}
+
 /// Checks that a native name is still a safe path segment: without its member, `..@east` would be a dot segment.
 fn segment(native: &str) -> Result<String, ApiError> {
     decode_segment(&native.replace('%', "%25")).map(Into::into)
@@ -178,6 +214,8 @@ mod tests {
             ("nodes/a@west@east", "east: nodes/a@west [] []"),
             ("nodes/a@corp", "east: nodes/a@corp [] []; west: nodes/a@corp [] []"),
             ("namespaces/n@west/pods/p@west/log", "west: namespaces/n/pods/p/log [] []"),
+            ("nodes/https:n@east:10250/proxy/x", "east: nodes/https:n:10250/proxy/x [] []"),
+            ("nodes/n:80@east/proxy", "east: nodes/n:80/proxy [] []"),
             ("watch/nodes/n@east", "east: nodes [metadata.name=n] []"),
             (
                 "events?fieldSelector=involvedObject.name==p@west,type=a@east",
@@ -198,6 +236,7 @@ mod tests {
             "namespaces/n@east/pods/p@west",
             "namespaces/..@east/pods",
             "nodes/.@east",
+            "namespaces/n@wset/pods",
             "pods?labelSelector=flagship.dev/cluster>1",
         ] {
             assert_eq!(resolve(target), Err(400), "{target}");

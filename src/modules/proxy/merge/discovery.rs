@@ -7,13 +7,17 @@
 mod fold;
 mod openapi;
 mod resources;
+mod scopes;
 mod survey;
 
 use std::{sync::Arc, time::Duration};
 
 use http::{HeaderValue, StatusCode, header};
+use kube::core::{Selector, SelectorExt};
+use serde_json::json;
 use tokio::time::timeout;
 
+pub use self::scopes::cluster_scoped_kinds;
 use self::{
     fold::{MergedDocument, Union, fold},
     openapi::{JsonUnion, ProtobufUnion, V2_PROTOBUF, V2_PROTOBUF_ACCEPT},
@@ -22,6 +26,7 @@ use self::{
 };
 use super::fanout::MemberFailure;
 use crate::{
+    api::VIEW_MEMBERS_PATH,
     modules::proxy::{
         call::{Call, JSON, MAX_DOCUMENT_BYTES},
         views::View,
@@ -31,7 +36,10 @@ use crate::{
         kube_http::{ApiError, Response, Verb, accept::JsonAccept, headers, reply},
         memory::{Allowance, MemoryBudget},
     },
-    util::cache::{self, ByteCache, Weighted},
+    util::{
+        cache::{self, ByteCache, Weighted},
+        selector::{label_expression, label_terms},
+    },
 };
 
 /// The cache, and the largest OpenAPI document, are this many times smaller than the memory budget.
@@ -46,6 +54,7 @@ pub struct DiscoveryCache {
     /// By the digest of the request and of every contributing member's edition.
     merged: ByteCache<String, Arc<MergedDocument>>,
     last_editions: LastEditions,
+    scopes: scopes::Cache,
     max_openapi_bytes: usize,
 }
 
@@ -55,6 +64,7 @@ impl DiscoveryCache {
         Self {
             merged: cache::with_byte_limit(EXPECTED_DOCUMENTS, limit as u64),
             last_editions: LastEditions::default(),
+            scopes: scopes::Cache::default(),
             max_openapi_bytes: limit.min(MAX_OPENAPI_BYTES),
         }
     }
@@ -67,6 +77,7 @@ pub async fn answer(call: &Call, view: &View) -> Result<Response, ApiError> {
     let is_served = matches!(segments[..], ["version"] | ["api" | "apis", ..] | ["openapi", "v2" | "v3", ..]);
     match segments[..] {
         ["healthz" | "livez" | "readyz", ..] if call.api.verb == Verb::Get => Ok(reply("text/plain", "ok")),
+        _ if path == VIEW_MEMBERS_PATH && call.api.verb == Verb::Get => members(call, view),
         _ if !is_served || call.api.verb != Verb::Get => Err(ApiError::not_found(format!(
             "a view does not merge this path; ask one member at /clusters/NAME{}",
             call.api.path
@@ -82,6 +93,17 @@ pub async fn answer(call: &Call, view: &View) -> Result<Response, ApiError> {
         }
         _ => respond(call, resources(call, view, path).await?).await,
     }
+}
+
+/// The names of the view's members, or of those whose labels match the query's `labelSelector`.
+fn members(call: &Call, view: &View) -> Result<Response, ApiError> {
+    let terms = label_terms(call.api.query.get("labelSelector")).into_iter().map(label_expression);
+    let selector: Selector = terms
+        .collect::<Option<_>>()
+        .ok_or_else(|| ApiError::bad_request("select members with =, !=, in (...), notin (...), KEY or !KEY"))?;
+    let members = view.members.iter().filter(|member| selector.matches(&member.labels));
+    let names: Vec<&str> = members.map(|member| member.name.as_str()).collect();
+    Ok(reply("application/json", guarded(json!({"members": names}).to_string(), call.account.clone())))
 }
 
 /// A merged document as one caller gets it.

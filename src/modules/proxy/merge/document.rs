@@ -7,7 +7,11 @@ use serde_json::Value;
 use tokio::time::timeout;
 
 use crate::{
-    modules::proxy::{call::Call, forward::REQUEST_TIMEOUT, json::validate},
+    modules::proxy::{
+        call::Call,
+        forward::REQUEST_TIMEOUT,
+        json::{FieldPath, validate},
+    },
     net::{
         kube_http::{ApiError, Body, BodyError, protobuf, protobuf::MAGIC, read_body_within},
         memory::Allowance,
@@ -23,9 +27,6 @@ const MAX_TREE_BYTES: usize = 48 << 20;
 const OBJECT: u64 = 2;
 /// The protobuf field numbers that lead from the envelope to each annotation.
 const ANNOTATIONS: [u64; 3] = [OBJECT, 1, 12];
-
-/// A string field, by its JSON pointer and its protobuf field numbers.
-pub struct FieldPath(pub &'static str, pub &'static [u64]);
 
 /// The body of a write, parsed as far as is needed to edit it.
 pub struct Document {
@@ -86,7 +87,11 @@ impl Document {
     }
 
     pub fn from_json(value: Value) -> Self {
-        Self { original: Bytes::new(), content: Content::Json(value), is_changed: true }
+        Self { original: Bytes::new(), content: Content::Json(value), is_changed: false }
+    }
+
+    pub fn is_changed(&self) -> bool {
+        self.is_changed
     }
 
     /// The JSON, which is null for any other body.
@@ -131,32 +136,22 @@ impl Document {
         Ok(())
     }
 
-    /// Takes `suffix` off a field wherever it occurs. A `*` in its pointer stands for every element of a list.
-    pub fn strip_suffix(&mut self, FieldPath(pointer, numbers): &FieldPath, suffix: &str) -> Result<(), ApiError> {
-        let mut is_changed = false;
-        let mut strip =
-            |text: &str| text.strip_suffix(suffix).inspect(|_| is_changed = true).unwrap_or(text).to_owned();
+    /// Replaces the text of a field, wherever it occurs, with what `edit` makes of it.
+    pub fn edit(
+        &mut self,
+        FieldPath(pointer, numbers): &FieldPath,
+        mut edit: impl FnMut(&str) -> Option<String>,
+    ) -> Result<(), ApiError> {
+        let mut edit = |text: &str| edit(text).inspect(|_| self.is_changed = true);
         match &mut self.content {
             Content::Empty => {}
-            Content::Json(value) => {
-                let (outer, inner) = pointer.split_once("/*").unwrap_or((pointer, ""));
-                let holders = match value.pointer_mut(outer) {
-                    Some(Value::Array(elements)) => elements.iter_mut().collect(),
-                    other => Vec::from_iter(other),
-                };
-                for field in holders.into_iter().filter_map(|holder| holder.pointer_mut(inner)) {
-                    if let Value::String(text) = field {
-                        *text = strip(text);
-                    }
-                }
-            }
+            Content::Json(value) => edit_json(value, pointer, &mut edit),
             Content::Protobuf(envelope) => {
                 let mut edit =
-                    |text: &[u8]| Some(str::from_utf8(text).map_or(text.to_vec(), |text| strip(text).into()));
+                    |text: &[u8]| Some(str::from_utf8(text).ok().and_then(&mut edit).map_or(text.to_vec(), Vec::from));
                 *envelope = protobuf::rewrite(envelope, &[&[OBJECT], *numbers].concat(), &mut edit)?;
             }
         }
-        self.is_changed |= is_changed;
         Ok(())
     }
 
@@ -199,6 +194,19 @@ impl Document {
     }
 }
 
+fn edit_json(value: &mut Value, pointer: &str, edit: &mut impl FnMut(&str) -> Option<String>) {
+    let (outer, inner) = pointer.split_once("/*").map_or((pointer, None), |(outer, inner)| (outer, Some(inner)));
+    let (children, inner): (Vec<&mut Value>, _) = match (value.pointer_mut(outer), inner) {
+        (Some(Value::Array(elements)), Some(inner)) => (elements.iter_mut().collect(), inner),
+        (Some(Value::Object(entries)), Some(inner)) => (entries.values_mut().collect(), inner),
+        (Some(Value::String(text)), None) => return edit(text).map_or((), |edited| *text = edited),
+        _ => return,
+    };
+    for child in children {
+        edit_json(child, inner, edit);
+    }
+}
+
 /// Decodes a body of JSON or YAML. `None` if it is empty or protobuf.
 fn decode<T: DeserializeOwned>(content_type: &str, body: &[u8]) -> Result<Option<T>, ApiError> {
     let media_type = content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase();
@@ -215,7 +223,8 @@ fn decode<T: DeserializeOwned>(content_type: &str, body: &[u8]) -> Result<Option
         let parsed = if validate(body).is_ok() {
             serde_json::from_slice(body).ok()
         } else {
-            serde_saphyr::from_slice(body).ok()
+            // Kubernetes reads `0644` as octal.
+            serde_saphyr::from_slice_with_options(body, serde_saphyr::options! { legacy_octal_numbers: true }).ok()
         };
         parsed.map(Some).ok_or_else(|| unreadable("one YAML document"))
     } else {

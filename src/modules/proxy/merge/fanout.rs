@@ -4,6 +4,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use http::StatusCode;
+use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{MAX_OPEN_LISTS, version::MemberOrigin};
@@ -228,7 +229,7 @@ impl<T> Gathered<T> {
 fn total_failure(left_out: &[&MemberFailure], policy: OnMemberFailure) -> ApiError {
     let errors = || left_out.iter().map(|failure| &failure.error);
     if errors().all(|error| error.cause == Some(StatusCause::OtherApiVersion)) {
-        return ApiError::not_found(explain(left_out));
+        return ApiError::not_found(explain(left_out)).with_details(json!({"causes": [{"reason": "OtherVersion"}]}));
     }
     let unanimous = errors().next().filter(|first| errors().all(|error| error.code == first.code));
     let error = match unanimous {
@@ -242,7 +243,9 @@ fn total_failure(left_out: &[&MemberFailure], policy: OnMemberFailure) -> ApiErr
 
 /// The 503 of a view that allows no member to be left out.
 pub fn incomplete(explanation: &str) -> ApiError {
-    ApiError::unavailable(format!("this view answers only with all its members (onMemberFailure: Fail): {explanation}"))
+    ApiError::unavailable(format!(
+        "with onMemberFailure: Fail, and for kubectl wait and rollout status, every member has to answer: {explanation}"
+    ))
 }
 
 /// Whether the resourceVersion that was asked for is gone, or yet to come.

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 
 use super::version::{MemberKey, MergedVersion, Position, Positions, expired, short_hash};
 use crate::{
+    api::Names,
     members::Member,
     net::kube_http::ApiError,
     util::cache::{self, ByteCache, Weighted},
@@ -92,22 +93,22 @@ impl Journals {
     }
 
     /// The version of a list. It depends on the positions alone, so every replica gives every page the same one.
-    pub fn list_version(&self, positions: impl IntoIterator<Item = Position>, is_qualified: bool) -> String {
+    pub fn list_version(&self, positions: impl IntoIterator<Item = Position>, names: Names) -> String {
         let positions: PositionMap = positions.into_iter().map(keyed).collect();
-        let inline = MergedVersion::encode(None, is_qualified, Positions::Inline(positions.values()));
+        let inline = MergedVersion::encode(None, names, Positions::Inline(positions.values()));
         if positions.len() <= MAX_INLINE_MEMBERS {
             return inline;
         }
         let journal = u64::from_le_bytes(short_hash(inline.as_bytes()));
         self.insert(journal, Journal::starting_at(&positions), &positions, 0);
-        MergedVersion::encode(None, is_qualified, Positions::<std::iter::Empty<_>>::Handle { journal, step: 0 })
+        MergedVersion::encode(None, names, Positions::<std::iter::Empty<_>>::Handle { journal, step: 0 })
     }
 
     /// The positions in a caller's version, all of which must belong to `members`.
-    pub fn resolve(&self, text: &str, members: &[Arc<Member>], is_qualified: bool) -> Result<PositionMap, ApiError> {
+    pub fn resolve(&self, text: &str, members: &[Arc<Member>], names: Names) -> Result<PositionMap, ApiError> {
         let version =
             MergedVersion::decode(text).map_err(|_| expired("this resourceVersion was not issued by a view"))?;
-        if version.is_qualified != is_qualified {
+        if version.names != names {
             return Err(expired("this resourceVersion is of a view with other names"));
         }
         let positions: PositionMap = match version.positions {
@@ -132,7 +133,7 @@ impl Journals {
 /// The positions of one watch as they advance.
 pub struct PositionTracker {
     positions: PositionMap,
-    is_qualified: bool,
+    names: Names,
     journals: Journals,
     /// The watch's own journal, once it has too many members for inline versions.
     journal: Option<OwnJournal>,
@@ -150,8 +151,8 @@ impl PositionTracker {
         if members > MAX_INLINE_MEMBERS { MAX_STEPS_BYTES } else { 0 }
     }
 
-    pub fn new(positions: PositionMap, is_qualified: bool, journals: Journals) -> Self {
-        Self { positions, is_qualified, journals, journal: None }
+    pub fn new(positions: PositionMap, names: Names, journals: Journals) -> Self {
+        Self { positions, names, journals, journal: None }
     }
 
     pub fn position(&self, member: MemberKey) -> Option<&Position> {
@@ -180,7 +181,7 @@ impl PositionTracker {
             }
             Positions::Handle { journal: *id, step: journal.lock().last_step() }
         };
-        MergedVersion::encode(own, self.is_qualified, positions)
+        MergedVersion::encode(own, self.names, positions)
     }
 }
 
@@ -198,23 +199,26 @@ mod tests {
     #[test]
     fn small_fleets_resume_anywhere_but_only_within_the_view() {
         let (members, positions) = fleet(MAX_INLINE_MEMBERS);
-        let version = Journals::default().list_version(positions.values().cloned(), false);
+        let version = Journals::default().list_version(positions.values().cloned(), Names::Plain);
         assert!(version.len() < 2300, "{}", version.len());
-        assert_eq!(Journals::default().resolve(&version, &members, false).unwrap(), positions);
-        assert_eq!(Journals::default().resolve(&version, &members[1..], false).unwrap_err().code, 410);
-        assert_eq!(Journals::default().resolve(&version, &members, true).unwrap_err().code, 410);
+        assert_eq!(Journals::default().resolve(&version, &members, Names::Plain).unwrap(), positions);
+        assert_eq!(Journals::default().resolve(&version, &members[1..], Names::Plain).unwrap_err().code, 410);
+        assert_eq!(Journals::default().resolve(&version, &members, Names::Qualified).unwrap_err().code, 410);
     }
 
     #[test]
     fn large_fleets_resume_on_the_same_replica_while_the_journal_lasts() {
         let (members, mut positions) = fleet(1000);
         let journals = Journals::default();
-        let listed = journals.list_version(positions.values().cloned(), false);
-        assert_eq!(listed, Journals::default().list_version(positions.values().cloned(), false));
-        assert_eq!(Journals::default().resolve(&listed, &members, false).unwrap_err().code, 410);
+        let listed = journals.list_version(positions.values().cloned(), Names::Plain);
+        assert_eq!(listed, Journals::default().list_version(positions.values().cloned(), Names::Plain));
+        assert_eq!(Journals::default().resolve(&listed, &members, Names::Plain).unwrap_err().code, 410);
 
-        let mut tracker =
-            PositionTracker::new(journals.resolve(&listed, &members, false).unwrap(), false, journals.clone());
+        let mut tracker = PositionTracker::new(
+            journals.resolve(&listed, &members, Names::Plain).unwrap(),
+            Names::Plain,
+            journals.clone(),
+        );
         let mut issued = Vec::new();
         for step in 0..MAX_JOURNAL_ENTRIES + 10 {
             let position = MemberOrigin::new(&members[step % 7].name, "uid").at(step.to_string());
@@ -224,9 +228,9 @@ mod tests {
             assert!(version.len() < 64 && MergedVersion::decode(&version).unwrap().own == Some(position));
             issued.extend((step % 1000 == 0).then(|| (version, positions.clone())));
         }
-        assert_eq!(journals.resolve(&issued[0].0, &members, false).unwrap_err().code, 410);
+        assert_eq!(journals.resolve(&issued[0].0, &members, Names::Plain).unwrap_err().code, 410);
         for (version, positions) in &issued[1..] {
-            assert_eq!(&journals.resolve(version, &members, false).unwrap(), positions);
+            assert_eq!(&journals.resolve(version, &members, Names::Plain).unwrap(), positions);
         }
     }
 }

@@ -3,16 +3,18 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{HeaderValue, Method, StatusCode, header};
-use serde_json::json;
+use http::{Method, header};
 use tokio::time::timeout;
 
 use super::{
     Merge,
     document::{Document, MAX_BODY_BYTES},
-    fanout::{MemberAnswer, ask_member, explain, gather, retry_after},
+    fanout::MemberAnswer,
     list::ListWriter,
+    owner::{find_owner, metadata, needs_a_member},
     reader::ListReader,
+    references,
+    tools::helm_refusal,
     version::{MemberOrigin, MergedVersion},
     writes,
     writes::Destination,
@@ -20,22 +22,19 @@ use super::{
 use crate::{
     members::Member,
     modules::proxy::{
-        audit::name_list,
         call::{Payload, exchange, from_member, read_reply},
         forward::{REQUEST_TIMEOUT, forward, no_answer},
         json::{Cursor, MAX_OBJECT_BYTES, Splice, Stamp},
-        slot::Slot,
     },
     net::{
         body::guarded,
-        kube_http::{ApiError, MAX_STATUS_TREE_BYTES, Query, Resource, Response, Verb, accept::JsonAccept, headers},
+        kube_http::{ApiError, MAX_STATUS_TREE_BYTES, Query, Response, Verb, accept::JsonAccept, headers},
         memory::Allowance,
     },
     util::tree::parse_json,
 };
 
-const METADATA_ONLY: HeaderValue =
-    HeaderValue::from_static("application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json");
+const HELM_RELEASE_PREFIX: &str = "sh.helm.release.v1.";
 
 /// Answers a request that goes to exactly one member.
 pub async fn answer(mut merge: Merge, payload: Payload) -> Result<Response, ApiError> {
@@ -49,13 +48,7 @@ pub async fn answer(mut merge: Merge, payload: Payload) -> Result<Response, ApiE
     let accept = merge.accept()?;
     let (document, allowance) = Document::read(&merge.call, payload.body, MAX_BODY_BYTES).await?;
     if merge.address.resource.name.is_none() {
-        if merge.call.api.verb == Verb::Create {
-            let name = document.get(&writes::NAME)?;
-            merge.address.has_qualified_name = merge.address.take_member(&name, &merge.view.fleet)?.1;
-        }
-        if merge.address.member.is_none() {
-            return Err(needs_a_member(&merge));
-        }
+        take_member_from_body(&mut merge, &document)?;
     }
     let MemberAnswer { member, origin, .. } = find_owner(&merge).await?;
     merge.call.notes.served_by([member.name.as_str()]);
@@ -74,81 +67,26 @@ pub async fn answer(mut merge: Merge, payload: Payload) -> Result<Response, ApiE
     timeout(REQUEST_TIMEOUT, relay).await.unwrap_or_else(|_| Err(from_member(&member)(no_answer(REQUEST_TIMEOUT))))
 }
 
-/// The refusal of a write that names neither an object nor a member.
-fn needs_a_member(merge: &Merge) -> ApiError {
-    let members = merge.members();
-    let action = match merge.call.api.verb {
-        Verb::DeleteCollection => "delete a collection",
-        verb => verb.as_str(),
-    };
-    ApiError::method_not_allowed(format!(
-        "a view cannot choose the member to {action} on; use /clusters/{}{}, or write the name or namespace as \
-         NAME@MEMBER (members: {})",
-        if let [only] = members.as_slice() { &only.name } else { "NAME" },
-        merge.call.api.path,
-        name_list(members.iter().map(|member| &member.name), ", "),
-    ))
-}
-
-/// The member that the caller named, or else the only one that has the object. Searching changes nothing.
-async fn find_owner(merge: &Merge) -> Result<MemberAnswer<()>, ApiError> {
-    let call = &merge.call;
-    let members = merge.members();
-    if let Some(name) = &merge.address.member {
-        let member =
-            members.first().ok_or_else(|| ApiError::not_found(format!("member {name:?} is not in this view")))?;
-        return ask_member(call, member, |_| async { Ok(()) }).await.map_err(from_member(member));
+/// Narrows a request that names no object to the member that its body names.
+fn take_member_from_body(merge: &mut Merge, document: &Document) -> Result<(), ApiError> {
+    let Merge { address, view, call, .. } = merge;
+    if call.api.verb == Verb::Create {
+        let name = document.get(&writes::NAME)?;
+        address.has_qualified_name = address.take_member(&name, &view.fleet)?.1;
+        // An Event belongs where its subject is.
+        for subject in references::event_subject(&address.resource) {
+            address.take_member(&document.get(subject)?, &view.fleet)?;
+        }
+        // Programs that embed Helm go by other names.
+        if name.starts_with(HELM_RELEASE_PREFIX) {
+            return Err(helm_refusal(address.member.as_deref()));
+        }
     }
-
-    let gathered = gather(call, &members, |member, _| async move { metadata(merge, &member).await.map(drop) }).await?;
-    if gathered.answers.len() > 1 {
-        call.notes.served_by(gathered.answers.iter().map(|answer| answer.member.name.as_str()));
-        return Err(ambiguous_name(&merge.address.resource, gathered.answers.iter().map(|answer| &answer.member)));
+    match (&address.member, call.api.verb) {
+        (Some(_), _) => Ok(()),
+        (None, Verb::DeleteCollection) => Err(needs_a_member(merge, "delete a collection")),
+        (None, verb) => Err(needs_a_member(merge, verb.as_str())),
     }
-    let unanswered: Vec<_> =
-        gathered.left_out().filter(|failure| failure.error.code != StatusCode::FORBIDDEN).collect();
-    if call.grant.verb != Verb::Get && !unanswered.is_empty() {
-        return Err(ApiError::unavailable(format!(
-            "nothing was changed, because a member that did not answer might have an object of the same name; \
-             address one as {}@MEMBER: {}",
-            merge.address.resource.name.as_deref().unwrap_or_default(),
-            explain(&unanswered),
-        ))
-        .with_retry_after(retry_after(&unanswered)));
-    }
-    // "Not here" is an answer too, so the others being out makes this a partial reply rather than no reply.
-    let absent =
-        gathered.failures.iter().map(|failure| &failure.error).filter(|error| error.code == StatusCode::NOT_FOUND);
-    // A member that has the type describes the object; one that lacks it only says that the path is unknown.
-    let absent = absent.max_by_key(|error| error.details.as_ref().is_some_and(|details| details.get("name").is_some()));
-    if let Some(absent) = absent.filter(|_| gathered.answers.is_empty()) {
-        gathered.allow_partial(call, merge.view.on_member_failure)?;
-        return Err(absent.clone());
-    }
-    gathered.enforce_policy(call, merge.view.on_member_failure)?;
-    gathered.answers.into_iter().next().ok_or_else(|| ApiError::not_found("this view has no members"))
-}
-
-/// Reads the object's metadata from one member.
-async fn metadata(merge: &Merge, member: &Member) -> Result<Bytes, ApiError> {
-    let object = Resource { subresource: None, tail: String::new(), ..merge.address.resource.clone() };
-    let response =
-        merge.call.fetch(member, merge.call.new_request(member, Method::GET, object.path(), &METADATA_ONLY)?).await?;
-    let mut allowance = Slot::SMALL.allowance(&merge.call.account);
-    let body = read_reply(response.into_body(), MAX_OBJECT_BYTES, &mut allowance, 0).await?;
-    Ok(guarded(body, allowance))
-}
-
-/// The 409 for a name that several members have.
-fn ambiguous_name<'a>(resource: &Resource, members: impl Iterator<Item = &'a Arc<Member>> + Clone) -> ApiError {
-    let name = resource.name.as_deref().unwrap_or_default();
-    let message = format!(
-        "{} {name:?} exists on several members ({}); name one of them as {}",
-        resource.qualified_plural(),
-        name_list(members.clone().map(|member| &member.name), ", "),
-        name_list(members.map(|member| format!("{name}@{}", member.name)), " or "),
-    );
-    ApiError::conflict(message).with_details(json!({"name": name, "group": resource.group, "kind": resource.plural}))
 }
 
 /// Sends the request to `member`, with native names and versions.
@@ -162,7 +100,7 @@ async fn send(
 ) -> Result<Response, ApiError> {
     let call = &merge.call;
     let resource = &merge.address.resource;
-    let destination = Destination { member: &member.name, origin, resource };
+    let destination = Destination { member: &member.name, origin, resource, fleet: &merge.view.fleet };
     destination.translate(call.api.verb, &mut document)?;
     if writes::assumes_annotations(&document)
         && let Ok(current) = metadata(merge, member).await
@@ -208,8 +146,11 @@ async fn rewrite_reply(
     let body = read_reply(body, MAX_OBJECT_BYTES, &mut allowance, 0).await.map_err(from_member(member))?;
     let has_qualified_name = merge.address.has_qualified_name;
     // What a nameless request returns is named as it would be in a list.
-    let keeps_name = !has_qualified_name && merge.address.resource.name.is_some();
-    let stamp = Stamp { keeps_name, ..merge.stamp() };
+    let mut stamp = merge.stamp();
+    if merge.address.resource.name.is_some() {
+        stamp.keeps_name = !has_qualified_name;
+        stamp.qualifies_namespace = merge.address.has_qualified_namespace || merge.tool.looks_for_pods();
+    }
     let text = |key| Cursor::new(&body).find_text(&[key]).unwrap_or_default();
 
     let rewritten = async {
@@ -226,7 +167,7 @@ async fn rewrite_reply(
             _ => {
                 let mut out = Vec::with_capacity(body.len() + 128);
                 let mut json = Splice::new(&body, &mut out);
-                Stamp { member: &member.name, ..stamp }.object(&mut json)?;
+                Stamp { member: &member.name, adds_label: false, ..stamp }.object(&mut json)?;
                 json.finish();
                 out.into()
             }

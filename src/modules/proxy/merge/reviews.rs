@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{
     Merge,
-    document::{Document, FieldPath},
+    document::Document,
     fanout::{MemberAnswer, gather},
 };
 use crate::{
@@ -15,6 +15,7 @@ use crate::{
     modules::proxy::{
         audit::name_list,
         call::{JSON, MAX_DOCUMENT_BYTES, Payload, parse_object, read_reply, tree_bytes},
+        json::FieldPath,
         slot::Slot,
     },
     net::{
@@ -61,7 +62,7 @@ pub async fn answer(mut merge: Merge, payload: Payload) -> Result<Response, ApiE
         parse_object(&reply)
     };
     let gathered = gather(call, &merge.members(), ask).await?;
-    gathered.enforce_policy(call, merge.view.on_member_failure)?;
+    gathered.enforce_policy(call, merge.policy())?;
     let first = gathered.answers.first().ok_or_else(|| ApiError::not_found("no member of this view is selected"))?;
 
     let is_partial = gathered.left_out().next().is_some();

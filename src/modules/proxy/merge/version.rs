@@ -7,9 +7,12 @@
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 
-use crate::net::kube_http::{
-    ApiError,
-    protobuf::{Malformed, put_varint, take, take_varint},
+use crate::{
+    api::Names,
+    net::kube_http::{
+        ApiError,
+        protobuf::{Malformed, put_varint, take, take_varint},
+    },
 };
 
 const PREFIX: &str = "f1-";
@@ -18,6 +21,7 @@ const HAS_OWN: u8 = 1;
 const QUALIFIED: u8 = 2;
 const HANDLE: u8 = 4;
 const UNORDERED: u8 = 8;
+const QUALIFIED_NAMESPACES: u8 = 16;
 
 /// A short hash that stands for a member's name.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -139,8 +143,8 @@ pub enum Positions<List = Vec<Position>> {
 pub struct MergedVersion {
     /// The position of the object that carries this version, so that a write needs nothing else.
     pub own: Option<Position>,
-    /// Whether the view qualified names. An informer's keys are useless once that changes.
-    pub is_qualified: bool,
+    /// How the view named objects. An informer's keys are useless once that changes.
+    pub names: Names,
     pub positions: Positions,
 }
 
@@ -152,10 +156,14 @@ impl MergedVersion {
 
     pub fn encode<'a>(
         own: Option<&Position>,
-        is_qualified: bool,
+        names: Names,
         positions: Positions<impl Iterator<Item = &'a Position>>,
     ) -> String {
-        let mut bytes = vec![if is_qualified { QUALIFIED } else { 0 }];
+        let mut bytes = vec![match names {
+            Names::Plain => 0,
+            Names::Qualified => QUALIFIED,
+            Names::QualifiedNamespaces => QUALIFIED_NAMESPACES,
+        }];
         if let Some(own) = own {
             bytes[0] |= HAS_OWN;
             own.write(&mut bytes);
@@ -181,7 +189,13 @@ impl MergedVersion {
         let mut input = bytes.as_slice();
         let [flags] = read_array(&mut input)?;
         let own = (flags & HAS_OWN != 0).then(|| Position::read(&mut input)).transpose()?;
-        let positions = match flags & !(HAS_OWN | QUALIFIED) {
+        let names = match flags & (QUALIFIED | QUALIFIED_NAMESPACES) {
+            0 => Names::Plain,
+            QUALIFIED => Names::Qualified,
+            QUALIFIED_NAMESPACES => Names::QualifiedNamespaces,
+            _ => return Err(Malformed),
+        };
+        let positions = match flags & !(HAS_OWN | QUALIFIED | QUALIFIED_NAMESPACES) {
             0 => Positions::Inline(read_all(&mut input, Position::read)?),
             HANDLE => Positions::Handle {
                 journal: u64::from_le_bytes(read_array(&mut input)?),
@@ -190,7 +204,7 @@ impl MergedVersion {
             UNORDERED => Positions::Unordered,
             _ => return Err(Malformed),
         };
-        Ok(Self { own, is_qualified: flags & QUALIFIED != 0, positions })
+        Ok(Self { own, names, positions })
     }
 }
 
@@ -215,7 +229,7 @@ mod tests {
             &Positions::Handle { journal, step } => Positions::Handle { journal, step },
             Positions::Unordered => Positions::Unordered,
         };
-        MergedVersion::encode(version.own.as_ref(), version.is_qualified, positions)
+        MergedVersion::encode(version.own.as_ref(), version.names, positions)
     }
 
     /// Clients hold versions across upgrades of the proxy.
@@ -225,7 +239,7 @@ mod tests {
         let west = MemberOrigin::new("west", "uid-2").at("opaque");
         let version = MergedVersion {
             own: Some(east.clone()),
-            is_qualified: true,
+            names: Names::Qualified,
             positions: Positions::Inline(vec![east, west]),
         };
         assert_eq!(encode(&version), "f1-A2vbJisCSkmspRNr2yYrAkpJrKUTdqeWIIuvrsIMb3BhcXVl5uabug");
@@ -242,7 +256,7 @@ mod tests {
         #[test]
         fn versions_round_trip_and_cut_ones_are_refused(
             own in prop::option::of(position()),
-            is_qualified: bool,
+            names in prop::sample::select(&[Names::Plain, Names::Qualified, Names::QualifiedNamespaces][..]),
             positions in prop_oneof![
                 prop::collection::vec(position(), 0..5).prop_map(Positions::Inline),
                 any::<(u64, u64)>().prop_map(|(journal, step)| Positions::Handle { journal, step }),
@@ -250,7 +264,7 @@ mod tests {
             ],
             cut: prop::sample::Index,
         ) {
-            let version = MergedVersion { own, is_qualified, positions };
+            let version = MergedVersion { own, names, positions };
             let text = encode(&version);
             prop_assert_eq!(MergedVersion::decode(&text), Ok(version));
             prop_assert_eq!(MergedVersion::decode(&text[..cut.index(text.len())]), Err(Malformed));

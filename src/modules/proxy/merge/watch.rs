@@ -103,7 +103,7 @@ async fn start(merge: Merge, may_compress: bool) -> Result<Response, ApiError> {
     }
     let (mut positions, is_resumed) = match query.get("resourceVersion") {
         "" | "0" => (PositionMap::new(), false),
-        version => (call.proxy.journals.resolve(version, &merge.view.members, merge.is_qualified())?, true),
+        version => (call.proxy.journals.resolve(version, &merge.view.members, merge.view.names)?, true),
     };
     let is_watch_list = sends_initial_events == Some(true);
     if is_watch_list {
@@ -137,7 +137,7 @@ async fn start(merge: Merge, may_compress: bool) -> Result<Response, ApiError> {
         position => context.open(&member, origin, position, from_now, context.replay_slot).await.map(Some),
     };
     let gathered = gather(&call, &members, open).await?;
-    gathered.enforce_policy(&call, merge.view.on_member_failure)?;
+    gathered.enforce_policy(&call, merge.policy())?;
 
     let mut bookmark_type = None;
     if query.flag("allowWatchBookmarks") {
@@ -151,11 +151,11 @@ async fn start(merge: Merge, may_compress: bool) -> Result<Response, ApiError> {
     let options = MergerOptions {
         stamp: merge.stamp(),
         form: context.accept.form.clone(),
-        policy: merge.view.on_member_failure,
+        policy: merge.policy(),
         bookmark_type,
         is_watch_list,
     };
-    let tracker = PositionTracker::new(positions.clone(), merge.is_qualified(), call.proxy.journals.clone());
+    let tracker = PositionTracker::new(positions.clone(), merge.view.names, call.proxy.journals.clone());
     let mut watch = Watch {
         merger: Merger::new(options, tracker),
         context: context.clone(),

@@ -3,12 +3,17 @@
 use serde_json::{Value, json};
 
 use super::{
-    document::{Document, FieldPath},
+    address::{split_name, two_members},
+    document::Document,
+    references,
     version::{MemberOrigin, MergedVersion},
 };
 use crate::{
     api::keys::CLUSTER_KEY,
+    members::Fleet,
+    modules::proxy::json::FieldPath,
     net::kube_http::{ApiError, Resource, Verb},
+    util::tree::parse_json,
 };
 
 pub const NAME: FieldPath = FieldPath("/metadata/name", &[1, 1]);
@@ -17,7 +22,13 @@ const VERSION: FieldPath = FieldPath("/metadata/resourceVersion", &[1, 6]);
 const DELETE_PRECONDITION: FieldPath = FieldPath("/preconditions/resourceVersion", &[2, 2]);
 const EVICTION_PRECONDITION: FieldPath = FieldPath("/deleteOptions/preconditions/resourceVersion", &[2, 2, 2]);
 const OWNERS: FieldPath = FieldPath("/metadata/ownerReferences/*/name", &[1, 13, 3]);
-const SCALE_TARGET: FieldPath = FieldPath("/spec/scaleTargetRef/name", &[2, 1, 2]);
+const LABELS: FieldPath = FieldPath("/metadata/labels/*", &[1, 11, 2]);
+/// kubectl sends it only in JSON.
+const LAST_APPLIED: FieldPath =
+    FieldPath("/metadata/annotations/kubectl.kubernetes.io~1last-applied-configuration", &[]);
+/// The deepest path of a JSON patch that can lead to a field which is translated.
+const MAX_TRANSLATED_DEPTH: usize = 8;
+const MAX_MANIFEST_TREE_BYTES: usize = 4 << 20;
 const ANNOTATIONS: &str = "/metadata/annotations";
 
 /// The member that a write goes to.
@@ -26,6 +37,7 @@ pub struct Destination<'a> {
     pub origin: MemberOrigin,
     /// The resource, as the member knows it.
     pub resource: &'a Resource,
+    pub fleet: &'a Fleet,
 }
 
 impl Destination<'_> {
@@ -42,19 +54,9 @@ impl Destination<'_> {
     }
 
     fn object(&self, document: &mut Document) -> Result<(), ApiError> {
-        for (field, in_url) in [(&NAME, &self.resource.name), (&NAMESPACE, &self.resource.namespace)] {
-            let name = document.get(field)?;
-            let native = name.strip_suffix(self.member).and_then(|rest| rest.strip_suffix('@'));
-            // A real name may itself end in `@member`.
-            if let Some(native) = native.filter(|_| in_url.as_ref() != Some(&name)) {
-                document.set(field, native)?;
-            }
-        }
-        // The references that kubectl fills in from an object that it has read.
-        let suffix = format!("@{}", self.member);
-        document.strip_suffix(&OWNERS, &suffix)?;
-        if self.resource.group == "autoscaling" {
-            document.strip_suffix(&SCALE_TARGET, &suffix)?;
+        self.names(document)?;
+        if document.json().is_some() {
+            document.edit(&LAST_APPLIED, |text| self.last_applied(text))?;
         }
         // Two members' versions can be equal by chance, so the member could not tell this conflict itself.
         if let Some(source) = document.take_annotation(CLUSTER_KEY)?
@@ -67,6 +69,43 @@ impl Destination<'_> {
             self.version(document, &EVICTION_PRECONDITION)?;
         }
         self.version(document, &VERSION)
+    }
+
+    /// Takes `@member` off every field that may have it.
+    fn names(&self, document: &mut Document) -> Result<(), ApiError> {
+        let suffix = format!("@{}", self.member);
+        let native = |text: &str| text.strip_suffix(&suffix).map(str::to_owned);
+        for (field, in_url) in [(&NAME, &self.resource.name), (&NAMESPACE, &self.resource.namespace)] {
+            // A real name may itself end in `@member`.
+            document.edit(field, |name| native(name).filter(|_| in_url.as_deref() != Some(name)))?;
+        }
+        // An Event's name starts with that of its subject.
+        if !references::event_subject(self.resource).is_empty() && self.resource.name.is_none() {
+            let inside = format!("{suffix}.");
+            document.edit(&NAME, |name| name.contains(&inside).then(|| name.replacen(&inside, ".", 1)))?;
+        }
+        for field in references::derived(self.resource).iter().chain([&LABELS]) {
+            document.edit(field, native)?;
+        }
+        // A member's garbage collector would delete an object whose owner is elsewhere.
+        let mut elsewhere = None;
+        for field in references::qualified(self.resource).iter().chain([&OWNERS]) {
+            document.edit(field, |text| {
+                let other = split_name(text, self.fleet).1.filter(|&member| member != self.member);
+                elsewhere = other.map(str::to_owned).or(elsewhere.take());
+                native(text)
+            })?;
+        }
+        elsewhere.map_or(Ok(()), |other| Err(two_members(self.member, &other)))
+    }
+
+    /// The manifest that `kubectl apply` keeps, with native names. `None` if it has no others.
+    fn last_applied(&self, manifest: &str) -> Option<String> {
+        let manifest =
+            manifest.contains('@').then(|| parse_json(manifest.as_bytes(), MAX_MANIFEST_TREE_BYTES).ok())??;
+        let mut document = Document::from_json(manifest);
+        self.names(&mut document).ok()?;
+        document.is_changed().then(|| format!("{}\n", document.into_json()))
     }
 
     fn version(&self, document: &mut Document, field: &FieldPath) -> Result<(), ApiError> {
@@ -99,9 +138,11 @@ impl Destination<'_> {
             let fails = operation["op"] == "test" && operation["value"] != self.member;
             return if fails { Err(self.read_elsewhere()) } else { Ok(None) };
         }
-        let is_translated = ["", "/metadata", NAME.0, NAMESPACE.0, VERSION.0, ANNOTATIONS].contains(&path.as_str());
+        let is_translated =
+            path.matches('/').count() <= MAX_TRANSLATED_DEPTH && (path.is_empty() || path.starts_with('/'));
         if let Some(value) = operation.get_mut("value").filter(|_| is_translated) {
-            let keys = path.rsplit('/').filter(|key| !key.is_empty());
+            let keys = path.split('/').skip(1).map(|key| key.replace("~1", "/").replace("~0", "~"));
+            let keys = keys.collect::<Vec<_>>().into_iter().rev();
             let mut document =
                 Document::from_json(keys.fold(value.take(), |inner, key| Value::from_iter([(key, inner)])));
             self.object(&mut document)?;
@@ -135,14 +176,18 @@ mod tests {
     fn version_on(member: &str, cluster: &str) -> String {
         MergedVersion::encode(
             Some(&MemberOrigin::new(member, cluster).at("42")),
-            false,
+            crate::api::Names::Plain,
             Positions::<std::iter::Empty<_>>::Unordered,
         )
     }
 
     fn translate(verb: Verb, content_type: &str, body: impl ToString) -> Result<String, u16> {
-        let resource = Resource { name: Some("web".into()), ..Resource::default() };
-        let destination = Destination { member: "east", origin: MemberOrigin::new("east", "uid"), resource: &resource };
+        translate_for(&Resource { name: Some("web".into()), ..Resource::default() }, verb, content_type, body)
+    }
+
+    fn translate_for(resource: &Resource, verb: Verb, content_type: &str, body: impl ToString) -> Result<String, u16> {
+        let fleet = &crate::members::fleet_of(&["east", "west"]);
+        let destination = Destination { member: "east", origin: MemberOrigin::new("east", "uid"), resource, fleet };
         let translated = Document::parse(content_type, body.to_string().into())
             .and_then(|mut document| destination.translate(verb, &mut document).map(|()| document.to_bytes()));
         translated.map(|bytes| String::from_utf8(bytes.into()).unwrap()).map_err(|error| error.code.as_u16())
@@ -178,6 +223,43 @@ mod tests {
             {"op": "add", "path": "/data/name", "value": "web@east"},
         ]);
         assert_eq!(translate(Verb::Patch, "application/json-patch+json", patch), Ok(expected.to_string()));
+    }
+
+    #[test]
+    fn references_go_back_to_native_in_objects_and_in_patches_and_may_not_name_another_member() {
+        let bindings = Resource {
+            group: "rbac.authorization.k8s.io".into(),
+            plural: "rolebindings".into(),
+            ..Resource::default()
+        };
+        let manifest = |suffix: &str| json!({"metadata": {"name": format!("a{suffix}")}, "subjects": [{"name": "ann@east", "namespace": format!("n{suffix}")}]});
+        let object = |suffix: &str| {
+            let mut object = manifest(suffix);
+            object["metadata"]["annotations"] =
+                json!({crate::api::keys::LAST_APPLIED: format!("{}\n", manifest(suffix))});
+            object
+        };
+        let patch = |suffix: &str| {
+            json!([
+                {"op": "add", "path": "/subjects/-", "value": {"namespace": format!("n{suffix}")}},
+                {"op": "add", "path": "/metadata/ownerReferences/0/name", "value": format!("o{suffix}")},
+                {"op": "add", "path": "/metadata/labels/a~1b", "value": format!("l{suffix}")},
+                {"op": "add", "path": "/data//", "value": "d@east"},
+            ])
+        };
+        for body in [&object as &dyn Fn(&str) -> Value, &patch] {
+            assert_eq!(translate_for(&bindings, Verb::Patch, "", body("@east")), Ok(body("").to_string()));
+            assert_eq!(translate_for(&bindings, Verb::Patch, "", body("@west")), Err(400));
+        }
+    }
+
+    #[test]
+    fn numbers_keep_their_values() {
+        let body =
+            |name| format!(r#"{{"a":[0.9333333333333333,9007199254740993,-2.5e-7],"metadata":{{"name":"{name}"}}}}"#);
+        assert_eq!(translate(Verb::Update, "", body("web@east")), Ok(body("web")));
+        let yaml = translate(Verb::Patch, "application/apply-patch+yaml", "a: 0644\nmetadata: {name: web@east}");
+        assert_eq!(yaml.unwrap(), r#"{"a":420,"metadata":{"name":"web"}}"#);
     }
 
     #[test]

@@ -206,7 +206,7 @@ impl Page {
     }
 
     fn may_leave_out(&self) -> bool {
-        self.merge.view.on_member_failure == OnMemberFailure::Warn
+        self.merge.policy() == OnMemberFailure::Warn
     }
 
     /// Goes on without a member if its reply is malformed, and fails otherwise: after an outage, listing again gives a
@@ -251,6 +251,6 @@ impl Page {
             proxy.parked_lists.park(&merge.call, token, prefetcher);
         }
         let positions = state.pins.iter().map(|pin| pin.position.clone());
-        writer.tail(&proxy.journals.list_version(positions, merge.is_qualified()), token, state.remaining())
+        writer.tail(&proxy.journals.list_version(positions, merge.view.names), token, state.remaining())
     }
 }

@@ -17,9 +17,9 @@ use crate::{
         merge::{
             Merge,
             fanout::{MemberAnswer, ask_member, gather_with},
-            kubectl,
             paging::{Fetch, PagingState, Pin},
             reader::ListReader,
+            tools,
             version::MemberKey,
         },
         slot::Slot,
@@ -75,10 +75,10 @@ pub async fn survey(merge: &Merge, source: Arc<PageSource>, limit: u64) -> Resul
     let mut gathered = gather_with(&merge.call, &members, |member| survey.ask(member)).await?;
     keep_one_form(&mut gathered, |surveyed| &surveyed.form);
     merge.call.notes.take_warnings_from(&source.call().notes);
-    gathered.enforce_policy(&merge.call, merge.view.on_member_failure)?;
+    gathered.enforce_policy(&merge.call, merge.policy())?;
 
     let non_empty = gathered.answers.iter().filter(|answer| answer.value.pin.remaining != Some(0));
-    kubectl::warn_if_logs_are_ambiguous(merge, &non_empty.map(|answer| answer.member.clone()).collect::<Vec<_>>());
+    tools::check_sources(merge, &non_empty.map(|answer| answer.member.clone()).collect::<Vec<_>>())?;
     let left_out = gathered.left_out().map(|failure| MemberKey::of(&failure.member.name)).collect();
     let mut state = PagingState { left_out, ..PagingState::default() };
     let mut prefetcher = Prefetcher::new(source.clone());

@@ -18,8 +18,8 @@ use crate::{
         merge::{
             MAX_OPEN_LISTS, Merge,
             fanout::{ask_member, gather, gather_bytes},
-            kubectl,
             reader::ListReader,
+            tools,
             turns::{Turn, Turns},
             version::{MemberOrigin, Position},
         },
@@ -83,7 +83,7 @@ pub async fn serve(merge: Merge, accept: JsonAccept, limit: u64) -> Result<Chunk
     };
     let mut gathered = gather(call, &members, ask).await?;
     keep_one_form(&mut gathered, |answer| &answer.form);
-    gathered.enforce_policy(call, list.merge.view.on_member_failure)?;
+    gathered.enforce_policy(call, list.merge.policy())?;
 
     let mut writer = ListWriter::new(&list.accept.form, gathered.answers.iter().map(|answer| &*answer.value.form));
     let mut positions = Vec::new();
@@ -96,7 +96,7 @@ pub async fn serve(merge: Merge, accept: JsonAccept, limit: u64) -> Result<Chunk
         }
     }
     let with_items: Vec<_> = non_empty.iter().map(|(member, _)| member.clone()).collect();
-    kubectl::warn_if_logs_are_ambiguous(&list.merge, &with_items);
+    tools::check_sources(&list.merge, &with_items)?;
 
     let head = writer.head();
     let sending = Arc::new(Sending { list, turns: Arc::default(), writer: writer.into(), positions: positions.into() });
@@ -190,7 +190,7 @@ impl Sending {
 
     fn tail(&self) -> Bytes {
         let merge = &self.list.merge;
-        let version = merge.call.proxy.journals.list_version(self.positions.lock().drain(..), merge.is_qualified());
+        let version = merge.call.proxy.journals.list_version(self.positions.lock().drain(..), merge.view.names);
         self.writer.lock().tail(&version, None, None)
     }
 }

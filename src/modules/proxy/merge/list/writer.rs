@@ -71,6 +71,7 @@ impl ListWriter {
 
     pub fn part(&self, member: Arc<Member>, reader: ListReader, stamp: Stamp<'static>) -> Part {
         let layout = self.columns.as_ref().map(|columns| columns.layout(&reader.envelope().columns));
+        let stamp = Stamp { adds_label: stamp.adds_label && (layout.is_some() || !stamp.labels_only_rows), ..stamp };
         Part { member, reader, layout, stamp, seen: SeenFieldSets::default(), validates: false }
     }
 
@@ -122,7 +123,7 @@ impl Part {
     /// The next batch of at most `max_items` items, and their number, which is zero at the end.
     pub async fn read(&mut self, max_items: u64) -> Result<(u64, Bytes), ApiError> {
         let seen = self.validates.then_some(&self.seen);
-        let stamp = Stamp { member: &self.member.name, seen, ..self.stamp };
+        let stamp = Stamp { member: &self.member.name, seen, ..self.stamp.clone() };
         let mut items = Vec::new();
         let edit = |json: &mut Splice<'_, '_>| {
             json.replace(0..0, &[","]);

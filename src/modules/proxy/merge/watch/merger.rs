@@ -271,7 +271,9 @@ impl Merger {
         let before = out.len();
         let member = &mut self.members[index];
         member.layout.width = self.columns.width();
-        let stamp = Stamp { member: &member.name, version: Some(&version), type_meta, ..self.options.stamp };
+        let mut stamp =
+            Stamp { member: &member.name, version: Some(&version), type_meta, ..self.options.stamp.clone() };
+        stamp.adds_label &= item.is_row || !stamp.labels_only_rows;
         out.extend_from_slice(format!("{{\"type\":\"{kind}\",\"object\":").as_bytes());
         if item.is_row {
             let api_version =

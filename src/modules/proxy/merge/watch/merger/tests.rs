@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use proptest::prelude::*;
 
 use super::*;
+use crate::api::Names;
 use crate::{
     api::keys::CLUSTER_KEY,
     members::fleet_of,
@@ -58,7 +59,7 @@ fn follow(member: usize, history: &[u8], from: Option<&Position>, listed_at: usi
 fn merger(positions: PositionMap, is_watch_list: bool, policy: OnMemberFailure) -> Merger {
     let bookmark_type = Some(TypeMeta::new("v1", "Thing"));
     let options = MergerOptions { stamp: Stamp::default(), form: Form::Objects, policy, bookmark_type, is_watch_list };
-    let mut merger = Merger::new(options, PositionTracker::new(positions, false, Journals::default()));
+    let mut merger = Merger::new(options, PositionTracker::new(positions, Names::Plain, Journals::default()));
     for name in NAMES {
         merger.join(name);
     }
@@ -141,7 +142,7 @@ proptest! {
 
         let members: Vec<_> = fleet_of(&NAMES).into_values().collect();
         for (index, event) in events.iter().enumerate() {
-            match Journals::default().resolve(version(event), &members, false) {
+            match Journals::default().resolve(version(event), &members, Names::Plain) {
                 Ok(positions) => {
                     let resumed = watch(&histories, positions, false, seed ^ index as u64);
                     check(&histories, &[changes(&events[..=index]), changes(&resumed)].concat())?;
