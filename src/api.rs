@@ -10,8 +10,11 @@ mod member_cluster;
 pub use cluster_view::{ClusterView, ClusterViewSpec, ClusterViewStatus, Names, OnMemberFailure};
 pub use condition::ready_condition;
 pub use enrolment::{Enrolment, EnrolmentToken};
+use std::collections::BTreeMap;
+
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
+use kube::core::{Selector, SelectorExt};
 pub use member_cluster::{
     AgentMode, AgentStatus, ClusterIdentity, IdentityMapping, MemberCluster, MemberClusterStatus,
 };
@@ -52,6 +55,13 @@ pub fn is_dns_name(name: &str) -> bool {
 /// Whether `name` is an RFC 1123 label. Such names need no escaping in URLs, JSON or metrics.
 pub fn is_dns_label(name: &str) -> bool {
     name.len() <= 63 && is_name_part(name)
+}
+
+/// Whether a user's `selector` picks a member, whose name counts as the label [`keys::CLUSTER_KEY`].
+pub fn selects_member(selector: &Selector, name: &str, labels: &BTreeMap<String, String>) -> bool {
+    let mut labels = labels.clone();
+    labels.insert(keys::CLUSTER_KEY.to_owned(), name.to_owned());
+    selector.matches(&labels)
 }
 
 /// Whether an object may have this label.

@@ -84,7 +84,7 @@ fn report(arguments: &CompareArguments) -> anyhow::Result<ExitCode> {
     })
 }
 
-fn lines(CompareReport { resource, objects, unreadable }: &CompareReport, shows_namespace: bool) -> Vec<String> {
+fn lines(CompareReport { resource, objects, .. }: &CompareReport, shows_namespace: bool) -> Vec<String> {
     let mut lines = Vec::new();
     for object in objects.iter().filter(|object| objects.len() == 1 || !object.is_alike()) {
         let Some((usual, others)) = object.groups.split_first() else { continue };
@@ -106,7 +106,7 @@ fn lines(CompareReport { resource, objects, unreadable }: &CompareReport, shows_
         }
         lines.extend((!object.missing.is_empty()).then(|| format!("  {}: missing", object.missing.join(", "))));
     }
-    if objects.len() != 1 && (!objects.is_empty() || unreadable.is_empty()) {
+    if objects.len() > 1 {
         let alike = objects.iter().filter(|object| object.is_alike()).count();
         lines.push(format!("{alike} of {} {resource} are alike on every member that was read", objects.len()));
     }

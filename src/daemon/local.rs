@@ -60,13 +60,17 @@ impl LocalProxy {
             let matching = globs.iter().filter(|glob| names.iter().any(|name| WildMatch::new(glob).matches(name)));
             matching.map(|glob| matched.borrow_mut().insert(glob.clone())).count() > 0
         };
-        let wanted = |names: [&str; 2]| {
-            let is_excluded = matches(&options.excluded, names);
-            (options.contexts.is_empty() || matches(&options.contexts, names)) && !is_excluded
-        };
+        let wanted = |names: [&str; 2]| options.contexts.is_empty() || matches(&options.contexts, names);
+        let excluded = |names: [&str; 2]| matches(&options.excluded, names);
         let registry = Registry::default();
-        let mut source =
-            KubeconfigSource::publish(&kubeconfig, wanted, &[ALL, QUALIFIED_VIEW], &config.members, &registry);
+        let mut source = KubeconfigSource::publish(
+            &kubeconfig,
+            wanted,
+            excluded,
+            &[ALL, QUALIFIED_VIEW],
+            &config.members,
+            &registry,
+        );
         // A misspelt exclusion would put in the very cluster that was meant to be spared.
         for glob in options.contexts.iter().chain(&options.excluded) {
             ensure!(

@@ -74,6 +74,10 @@ impl<L: Login> Direct<L> {
     }
 }
 
+/// The extension of a request that the API server passes on, so that a 401 need not be about our login.
+#[derive(Clone)]
+pub struct ForApplication;
+
 fn absolute(server: &Uri, target: &Uri) -> Result<Uri, TransportError> {
     let too_long = || TransportError::new(Reason::InvalidServer, "the URL is too long");
     let mut url = server.clone().into_parts();
@@ -88,8 +92,9 @@ impl<L: Login> Transport for Direct<L> {
     fn send(&self, mut request: Request) -> BoxFuture<'_, Result<Response, TransportError>> {
         Box::pin(async move {
             let credential = self.login.credential().await?;
+            let is_for_application = request.extensions().get::<ForApplication>().is_some();
             let response = self.prepare(&mut request, &credential)?.send(request).await?;
-            if response.status() == StatusCode::UNAUTHORIZED {
+            if response.status() == StatusCode::UNAUTHORIZED && !is_for_application {
                 self.login.rejected();
             }
             Ok(response)

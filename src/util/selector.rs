@@ -58,6 +58,11 @@ pub fn label_key(term: &str) -> &str {
     term.split([' ', '=', '!', '<', '>', '(']).next().unwrap_or_default()
 }
 
+/// `None` if a term is malformed, or compares numbers.
+pub fn label_selector(text: &str) -> Option<kube::core::Selector> {
+    label_terms(text).into_iter().map(label_expression).collect()
+}
+
 pub fn label_expression(term: &str) -> Option<Expression> {
     let key = label_key(term).to_owned();
     let (negation, rest) = term.split_once(&key).map(|(before, after)| (before.trim(), after.trim()))?;

@@ -68,6 +68,9 @@ async fn what_it_cannot_tell_is_neither_alike_nor_drift() {
         world.assert_has(&output.err, reason);
     };
     cannot_tell(compare(&world, "cm/typo").await, "no member has configmaps \"typo\"");
+    cannot_tell(compare(&world, "cm -l name=typo").await, "no member has configmaps in $ns");
+    cannot_tell(compare(&world, &world.fill("cm/a@$east")).await, "leave out @MEMBER");
+    compare(&world, &world.fill("cm/a -l flagship.dev/cluster!=$west")).await.stdout();
     cannot_tell(compare(&world, "cofigmaps").await, "kubectl api-resources");
     let on_one_member = world.east.kubectl(&world.ns).command(flagship(), "compare cm");
     cannot_tell(Output::of(on_one_member, "").await, "is not a view");

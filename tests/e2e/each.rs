@@ -24,7 +24,8 @@ async fn a_manifest_reaches_the_chosen_members_and_each_line_names_its_own() {
     let world = World::start(&[]).await;
     let user = world.all.kubectl(&world.ns);
     let listed = async || keys(&world.all.get(&world.path("configmaps")).await.ok());
-    let applied = run(&user, &world.fill("each -l member=$west -- KUBECTL apply -f -"), MANIFEST).await;
+    let applied =
+        run(&user, &world.fill("each -l test,flagship.dev/cluster!=$east -- KUBECTL apply -f -"), MANIFEST).await;
     assert_eq!((&*applied.out, &*applied.err), (&*world.fill("$west | configmap/settings created\n"), "1 succeeded\n"));
     assert_eq!(listed().await, ["west/settings"]);
 
@@ -74,8 +75,10 @@ async fn the_pace_is_bounded_and_a_failure_can_spare_the_others() {
     let waits_for_both = "touch started-$FLAGSHIP_MEMBER; until [ $(ls started-* | wc -l) = 2 ]; do sleep 0.1; done";
     run(&user, &format!("each -- sh -c '{waits_for_both}'"), "").await.stdout();
 
-    let in_terminal = user.command("script", &format!("-qec '{} each -- true' /dev/null", flagship().display()));
-    let on_terminal = Output::of(in_terminal, "").await.stdout();
+    let in_terminal =
+        user.command("script", &format!("-qec '{} each -- cat /dev/tty' /dev/null", flagship().display()));
+    let on_terminal = Output::of(in_terminal, "").await.out;
+    assert!(on_terminal.contains("it has asked for the terminal"), "{on_terminal:?}");
     assert!(on_terminal.contains("[1/2] running on"), "{on_terminal:?}");
 }
 
@@ -111,6 +114,12 @@ async fn without_a_hub_it_reaches_every_context_that_is_not_left_out() {
     let again = run(&user, &format!("local --exclude 'kind-*' --exclude west {apply}"), MANIFEST).await.stdout();
     assert!(again.starts_with("east | configmap/settings ") && again.lines().count() == 1, "{again}");
     assert!(run(&user, &format!("local --exclude wset {apply}"), "").await.complaint().contains("no context matches"));
+
+    user.run("config set-context west-too --cluster west --user west").await.stdout();
+    assert_eq!(
+        run(&user, "local --exclude 'kind-*' --exclude west --each -- echo ran", "").await.stdout(),
+        "east | ran\n"
+    );
 
     // The views have the current context's namespace, and a member goes by its own name too.
     let listed = run(&user, "local --context east --context west -- KUBECTL get configmaps -o name", "").await.stdout();

@@ -23,6 +23,7 @@ use crate::{
     api::{COMPARE_AGENT, keys::CLUSTER_KEY},
     k8s::kubeconfig::files::read_kubeconfig,
     net::kube_http::{Query, Resource},
+    util::selector::{label_key, label_terms},
 };
 
 const MAX_CONCURRENT_READS: usize = 16;
@@ -55,16 +56,24 @@ pub async fn run(options: &CompareOptions<'_>) -> anyhow::Result<CompareReport> 
         );
     };
     let proxy = ProxyClient::new(route, context.user, COMPARE_AGENT).await?;
-    let members = proxy.members(&scope, "").await.with_context(|| format!("cannot list the members of /{scope}"))?;
-    ensure!(!members.is_empty(), "/{scope} has no members");
+    let of_members: Vec<&str> =
+        label_terms(options.selector).into_iter().filter(|term| label_key(term) == CLUSTER_KEY).collect();
+    let members = proxy
+        .members(&scope, &of_members.join(","))
+        .await
+        .with_context(|| format!("cannot list the members of /{scope}"))?;
+    ensure!(!members.is_empty(), "no member of /{scope} is selected");
 
     let (kind, name) =
         options.subject.split_once('/').map_or((options.subject, None), |(kind, name)| (kind, Some(name)));
     ensure!(name != Some(""), "name the object after the slash");
+    let named_member =
+        name.and_then(|name| name.rsplit_once('@')).filter(|(_, suffix)| members.iter().any(|member| member == suffix));
+    ensure!(named_member.is_none(), "the name is one member's; leave out @MEMBER");
     let found = kinds::find(&proxy, &scope, kind).await?;
     let has_namespace = found.is_namespaced && !options.all_namespaces;
     ensure!(name.is_none() || !options.all_namespaces, "one object has one namespace; leave out the name or -A");
-    ensure!(name.is_none() || options.selector.is_empty(), "leave out the name or the selector");
+    ensure!(name.is_none() || label_terms(options.selector) == of_members, "leave out the name or the selector");
     let namespace = options.namespace.or(context.namespace.as_deref()).unwrap_or("default");
     ensure!(!has_namespace || !namespace.contains('@'), "{namespace:?} is one member's; give -n a plain namespace");
     let resource = Resource {
@@ -85,9 +94,11 @@ pub async fn run(options: &CompareOptions<'_>) -> anyhow::Result<CompareReport> 
             objects.entry(key).or_default().add(member, fields::of(&resource, object));
         }
     }
-    if let Some(name) = name.filter(|_| objects.is_empty() && unreadable.is_empty()) {
+    // Nothing at all is more likely a misspelling than a fleet that agrees.
+    if objects.is_empty() && unreadable.is_empty() {
+        let name = name.map(|name| format!(" {name:?}")).unwrap_or_default();
         let place = resource.namespace.as_ref().map(|namespace| format!(" in {namespace}")).unwrap_or_default();
-        bail!("no member has {} {name:?}{place}", resource.qualified_plural());
+        bail!("no member has {}{name}{place}", resource.qualified_plural());
     }
     let read: Vec<&str> =
         members.iter().filter(|member| !unreadable.contains_key(*member)).map(String::as_str).collect();

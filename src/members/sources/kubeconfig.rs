@@ -29,11 +29,12 @@ pub struct KubeconfigSource {
 }
 
 impl KubeconfigSource {
-    /// Publishes the contexts that are `wanted` by their own or their member's name. Nothing is contacted and no plugin is run until a request needs it.
+    /// Publishes the contexts that are `wanted` and not `excluded`, by their own or their member's name. Nothing is contacted and no plugin is run until a request needs it.
     /// Names depend on the whole kubeconfig, so that they stay the same whichever contexts are chosen.
     pub fn publish(
         kubeconfig: &Kubeconfig,
         wanted: impl Fn([&str; 2]) -> bool,
+        excluded: impl Fn([&str; 2]) -> bool,
         reserved_names: &[&str],
         config: &Config,
         registry: &Registry,
@@ -48,7 +49,15 @@ impl KubeconfigSource {
         let mut fleet = Fleet::new();
         let mut members = Vec::new();
         let mut ways_in = HashSet::new();
-        for (name, context) in names.into_iter().zip(contexts).filter(|(name, context)| wanted([name, &context.name])) {
+        for (name, context) in names.into_iter().zip(contexts) {
+            let (is_wanted, is_excluded) = (wanted([&name, &context.name]), excluded([&name, &context.name]));
+            // Contexts that differ only in their namespace would make every object its own twin. Nor may one of them
+            // bring back a cluster that was left out.
+            let is_first =
+                is_wanted && ways_in.insert(context.context.as_ref().map(|context| (&context.cluster, &context.user)));
+            if !is_wanted || is_excluded {
+                continue;
+            }
             let backend = match read_context(kubeconfig, &context.name, &mut plugins) {
                 Ok((endpoint, login)) => {
                     Backend::new(endpoint.server.to_string(), Box::new(Direct::new(endpoint, login, config.dial())))
@@ -59,8 +68,7 @@ impl KubeconfigSource {
                 name: name.clone(),
                 labels: Default::default(),
                 identity: Default::default(),
-                // Contexts that differ only in their namespace would make every object its own twin.
-                is_routable: ways_in.insert(context.context.as_ref().map(|context| (&context.cluster, &context.user))),
+                is_routable: is_first,
                 is_suspended: false,
                 duplicate_of: None,
                 secret: None,

@@ -22,6 +22,7 @@ use crate::{
     members::Member,
     net::{
         body::guarded,
+        direct::ForApplication,
         kube_http::{ApiError, ApiRequest, Body, Resource, Response, Verb, headers},
         transport::Upgrade,
     },
@@ -67,7 +68,10 @@ pub async fn forward(
         if let Some(requested) = payload.upgrade {
             return Box::pin(upgrade(call, &member, resource, target, requested)).await;
         }
-        let request = call.forwarded_request(&member, target, payload.body)?;
+        let mut request = call.forwarded_request(&member, target, payload.body)?;
+        if resource.is_some_and(Resource::is_proxied) {
+            request.extensions_mut().insert(ForApplication);
+        }
         let mut response = if call.api.is_long_running() {
             let response = proxied::vet(call, &member, resource, member.backend.send(request).await?).await?;
             response.map(|body| while_allowed(call.clone(), member.clone(), resource.cloned(), body))

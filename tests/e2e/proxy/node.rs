@@ -110,8 +110,17 @@ async fn a_workloads_logs_are_its_own_members(world: &World, view: &Kubectl) {
         site.kubectl(&world.ns).run("label pod web app=web --overwrite").await.stdout();
         site.create(&world.fill("/apis/apps/v1/namespaces/$ns/deployments"), &workloads::deployment("web")).await;
     }
-    assert!(view.run(&world.fill("logs deploy/web@$east")).await.stdout().contains("started"));
-    assert_eq!(view.run(&world.fill("logs deploy/web@$west")).await.stdout(), "");
+    for (program, arguments) in [("kubectl", "logs"), ("stern", "--no-follow")] {
+        for (site, has_logs) in [(&world.east, true), (&world.west, false)] {
+            let command = view.command(tool(program), &format!("{arguments} deploy/web@{}", site.name));
+            assert_eq!(
+                Output::of(command, "").await.stdout().contains("started"),
+                has_logs,
+                "{program} on {}",
+                site.name
+            );
+        }
+    }
 }
 
 async fn helm_manages_a_release(world: &World, kubectl: &Kubectl, view: &Kubectl) {

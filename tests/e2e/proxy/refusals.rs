@@ -66,3 +66,17 @@ async fn helm_by_any_name_cannot_keep_a_release_through_a_view() {
     world.assert_has(&refusal.failure(400), "/clusters/$east");
     assert_eq!(world.east.get(&world.path("secrets")).await.ok()["items"], json!([]));
 }
+
+#[tokio::test]
+async fn an_object_at_another_api_version_is_not_taken_for_deleted() {
+    let world = World::start(&[]).await;
+    for (site, version) in [(&world.east, "v1"), (&world.west, "v1beta1")] {
+        site.install_schemaless_crd(&format!("{}.example/{version}/Widget", world.ns), "Namespaced", false).await;
+    }
+    let widget = world.fill("{apiVersion: $ns.example/v1beta1, kind: Widget, metadata: {name: w, namespace: $ns}}");
+    world.west.apply(&format!("---\n{widget}")).await;
+    for subject in ["w", "w@$west", "--all", "-l flagship.dev/cluster=$west"] {
+        let command = world.fill(&format!("wait --for delete widgets.v1.$ns.example {subject}"));
+        world.assert_has(&world.all.kubectl(&world.ns).run(&command).await.complaint(), "v1beta1");
+    }
+}

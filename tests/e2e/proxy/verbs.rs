@@ -27,6 +27,7 @@ const CASES: &[Case] = &[
     ("wait --for condition=Ready pod --all --timeout 5s", "Fails", &["!idle@west condition met"]),
     ("wait --for condition=Available deploy/solo", "Right", &["solo condition met"]),
     ("wait --for delete deploy/gate", "Refused", &[TWINS]),
+    ("wait --for delete deploy --field-selector metadata.name=gate", "Refused", &[TWINS, "select by label"]),
     ("wait --for delete deploy -l app=gate --timeout 5s", "Fails", &["timed out"]),
     ("wait --for delete deploy/gate@wset", "Refused", &["no member \"wset\""]),
     ("get deploy gate", "Refused", &[TWINS, "--field-selector metadata.name=gate", "all-qualified"]),

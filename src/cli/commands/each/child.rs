@@ -2,15 +2,15 @@
 
 use std::{io::Write, os::unix::process::ExitStatusExt, pin::pin, process::Stdio, time::Duration};
 
-use anyhow::Context;
-use rustix::process::{Pid, Signal, kill_process_group};
+use anyhow::{Context, bail};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 use tempfile::NamedTempFile;
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader},
     process::Command,
     sync::watch,
     task::coop::unconstrained,
-    time::timeout,
+    time::{sleep, timeout},
 };
 
 use super::{Job, input::SharedInput};
@@ -19,6 +19,7 @@ use super::{Job, input::SharedInput};
 const MAX_LINE_BYTES: u64 = 1 << 20;
 /// How long output is waited for after the command has exited. Something that it has left behind may hold its pipes.
 const LEFTOVER_OUTPUT_TIMEOUT: Duration = Duration::from_secs(2);
+const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// With these, helm would ignore the kubeconfig's only context.
 const OVERRIDING_VARIABLES: [&str; 3] = ["HELM_KUBECONTEXT", "HELM_KUBEAPISERVER", "HELM_KUBETOKEN"];
 
@@ -80,6 +81,10 @@ pub async fn run(
     };
     let status = tokio::select! {
         status = child.wait() => status?,
+        () = stopped_for_terminal(group) => {
+            signal(Signal::KILL);
+            bail!("it has asked for the terminal, which the commands cannot share; log in or answer its prompt beforehand");
+        }
         Err(error) = meanwhile => {
             signal(Signal::KILL);
             return Err(error.into());
@@ -92,6 +97,15 @@ pub async fn run(
     // What is in the pipes is read whatever the time, since whoever reads our own output may be slow.
     drop(timeout(LEFTOVER_OUTPUT_TIMEOUT, unconstrained(output)).await);
     Ok(status.code().map_or_else(|| Exit::Signal(status.signal().unwrap_or_default()), Exit::Code))
+}
+
+/// Waits until the kernel has stopped `child` for using the terminal from the background.
+async fn stopped_for_terminal(child: Pid) {
+    let options = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    let stopping_signal = || Signal::from_named_raw(waitid(WaitId::Pid(child), options).ok()??.stopping_signal()?);
+    while !stopping_signal().is_some_and(|signal| [Signal::TTIN, Signal::TTOU].contains(&signal)) {
+        sleep(STOP_CHECK_INTERVAL).await;
+    }
 }
 
 async fn relay(pipe: Option<impl AsyncRead + Unpin>, stream: Stream, on_line: &impl Fn(Stream, &[u8])) {

@@ -7,10 +7,10 @@ use http::StatusCode;
 use kube::{ResourceExt, config::Kubeconfig};
 
 use crate::{
-    api::is_dns_label,
+    api::{is_dns_label, is_dns_name, selects_member},
     cli::commands::{
         HubClient,
-        contexts::{self, ALL_MEMBERS, ProxyRoute, both},
+        contexts::{self, ALL_MEMBERS, ProxyRoute},
         member_clusters::ReadyReason,
         proxy_client::{ProxyClient, ReadError},
     },
@@ -18,6 +18,7 @@ use crate::{
         kubeconfig::{document::yaml, files::context_namespace},
         object::ObjectExt,
     },
+    util::selector::label_selector,
 };
 
 /// How the user has chosen the members.
@@ -53,13 +54,13 @@ impl Target<'_> {
             }
         };
         let view = self.view.map(|view| view.trim_start_matches("views/"));
-        ensure!(view.is_none_or(crate::api::is_dns_name), "--view takes the name of a ClusterView");
+        ensure!(view.is_none_or(is_dns_name), "--view takes the name of a ClusterView");
         let scope = view.map_or(current_view, |view| format!("views/{view}"));
         let proxy = ProxyClient::new(route, hub.cluster.user.clone(), "flagship").await?;
         let names = match (proxy.members(&scope, self.selector).await, served) {
             // Grants on single members are enough to run a command on each.
             (Err(refusal), Some(served)) if refusal.has_code(StatusCode::FORBIDDEN) => {
-                listed_on_hub(&hub, view, &both(&served, self.selector)).await.map_err(|_| refusal)
+                listed_on_hub(&hub, view, &served, self.selector).await.map_err(|_| refusal)
             }
             (names, _) => names,
         };
@@ -76,8 +77,15 @@ impl Target<'_> {
 }
 
 /// The members that the hub's objects say a view has.
-async fn listed_on_hub(hub: &HubClient, view: Option<&str>, selector: &str) -> anyhow::Result<Vec<String>> {
-    let mut members = hub.members(selector).await?;
+async fn listed_on_hub(
+    hub: &HubClient,
+    view: Option<&str>,
+    served: &str,
+    selector: &str,
+) -> anyhow::Result<Vec<String>> {
+    let selector = label_selector(selector).context("the selector is malformed")?;
+    let mut members = hub.members(served).await?;
+    members.retain(|member| selects_member(&selector, &member.name(), member.cluster.labels()));
     members.retain(|member| {
         member.cluster.is_routable()
             && !member.cluster.spec.suspended

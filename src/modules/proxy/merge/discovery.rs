@@ -13,7 +13,6 @@ mod survey;
 use std::{sync::Arc, time::Duration};
 
 use http::{HeaderValue, StatusCode, header};
-use kube::core::{Selector, SelectorExt};
 use serde_json::json;
 use tokio::time::timeout;
 
@@ -26,7 +25,7 @@ use self::{
 };
 use super::fanout::MemberFailure;
 use crate::{
-    api::VIEW_MEMBERS_PATH,
+    api::{VIEW_MEMBERS_PATH, selects_member},
     modules::proxy::{
         call::{Call, JSON, MAX_DOCUMENT_BYTES},
         views::View,
@@ -38,7 +37,7 @@ use crate::{
     },
     util::{
         cache::{self, ByteCache, Weighted},
-        selector::{label_expression, label_terms},
+        selector::label_selector,
     },
 };
 
@@ -97,11 +96,9 @@ pub async fn answer(call: &Call, view: &View) -> Result<Response, ApiError> {
 
 /// The names of the view's members, or of those whose labels match the query's `labelSelector`.
 fn members(call: &Call, view: &View) -> Result<Response, ApiError> {
-    let terms = label_terms(call.api.query.get("labelSelector")).into_iter().map(label_expression);
-    let selector: Selector = terms
-        .collect::<Option<_>>()
+    let selector = label_selector(call.api.query.get("labelSelector"))
         .ok_or_else(|| ApiError::bad_request("select members with =, !=, in (...), notin (...), KEY or !KEY"))?;
-    let members = view.members.iter().filter(|member| selector.matches(&member.labels));
+    let members = view.members.iter().filter(|member| selects_member(&selector, &member.name, &member.labels));
     let names: Vec<&str> = members.map(|member| member.name.as_str()).collect();
     Ok(reply("application/json", guarded(json!({"members": names}).to_string(), call.account.clone())))
 }

@@ -229,6 +229,9 @@ impl<T> Gathered<T> {
 fn total_failure(left_out: &[&MemberFailure], policy: OnMemberFailure) -> ApiError {
     let errors = || left_out.iter().map(|failure| &failure.error);
     if errors().all(|error| error.cause == Some(StatusCause::OtherApiVersion)) {
+        if policy == OnMemberFailure::Fail {
+            return incomplete(&explain(left_out));
+        }
         return ApiError::not_found(explain(left_out)).with_details(json!({"causes": [{"reason": "OtherVersion"}]}));
     }
     let unanimous = errors().next().filter(|first| errors().all(|error| error.code == first.code));

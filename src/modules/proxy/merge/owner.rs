@@ -20,7 +20,7 @@ use crate::{
     },
     net::{
         body::guarded,
-        kube_http::{ApiError, Resource, Verb},
+        kube_http::{ApiError, Resource, StatusCause, Verb},
     },
     util::text::first_few,
 };
@@ -35,6 +35,13 @@ pub async fn find_owner(merge: &Merge) -> Result<MemberAnswer<()>, ApiError> {
     if let Some(name) = &merge.address.member {
         let member =
             members.first().ok_or_else(|| ApiError::not_found(format!("member {name:?} is not in this view")))?;
+        // The 404 of a member that has the kind at another version would pass for a deletion.
+        if merge.tool.is_gate()
+            && let Err(error) = metadata(merge, member).await
+            && error.cause == Some(StatusCause::OtherApiVersion)
+        {
+            return Err(from_member(member)(ApiError::unavailable(error.message)));
+        }
         return ask_member(call, member, |_| async { Ok(()) }).await.map_err(from_member(member));
     }
 
@@ -117,7 +124,7 @@ pub fn needs_a_member(merge: &Merge, action: &str) -> ApiError {
 }
 
 /// The 409 for a name that several members have.
-pub fn ambiguous_name<'a>(
+fn ambiguous_name<'a>(
     resource: &Resource,
     name: &str,
     members: impl ExactSizeIterator<Item = &'a Arc<Member>>,

@@ -60,6 +60,14 @@ pub fn pod_selector(resource: &Resource) -> &'static [FieldPath] {
     }
 }
 
+/// The labels that a workload gives its pods, or else its selector.
+pub fn pod_labels(resource: &Resource) -> &'static [FieldPath] {
+    match kind_of(resource) {
+        ("apps" | "batch", _) | ("", "replicationcontrollers") => &[FieldPath("/spec/template/metadata/labels", &[])],
+        _ => pod_selector(resource),
+    }
+}
+
 /// The fields that kubectl and controllers fill in from a name that they were given or have read. They lose `@member`
 /// in a write, and do not gain it when they are read.
 pub fn derived(resource: &Resource) -> &'static [FieldPath] {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use http::{HeaderMap, HeaderName, header};
 
-use super::{Merge, owner::ambiguous_name, references};
+use super::{Merge, references};
 use crate::{
     api::{COMPARE_AGENT, Names},
     members::Member,
@@ -21,8 +21,8 @@ const KUBECTL_COMMAND: HeaderName = HeaderName::from_static("kubectl-command");
 pub enum Tool {
     Kubectl(KubectlCommand),
     Helm,
-    /// k9s or stern, which keep objects by their names.
-    Viewer,
+    K9s,
+    Stern,
     Compare,
     Other,
 }
@@ -66,7 +66,8 @@ impl Tool {
         match program.to_ascii_lowercase().trim_end_matches(".exe") {
             "kubectl" => Self::Kubectl(Other),
             "helm" => Self::Helm,
-            "k9s" | "stern" => Self::Viewer,
+            "k9s" => Self::K9s,
+            "stern" => Self::Stern,
             COMPARE_AGENT => Self::Compare,
             _ => Self::Other,
         }
@@ -85,7 +86,9 @@ impl Tool {
             // They look an object up by the name that they asked for, and take any other for its deletion.
             (Self::Kubectl(Wait | RolloutStatus | Delete), _) if is_by_name => return None,
             (Self::Compare, _) => return None,
-            (Self::Kubectl(Wait | RolloutStatus | Top | Logs) | Self::Viewer, Names::Plain) => Names::Qualified,
+            (Self::Kubectl(Wait | RolloutStatus | Top | Logs) | Self::K9s | Self::Stern, Names::Plain) => {
+                Names::Qualified
+            }
             // What it goes on to look up in each object's namespace is then that member's.
             (Self::Kubectl(Describe), Names::Plain) if is_collection => Names::QualifiedNamespaces,
             (Self::Kubectl(Events), _) => Names::Plain,
@@ -102,14 +105,16 @@ impl Tool {
     pub fn references(self, resource: &Resource) -> &'static [FieldPath] {
         match self {
             Self::Kubectl(Events) => references::event_subject(resource),
-            Self::Viewer if resource.name.is_none() => references::pod_selector(resource),
+            // What it reads by name, it may write back.
+            Self::K9s if resource.name.is_none() => references::pod_selector(resource),
+            Self::Stern => references::pod_labels(resource),
             _ => &[],
         }
     }
 
     /// Whether it applies workloads' selectors to its own list of `resource`, which then needs the member's label.
     pub fn selects_among(self, resource: &Resource) -> bool {
-        self == Self::Viewer && resource.group.is_empty() && resource.plural == "pods"
+        self == Self::K9s && resource.group.is_empty() && resource.plural == "pods"
     }
 
     /// Whether it can show a Table's labels as columns.
@@ -207,7 +212,11 @@ pub fn check_sources(merge: &Merge, non_empty: &[Arc<Member>]) -> Result<(), Api
                 && (merge.names.is_none()
                     || (merge.names == Some(Names::Plain) && query.get("resourceVersion") == "0")) =>
         {
-            return Err(ambiguous_name(&merge.address.resource, name, non_empty.iter()));
+            return Err(ApiError::conflict(format!(
+                "{name:?} exists on {} members, and this command follows one object by its name; \
+                 name it as {name}@MEMBER, or select by label",
+                non_empty.len()
+            )));
         }
         _ => {}
     }

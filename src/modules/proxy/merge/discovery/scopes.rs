@@ -30,7 +30,7 @@ const AGGREGATED: HeaderValue = HeaderValue::from_static(
      application/json;g=apidiscovery.k8s.io;v=v2beta1;as=APIGroupDiscoveryList",
 );
 const CORE_KINDS: [&str; 3] = ["Namespace", "Node", "PersistentVolume"];
-/// How long an answer is reused, and so how long a new CRD can go unnoticed.
+/// How long an answer is reused for new requests.
 const MAX_AGE: Duration = Duration::from_secs(5);
 const MAX_CACHED_BYTES: u64 = 4 << 20;
 const EXPECTED_ENTRIES: usize = 256;
@@ -61,11 +61,14 @@ pub async fn cluster_scoped_kinds(
     // Its warnings would be about another request than the caller's.
     let call = &call.detached();
     let _memory = call.account.reserve(Class::Admission, gather_bytes(call, members.len(), Slot::SMALL)).await?;
-    let view = View { members, on_member_failure: OnMemberFailure::Warn, ..view.clone() };
+    let needs_all = view.on_member_failure == OnMemberFailure::Fail && !members.is_empty();
+    let view = View { members, ..view.clone() };
     let request = DocumentRequest { call, path: "/apis", accept: AGGREGATED, max_bytes: MAX_DOCUMENT_BYTES };
     let document = match merged(&request, &view, ResourceUnion::default()).await {
-        Err(error) if error.is_exhausted() => return Err(error),
-        answer => answer.and_then(|answer| parse_object(&answer.document.body)).unwrap_or_default(),
+        Ok(answer) => parse_object(&answer.document.body)?,
+        Err(error) if needs_all || error.is_exhausted() => return Err(error),
+        // The request itself says best what is wrong with the members.
+        Err(_) => return Ok(Arc::new(read(&Value::Null))),
     };
     let kinds = Arc::new(read(&document));
     let bytes = kinds.iter().map(|(group, kind)| KIND_OVERHEAD_BYTES + group.len() + kind.len()).sum();
