@@ -144,7 +144,12 @@ pub fn refuse_if_unsafe(merge: &Merge) -> Result<(), ApiError> {
     let is_narrowed = || address.member.is_some() || selected_name(call.api.query.get("fieldSelector")).is_some();
     let namespace = address.resource.namespace.as_deref().unwrap_or("NAMESPACE");
     let refusal = match merge.tool {
-        Tool::Helm if !is_read => return Err(helm_refusal(address.member.as_deref())),
+        Tool::Helm if !is_read => {
+            let refusal = helm_refusal(address.member.as_deref());
+            // `helm uninstall` does not show its errors' causes.
+            call.notes.warn(&refusal.message);
+            return Err(refusal);
+        }
         // The cordon is refused along with the list, so that nothing is left half done.
         Tool::Kubectl(Drain) if verb != Verb::Get => "kubectl drain could evict another member's pods through a view; \
              run it against that member's own URL, /clusters/NAME"
