@@ -41,6 +41,7 @@ pub async fn run(fleet: &Fleet, report: &mut Report) {
     paging(&proxy.under("/clusters/*"), report).await;
     one_more_member(&proxy.under("/clusters/*"), report).await;
     stop(daemon).await;
+    fleet.unregister("many").await;
 }
 
 async fn large_lists(fleet: &Fleet, report: &mut Report) {
@@ -75,6 +76,7 @@ async fn large_lists(fleet: &Fleet, report: &mut Report) {
     add("merged list as kubectl asks", direct, flagship);
     tunnel.close(fleet).await;
     stop(daemon).await;
+    fleet.unregister("far").await;
 }
 
 async fn download_all(connections: &[Connection]) {

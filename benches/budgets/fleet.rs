@@ -118,6 +118,15 @@ impl Fleet {
         stream::iter(names).for_each_concurrent(4, register).await;
     }
 
+    /// Removes the members of one kind and their Secrets, which a later part's daemon would otherwise serve.
+    pub async fn unregister(&self, kind: &str) {
+        let path = format!("{MEMBER_CLUSTERS}?labelSelector=kind={kind}");
+        for member in self.hub.send("DELETE", &path, &Value::Null).await.ok()["items"].as_array().unwrap() {
+            let name = member["metadata"]["name"].as_str().unwrap();
+            self.hub.delete(&format!("/api/v1/namespaces/{NAMESPACE}/secrets/{name}")).await;
+        }
+    }
+
     pub async fn daemon_with(&self, settings: &[String]) -> Daemon {
         self.daemon_through(self.hub.port, settings).await
     }

@@ -39,6 +39,7 @@ pub async fn goaway(fleet: &Fleet, report: &mut Report) {
     report.count(&format!("{title}: failed"), outcome.failures.len(), 0);
     report.count("The same: writes applied twice", outcome.applied_twice, 0);
     stop(daemon).await;
+    fleet.unregister("shedding").await;
 }
 
 pub async fn absent_kind(fleet: &Fleet, report: &mut Report) {
@@ -72,4 +73,5 @@ pub async fn absent_kind(fleet: &Fleet, report: &mut Report) {
     report.count(&title, requests.load(Relaxed).div_ceil(IDLE_SECONDS), 20);
     drop(watches);
     stop(daemon).await;
+    fleet.unregister("sparse").await;
 }

@@ -57,8 +57,10 @@ impl LocalProxy {
         ensure!(!kubeconfig.contexts.is_empty(), "the kubeconfig has no contexts; choose another with --kubeconfig");
         let matched = RefCell::new(HashSet::new());
         let matches = |globs: &[String], names: [&str; 2]| {
-            let matching = globs.iter().filter(|glob| names.iter().any(|name| WildMatch::new(glob).matches(name)));
-            matching.map(|glob| matched.borrow_mut().insert(glob.clone())).count() > 0
+            let is_match = |glob: &&String| names.iter().any(|name| WildMatch::new(glob).matches(name));
+            let matching: Vec<String> = globs.iter().filter(is_match).cloned().collect();
+            matched.borrow_mut().extend(matching.clone());
+            !matching.is_empty()
         };
         let wanted = |names: [&str; 2]| options.contexts.is_empty() || matches(&options.contexts, names);
         let excluded = |names: [&str; 2]| matches(&options.excluded, names);

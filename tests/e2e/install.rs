@@ -82,6 +82,8 @@ async fn the_guides_work_word_for_word() {
         assert!(as_alice("-n default get pods").await.complaint().contains("forbidden"));
         assert!(as_alice("--context east -n shop get pods").await.complaint().to_lowercase().contains("forbidden"));
 
+        it.check_fleet_commands().await;
+
         // What other modules would have left.
         argocd::prepare_hub(&it.hub).await;
         let mut app = argocd::application("web");

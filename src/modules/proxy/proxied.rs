@@ -57,7 +57,7 @@ fn within_application(location: &str, root: &str, current: &str) -> Option<Strin
     let has_scheme = path.split('/').next()?.contains(':');
     let absolute = match path.split_once("//") {
         // The host is dropped, so it does not matter by which name the member knows itself.
-        Some((scheme, rest)) if matches!(scheme, "" | "http:" | "https:") => rest[rest.find('/')?..].to_owned(),
+        Some(("" | "http:" | "https:", rest)) => rest[rest.find('/')?..].to_owned(),
         _ if has_scheme => return None,
         _ if path.starts_with('/') => path.to_owned(),
         _ if path.is_empty() => format!("{root}{current}"),

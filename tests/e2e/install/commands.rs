@@ -17,6 +17,36 @@ impl Newcomer {
         .await;
     }
 
+    /// `kubeconfig`, `each` and `join`, from the hub's own context, once east and edge have joined.
+    pub async fn check_fleet_commands(&self) {
+        let contexts = async |flags: &str| {
+            let list = "kubectl --kubeconfig printed config get-contexts -o name";
+            self.shell(&format!("flagship kubeconfig {flags} >printed; {list}")).await
+        };
+        assert_eq!(contexts("").await.stdout(), "all\nall-qualified\neast\nedge\nviews/prod\n");
+        self.shell("kubectl label membercluster east tier=gold").await.stdout();
+        assert_eq!(contexts("-l tier=gold").await.stdout(), "east\n");
+        assert!(contexts("eats").await.complaint().contains("there is no MemberCluster \"eats\""));
+        assert!(contexts("prod").await.complaint().contains("write views/prod"));
+
+        let pods = "-- kubectl -n shop get pods -o name";
+        let listed = self.shell(&format!("flagship each --view prod --parallel 1 {pods}")).await.stdout();
+        assert_eq!(listed, "east | pod/web\nedge | pod/web\n");
+        // Carl has no grant on a view, but may read the MemberClusters.
+        let rule = json!({"apiGroups": ["proxy.flagship.dev"], "resources": ["clusters/proxy"], "resourceNames": ["east"], "verbs": ["get"]});
+        self.hub.allow(None, "carl", rule).await;
+        self.hub.bind(None, "flagship-viewer", "User", "carl").await;
+        let carl = self.hub.with_certificate(self.hub.ca.client("carl", "team-shop")).kubectl("default").kubeconfig;
+        let listed = self.shell(&format!("flagship each --kubeconfig {carl:?} -l tier=gold {pods}")).await.stdout();
+        assert_eq!(listed, "east | pod/web\n");
+
+        let join = async |flags: &str| self.shell(&format!("flagship join east --member-context east {flags}")).await;
+        assert_eq!(join("--label 'team=a b'").await.code, Some(2));
+        let dead = format!("--server https://127.0.0.1:{}", free_port());
+        assert!(join(&dead).await.complaint().contains("nothing was changed"));
+        assert_eq!(self.hub.get(&format!("{MEMBERS}/east")).await.ok()["spec"]["server"], self.east.url());
+    }
+
     /// Once its first renewal is over, which would otherwise write over what a test does to it.
     async fn token(&self) -> String {
         let is_renewed =

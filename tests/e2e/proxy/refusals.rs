@@ -80,3 +80,13 @@ async fn an_object_at_another_api_version_is_not_taken_for_deleted() {
         world.assert_has(&world.all.kubectl(&world.ns).run(&command).await.complaint(), "v1beta1");
     }
 }
+
+#[tokio::test]
+async fn a_view_is_never_one_shard_of_some_members() {
+    let world = World::start(&[]).await;
+    let member =
+        FakeMember::start("h2", |_| FakeReply::new(200, r#"{"metadata":{"resourceVersion":"1"},"items":[]}"#)).await;
+    world.add_fake("sharding", &member).await;
+    world.all.get(&world.path("configmaps?shardSelector=any")).await.ok();
+    assert!(!member.requests()[0].uri.to_string().contains("shardSelector"));
+}

@@ -32,7 +32,7 @@ async fn a_busy_member_is_asked_again_if_there_is_time_and_else_its_retry_after_
     let fake = FakeMember::start("h2", move |request| {
         let busy = |seconds| FakeReply::new(429, r#"{"details":{"kind":"x"}}"#).with_header("retry-after", seconds);
         match request.uri.path().rsplit('/').next() {
-            Some("configmaps") if asked.fetch_add(1, Relaxed) % 2 == 0 => busy("1"),
+            Some("configmaps") if asked.fetch_add(1, Relaxed).is_multiple_of(2) => busy("1"),
             Some("configmaps") => FakeReply::new(200, r#"{"items":[{"metadata":{"name":"a"}}]}"#),
             _ => busy("45"),
         }
