@@ -176,7 +176,9 @@ async fn upgrade(
         Upgrade::Refused(response) => {
             let mut response = proxied::vet(call, member, resource, response).await?;
             headers::remove_hop_by_hop(response.headers_mut());
-            return Ok(response.map(|body| while_allowed(call.clone(), member.clone(), resource.cloned(), body)));
+            // The API server's own refusal holds nothing to check access to.
+            let application = resource.filter(|resource| resource.is_proxied()).cloned();
+            return Ok(response.map(|body| while_allowed(call.clone(), member.clone(), application, body)));
         }
     };
     if headers::upgrade_protocol(&agreed) != Some(protocol) {

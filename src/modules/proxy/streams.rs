@@ -108,7 +108,11 @@ pub async fn member_refuses(call: &Call, member: &Member, resource: Option<&Reso
     let mut verbs = vec![if resource.has_proxy_prefix { "proxy" } else { call.api.verb.as_str() }];
     // A shell over WebSocket is a GET. Since Kubernetes 1.35 it needs `create` too, and before that only `get`.
     let is_shell = matches!(resource.subresource.as_deref(), Some("exec" | "attach" | "portforward"));
-    if is_shell && call.api.verb == Verb::Get && allows(call, member, resource, "create").await != Ok(Some(false)) {
+    if is_shell
+        && call.api.upgrade.is_some()
+        && call.api.verb == Verb::Get
+        && allows(call, member, resource, "create").await != Ok(Some(false))
+    {
         verbs.push("create");
     }
     loop {

@@ -1,8 +1,11 @@
 //! Proof of deletion, and deletions that have something in their way.
 
-use testbed::argocd::{PRUNING, application};
+use testbed::{
+    argocd::{PRUNING, application},
+    grpc::Event,
+};
 
-use super::*;
+use super::{requests::take, *};
 use crate::world::version;
 
 const APPROVED: &str = "argocd.argoproj.io/deletion-approved";
@@ -177,4 +180,29 @@ async fn moving_an_application_runs_no_hook_on_its_former_member() {
     fleet.east.patch(&copy, &json!({"metadata": {"finalizers": ["post-delete-finalizer.argocd.argoproj.io"]}})).await;
     fleet.hub.patch(&format!("{originals}/web"), &json!({"spec": {"destination": {"name": fleet.west.name}}})).await;
     fleet.east.until_gone(&copy).await;
+}
+
+#[tokio::test]
+async fn an_answer_that_a_deletion_has_overtaken_does_not_make_the_copy_anew() {
+    const QUESTION: &str = "resourceResync/response-synced-resource";
+    const ANSWER: &str = "resourceResync/request-update";
+    let fleet = Fleet::start("managed", &[]).await;
+    let mut call = fleet.subscribe(&fleet.east.name, "managed").await;
+    let ((original, _), app) = (fleet.paths("web"), fleet.create_on_hub("web", json!({"finalizers": [PRUNING]})).await);
+    let answer = |uid: &Value| json!({"kind": "Application", "name": "web", "namespace": fleet.ns, "uid": uid});
+    take(&mut call, "application/create").await;
+    fleet.hub.delete(&original).await;
+    take(&mut call, QUESTION).await;
+    call.send(Event::new(ANSWER, "web", "first", &answer(&app["metadata"]["uid"])));
+    take(&mut call, "application/spec-update").await;
+    take(&mut call, QUESTION).await;
+
+    call.send(Event::new("application/delete", "web", "second", &app));
+    take(&mut call, QUESTION).await;
+    call.tell(ANSWER, &answer(&app["metadata"]["uid"])).await;
+    fleet.create_on_hub("sentinel", json!({})).await;
+    let next = call.until(|event| event.name().starts_with("application/")).await;
+    assert_eq!(next.payload()["metadata"]["name"], "sentinel");
+    call.tell(ANSWER, &answer(&json!(""))).await;
+    fleet.hub.until_gone(&original).await;
 }

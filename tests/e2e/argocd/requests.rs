@@ -7,7 +7,7 @@ use super::*;
 const HYDRATE: &str = "argocd.argoproj.io/hydrate";
 const TIMESTAMP: &str = "argocd.argoproj.io/refresh-timestamp";
 
-async fn take(call: &mut Call, name: &str) -> Value {
+pub async fn take(call: &mut Call, name: &str) -> Value {
     let event: Event = call.until(|event| event.name() == name).await;
     call.send(event.acknowledgement());
     event.payload()

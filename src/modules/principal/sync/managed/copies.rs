@@ -84,12 +84,14 @@ impl<'a> Copies<'a> {
     }
 
     /// Drops what is known about a copy's content and presence. Returns whether the session tracks that copy.
+    ///
+    /// A deletion that was sent is remembered. A stock agent's report that the copy has gone can overtake its earlier
+    /// answer that it has one, and sending the deletion again on that answer would make the copy anew.
     pub fn mark_unknown(&self, id: &ObjectId) -> bool {
         let mut states = self.states.lock();
         let Some(copy) = states.get_mut(id) else { return false };
         copy.sent = None;
         copy.presence = CopyPresence::Unknown;
-        copy.deletion = None;
         true
     }
 
