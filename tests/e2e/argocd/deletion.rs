@@ -198,6 +198,8 @@ async fn an_answer_that_a_deletion_has_overtaken_does_not_make_the_copy_anew() {
     take(&mut call, QUESTION).await;
 
     call.send(Event::new("application/delete", "web", "second", &app));
+    // One stale answer comes before the next question, and one after it.
+    call.send(Event::new(ANSWER, "web", "third", &answer(&app["metadata"]["uid"])));
     take(&mut call, QUESTION).await;
     call.tell(ANSWER, &answer(&app["metadata"]["uid"])).await;
     fleet.create_on_hub("sentinel", json!({})).await;

@@ -213,7 +213,9 @@ impl<'a> Applications<'a> {
             events.deliver(Event::object(id.0, Action::SpecUpdate, payload)).await?;
         }
         copies.mark_unknown(id);
-        copies.update(id, |copy| copy.deletion = Some(SentDeletion { digest, at: Instant::now() }));
+        copies.update(id, |copy| {
+            copy.deletion = Some(SentDeletion { digest, at: Instant::now(), awaits_confirmation: false })
+        });
         copies.ask_about(id, argocd::source_uid(subject)).await
     }
 

@@ -45,6 +45,8 @@ pub struct SentDeletion {
     /// The digest of the original as it was then.
     pub digest: u64,
     pub at: Instant,
+    /// Whether the agent has since reported the copy gone, and has not been asked again.
+    pub awaits_confirmation: bool,
 }
 
 impl RemoteObjectState {
@@ -92,6 +94,9 @@ impl<'a> Copies<'a> {
         let Some(copy) = states.get_mut(id) else { return false };
         copy.sent = None;
         copy.presence = CopyPresence::Unknown;
+        if let Some(deletion) = &mut copy.deletion {
+            deletion.awaits_confirmation = true;
+        }
         true
     }
 
@@ -102,6 +107,9 @@ impl<'a> Copies<'a> {
             return Err(Refusal::TooMany);
         }
         let copy = states.entry(id.clone()).or_default();
+        if !uid.is_empty() && copy.deletion.is_some_and(|deletion| deletion.awaits_confirmation) {
+            return Ok(());
+        }
         copy.presence = if uid.is_empty() { CopyPresence::Absent } else { CopyPresence::Present };
         copy.asked_at = None;
         if !uid.is_empty() {
@@ -148,6 +156,9 @@ impl<'a> Copies<'a> {
 
     /// Asks the agent whether it has a copy.
     pub async fn ask_about(&self, id: &ObjectId, uid: &str) -> Result<(), CallError> {
+        self.update(id, |copy| {
+            copy.deletion = copy.deletion.map(|sent| SentDeletion { awaits_confirmation: false, ..sent })
+        });
         let on_member = self.hub.routing.on_member(&id.1, self.session.namespace());
         self.session.events.deliver(Event::Synced(Reference::new(id.0, &on_member, uid))).await?;
         self.update(id, |copy| {
