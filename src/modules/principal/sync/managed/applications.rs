@@ -214,7 +214,7 @@ impl<'a> Applications<'a> {
         }
         copies.mark_unknown(id);
         copies.update(id, |copy| {
-            copy.deletion = Some(SentDeletion { digest, at: Instant::now(), awaits_confirmation: false })
+            copy.deletion = Some(SentDeletion { digest, at: Instant::now(), awaits_confirmation: false });
         });
         copies.ask_about(id, argocd::source_uid(subject)).await
     }

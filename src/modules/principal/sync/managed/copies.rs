@@ -157,7 +157,7 @@ impl<'a> Copies<'a> {
     /// Asks the agent whether it has a copy.
     pub async fn ask_about(&self, id: &ObjectId, uid: &str) -> Result<(), CallError> {
         self.update(id, |copy| {
-            copy.deletion = copy.deletion.map(|sent| SentDeletion { awaits_confirmation: false, ..sent })
+            copy.deletion = copy.deletion.map(|sent| SentDeletion { awaits_confirmation: false, ..sent });
         });
         let on_member = self.hub.routing.on_member(&id.1, self.session.namespace());
         self.session.events.deliver(Event::Synced(Reference::new(id.0, &on_member, uid))).await?;
