@@ -26,6 +26,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         qualifies_namespace: has(3),
         version: has(4).then_some("f1-x"),
         type_meta: has(5).then_some(&type_meta),
+        ..Stamp::default()
     };
     let whole = || Response::new(json.to_vec().into());
     let size = usize::from(*size) + 1;
