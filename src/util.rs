@@ -5,6 +5,7 @@ pub mod cache;
 pub mod config;
 pub mod digest;
 pub mod error;
+pub mod json;
 pub mod jwt;
 pub mod selector;
 pub mod single_flight;

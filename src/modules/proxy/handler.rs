@@ -36,11 +36,11 @@ pub async fn handle(
     let mut audit = Audit::begin(&request, &connection.peer);
     let arrival_bytes = arrival_bytes(&request);
     let Ok(arrival) = connection.reserve_arrival(arrival_bytes) else { return refuse_arrival(audit) };
-    let is_discovery = starts_discovery(request.uri().path());
+    let uri = request.uri().clone();
     let mut memory = RequestMemory { arrival_bytes, arrival };
     let mut response = answer(proxy, &connection, request, &mut memory, &mut audit).await.unwrap_or_else(|error| {
         // kubectl shows nothing of an error's body while it discovers.
-        if is_discovery {
+        if starts_discovery(uri.path()) {
             audit.notes.warn(&truncate(&error.message, MAX_WARNING_BYTES));
         }
         audit.error = Some(error.message.clone());

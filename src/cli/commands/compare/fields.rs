@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 use crate::{
     api::keys::{CLUSTER_KEY, LAST_APPLIED, SERVER_ASSIGNED_KEYS},
     net::kube_http::Resource,
+    util::json::elements_mut,
 };
 
 /// Values by their paths, such as `spec.containers[web].image`.
@@ -37,7 +38,7 @@ pub fn of(resource: &Resource, mut object: Value) -> Fields {
     {
         remove(&mut object, map, &SERVER_ASSIGNED_KEYS);
     }
-    for owner in elements(&mut object, "/metadata/ownerReferences") {
+    for owner in elements_mut(&mut object, "/metadata/ownerReferences") {
         remove(owner, "", &["uid"]);
     }
     if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
@@ -61,7 +62,7 @@ fn remove_assigned_in_spec(plural: &str, object: &mut Value) {
                 remove(object, "/spec", &unmanaged(&["clusterIP", "healthCheckNodePort"]));
             }
             remove(object, "/spec", &["clusterIPs"]);
-            for port in elements(object, "/spec/ports") {
+            for port in elements_mut(object, "/spec/ports") {
                 remove(port, "", &unmanaged(&["nodePort"]));
             }
         }
@@ -69,7 +70,7 @@ fn remove_assigned_in_spec(plural: &str, object: &mut Value) {
             remove(object, "/spec", &unmanaged(&["nodeName"]));
             remove_token_volume(object, "/spec/volumes");
             for containers in ["/spec/containers", "/spec/initContainers"] {
-                for container in elements(object, containers) {
+                for container in elements_mut(object, containers) {
                     remove_token_volume(container, "/volumeMounts");
                 }
             }
@@ -97,10 +98,6 @@ fn remove_token_volume(object: &mut Value, pointer: &str) {
     if let Some(Value::Array(list)) = object.pointer_mut(pointer) {
         list.retain(|element| !element["name"].as_str().is_some_and(|name| name.starts_with(TOKEN_VOLUME_PREFIX)));
     }
-}
-
-fn elements<'a>(object: &'a mut Value, pointer: &str) -> impl Iterator<Item = &'a mut Value> + use<'a> {
-    object.pointer_mut(pointer).and_then(Value::as_array_mut).into_iter().flatten()
 }
 
 fn flatten(path: String, value: Value, fields: &mut Fields) {

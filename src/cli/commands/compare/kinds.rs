@@ -3,7 +3,7 @@
 use anyhow::Context;
 use serde_json::Value;
 
-use crate::{cli::commands::proxy_client::ProxyClient, net::kube_http::Resource};
+use crate::{cli::commands::proxy_client::ProxyClient, net::kube_http::Resource, util::json::elements};
 
 const JSON: &str = "application/json";
 const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,application/json";
@@ -11,10 +11,6 @@ const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGrou
 pub struct Found {
     pub resource: Resource,
     pub is_namespaced: bool,
-}
-
-fn each<'a>(parent: &'a Value, key: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
-    parent[key].as_array().into_iter().flatten()
 }
 
 fn text(value: &Value) -> &str {
@@ -29,13 +25,13 @@ pub async fn find(proxy: &ProxyClient, scope: &str, kind: &str) -> anyhow::Resul
     let groups = read("/apis", AGGREGATED).await?;
     // Each group and version, with its resources if the document is of the aggregated form.
     let mut candidates = vec![("", "v1", None)];
-    for group in each(&groups, "items") {
+    for group in elements(&groups, "items") {
         let name = text(&group["metadata"]["name"]);
-        candidates.extend(each(group, "versions").map(|version| (name, text(&version["version"]), Some(version))));
+        candidates.extend(elements(group, "versions").map(|version| (name, text(&version["version"]), Some(version))));
     }
-    for group in each(&groups, "groups") {
+    for group in elements(&groups, "groups") {
         candidates
-            .extend(each(group, "versions").map(|version| (text(&group["name"]), text(&version["version"]), None)));
+            .extend(elements(group, "versions").map(|version| (text(&group["name"]), text(&version["version"]), None)));
     }
     for (group, version, known) in candidates {
         if qualifier.is_some_and(|qualifier| qualifier != group && qualifier != format!("{version}.{group}")) {
@@ -48,7 +44,7 @@ pub async fn find(proxy: &ProxyClient, scope: &str, kind: &str) -> anyhow::Resul
             None if !group.is_empty() => read(&resource.group_version_path(), JSON).await.unwrap_or_default(),
             None => read(&resource.group_version_path(), JSON).await?,
         };
-        if let Some((plural, is_namespaced)) = each(&served, "resources").find_map(|entry| matching(entry, word)) {
+        if let Some((plural, is_namespaced)) = elements(&served, "resources").find_map(|entry| matching(entry, word)) {
             return Ok(Found { resource: Resource { plural: plural.to_owned(), ..resource }, is_namespaced });
         }
     }
@@ -59,7 +55,7 @@ pub async fn find(proxy: &ProxyClient, scope: &str, kind: &str) -> anyhow::Resul
 fn matching<'a>(entry: &'a Value, word: &str) -> Option<(&'a str, bool)> {
     let plural = entry["resource"].as_str().or(entry["name"].as_str()).filter(|plural| !plural.contains('/'))?;
     let names = ["/singularResource", "/singularName", "/kind", "/responseKind/kind"].into_iter();
-    let names = names.filter_map(|pointer| entry.pointer(pointer)).chain(each(entry, "shortNames")).map(text);
+    let names = names.filter_map(|pointer| entry.pointer(pointer)).chain(elements(entry, "shortNames")).map(text);
     let is_match = names.chain([plural]).any(|name| !name.is_empty() && name.eq_ignore_ascii_case(word));
     is_match.then(|| (plural, entry["namespaced"] == true || entry["scope"] == "Namespaced"))
 }

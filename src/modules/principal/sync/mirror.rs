@@ -10,6 +10,7 @@ use crate::{
         argocd,
         argocd::{Kind, operation},
     },
+    util::json::elements_mut,
 };
 
 /// Whether a hub object is this agent's to change. Names alone cannot tell: `a-b-c` could be agent `a`'s project `b-c`,
@@ -53,24 +54,20 @@ pub fn reflect(kind: Kind, mirror: &mut Object, source: &Object, agent: &str, cl
     for field in ["operation", "status"] {
         set(&mut mirror.data, &[field], judged.data[field].clone());
     }
-    for resource in elements(&mut mirror.data, "/status/resources") {
+    for resource in elements_mut(&mut mirror.data, "/status/resources") {
         if resource["group"] == "argoproj.io" && resource["kind"] == "Application" {
             set(resource, &["namespace"], agent);
         }
     }
 }
 
-fn elements<'a>(value: &'a mut Value, pointer: &str) -> impl Iterator<Item = &'a mut Value> + use<'a> {
-    value.pointer_mut(pointer).and_then(Value::as_array_mut).into_iter().flatten()
-}
-
 fn confine_project(project: &mut Value, name: &str, agent: &str) {
     set(project, &["spec", "sourceNamespaces"], json!([agent]));
-    for destination in elements(project, "/spec/destinations") {
+    for destination in elements_mut(project, "/spec/destinations") {
         set(destination, &["name"], agent);
         set(destination, &["server"], "*");
     }
-    for policy in elements(project, "/spec/roles").flat_map(|role| elements(role, "/policies")) {
+    for policy in elements_mut(project, "/spec/roles").flat_map(|role| elements_mut(role, "/policies")) {
         if let Some(renamed) = policy.as_str().and_then(|line| rename_in_policy(line, name, agent)) {
             *policy = renamed.into();
         }

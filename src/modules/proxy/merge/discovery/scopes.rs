@@ -22,6 +22,7 @@ use crate::{
     util::{
         cache::{self, ByteCache, Weighted},
         digest::sha256,
+        json::elements,
     },
 };
 
@@ -77,13 +78,10 @@ pub async fn cluster_scoped_kinds(
 }
 
 fn read(discovery: &Value) -> ClusterScopedKinds {
-    fn each<'a>(parent: &'a Value, key: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
-        parent[key].as_array().into_iter().flatten()
-    }
     let mut kinds: ClusterScopedKinds = CORE_KINDS.into_iter().map(|kind| (String::new(), kind.to_owned())).collect();
-    for group in each(discovery, "items") {
+    for group in elements(discovery, "items") {
         let name = group["metadata"]["name"].as_str().unwrap_or_default();
-        let resources = each(group, "versions").flat_map(|version| each(version, "resources"));
+        let resources = elements(group, "versions").flat_map(|version| elements(version, "resources"));
         let cluster_scoped = resources.filter(|resource| resource["scope"] == "Cluster");
         let names = cluster_scoped.filter_map(|resource| resource["responseKind"]["kind"].as_str());
         kinds.extend(names.map(|kind| (name.to_owned(), kind.to_owned())));
