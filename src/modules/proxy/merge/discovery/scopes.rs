@@ -46,8 +46,23 @@ impl Default for Cache {
     }
 }
 
-/// The cluster-scoped kinds of those of `members` that answer the caller.
+/// The cluster-scoped kinds of those of `members` that answer the caller. The call pays for them for as long as it lasts,
+/// since a watch keeps them after the cache has let go.
 pub async fn cluster_scoped_kinds(
+    call: &Call,
+    view: &View,
+    members: Vec<Arc<Member>>,
+) -> Result<Arc<ClusterScopedKinds>, ApiError> {
+    let kinds = cached_or_read(call, view, members).await?;
+    call.account.reserve(Class::Admission, bytes_of(&kinds)).await?.keep();
+    Ok(kinds)
+}
+
+fn bytes_of(kinds: &ClusterScopedKinds) -> usize {
+    kinds.iter().map(|(group, kind)| KIND_OVERHEAD_BYTES + group.len() + kind.len()).sum()
+}
+
+async fn cached_or_read(
     call: &Call,
     view: &View,
     members: Vec<Arc<Member>>,
@@ -72,8 +87,7 @@ pub async fn cluster_scoped_kinds(
         Err(_) => return Ok(Arc::new(read(&Value::Null))),
     };
     let kinds = Arc::new(read(&document));
-    let bytes = kinds.iter().map(|(group, kind)| KIND_OVERHEAD_BYTES + group.len() + kind.len()).sum();
-    cache.insert(key, Weighted { value: (Instant::now(), kinds.clone()), bytes });
+    cache.insert(key, Weighted { value: (Instant::now(), kinds.clone()), bytes: bytes_of(&kinds) });
     Ok(kinds)
 }
 
