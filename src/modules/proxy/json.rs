@@ -14,7 +14,7 @@ mod table;
 pub use cursor::{Cursor, Splice};
 pub use list::{Envelope, Input, ListParser, Step, TypeMeta, check_identifier};
 pub use object::{ClusterScopedKinds, Stamp};
-pub use seen::SeenFieldSets;
+pub use seen::SeenValues;
 pub use table::{AddedColumns, Columns, Layout, read_columns};
 
 /// The size of the largest single object, which is all that is ever held of a reply. Kubernetes stores nothing above

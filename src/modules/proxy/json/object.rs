@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use super::{Cursor, FieldPath, Scan, SeenFieldSets, Splice, TypeMeta};
+use super::{Cursor, FieldPath, Scan, SeenValues, Splice, TypeMeta};
 use crate::api::keys::CLUSTER_KEY;
 
 /// The kinds that have no namespace, by their group and their name.
@@ -35,7 +35,7 @@ pub struct Stamp<'a> {
     /// The type to supply where it is missing: items of built-in lists have none, but objects in watch events need one.
     pub type_meta: Option<&'a TypeMeta>,
     /// Spares a strict cursor work on a run of objects.
-    pub seen: Option<&'a SeenFieldSets>,
+    pub seen: Option<&'a SeenValues>,
 }
 
 impl Stamp<'_> {
@@ -92,7 +92,7 @@ impl Stamp<'_> {
                     let native = json.value()?;
                     json.replace(native, &["\"", version, "\""]);
                 }
-                (b"managedFields", _) if let Some(seen) = self.seen => seen.pass_managed_fields(json)?,
+                (b"managedFields", _) => self.pass(json)?,
                 (b"annotations", _) => {
                     has_annotations = true;
                     self.add_member(json)?;
@@ -177,7 +177,15 @@ impl Stamp<'_> {
                 }
                 json.fields(|json, key| self.reference(json, key, &mut pointers.iter().copied())).map(drop)
             }
-            _ => json.value().map(drop),
+            _ => self.pass(json),
+        }
+    }
+
+    /// Copies the value that comes next as it is.
+    fn pass(&self, json: &mut Splice<'_, '_>) -> Scan<()> {
+        match self.seen {
+            Some(seen) => seen.pass(json),
+            None => json.value().map(drop),
         }
     }
 

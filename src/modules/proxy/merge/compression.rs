@@ -4,12 +4,12 @@ mod deflate;
 
 use crc32fast::Hasher;
 
-use self::deflate::{deflate, max_deflated_bytes};
+use self::deflate::Deflater;
 
 const GZIP_HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
 const EMPTY_LAST_BLOCK: [u8; 5] = [1, 0, 0, 0xff, 0xff];
 /// How much is compressed at a time, which bounds the room that takes.
-const PIECE_BYTES: usize = 128 << 10;
+const PIECE_BYTES: usize = 80 << 10;
 
 /// Writes one gzip stream.
 #[derive(Default)]
@@ -17,8 +17,7 @@ pub struct GzipWriter {
     checksum: Hasher,
     length: u32,
     has_begun: bool,
-    /// Room for one piece's output.
-    scratch: Vec<u8>,
+    deflater: Option<Box<Deflater>>,
 }
 
 impl GzipWriter {
@@ -28,9 +27,7 @@ impl GzipWriter {
         self.checksum.update(input);
         self.length = self.length.wrapping_add(input.len() as u32);
         for piece in input.chunks(PIECE_BYTES) {
-            self.scratch.resize(self.scratch.len().max(max_deflated_bytes(piece.len())), 0);
-            let length = deflate(piece, &mut self.scratch);
-            out.extend_from_slice(&self.scratch[..length]);
+            out.extend_from_slice(self.deflater.get_or_insert_default().write(piece));
         }
         out
     }
@@ -46,7 +43,7 @@ impl GzipWriter {
 
     /// Frees the room for compressing, since the next write may be hours away.
     pub fn shrink(&mut self) {
-        self.scratch = Vec::new();
+        self.deflater = None;
     }
 }
 
@@ -73,7 +70,7 @@ mod tests {
     fn the_worst_input_fits_and_repeated_objects_shrink() {
         let mut random = fastrand::Rng::with_seed(1);
         let worst: Vec<u8> = (0..PIECE_BYTES).map(|_| random.u8(144..)).collect();
-        assert!(GzipWriter::default().write(&worst).len() <= max_deflated_bytes(PIECE_BYTES));
+        assert!(GzipWriter::default().write(&worst).len() <= PIECE_BYTES * 9 / 8 + 32);
         let similar =
             input(&[(3000, 3000, 3000)].into_iter().chain([(10, 3000, 500); 200]).collect::<Vec<_>>(), &mut random);
         assert!(GzipWriter::default().write(&similar).len() < similar.len() / 10);
@@ -93,7 +90,7 @@ mod tests {
                     ),
                     0..12,
                 ),
-                0..3,
+                0..5,
             ),
         ) {
             let mut random = fastrand::Rng::with_seed(1);
@@ -103,6 +100,9 @@ mod tests {
             for runs in writes {
                 let input = input(&runs, &mut random);
                 reader.write_all(&gzip.write(&input)).and_then(|()| reader.flush()).unwrap();
+                if input.len() % 4 == 0 {
+                    gzip.shrink();
+                }
                 written.extend(input);
                 prop_assert!(*reader.get_ref() == written);
             }

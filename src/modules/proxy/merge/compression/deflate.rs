@@ -1,9 +1,13 @@
 //! A deflate encoder (RFC 1951) for lists of similar objects.
 //!
-//! It works on its input in place, where zlib copies it through a sliding window, and its table fits the first-level
-//! cache. That makes it markedly faster than zlib's fastest level, at the same ratio. It keeps nothing between
-//! calls, so a watch that is idle needs no memory for it.
+//! An object usually goes on like the one before it, but for a few short values. So after each match, the encoder looks
+//! for the place where the same distance matches again, and searches its table only if there is none nearby. That makes
+//! it several times faster than zlib's fastest level, at the same ratio.
 
+use wide::{u8x32, u8x64};
+
+/// How much earlier input is kept for the next call to refer to.
+const HISTORY_BYTES: usize = 16 << 10;
 const MAX_DISTANCE: usize = 32 << 10;
 const MAX_MATCH: usize = 258;
 /// The shortest match that is looked for, and the shortest that the format has.
@@ -108,7 +112,7 @@ fn word(input: &[u8], at: usize) -> Option<u64> {
 fn common_length(earlier: &[u8], later: &[u8]) -> usize {
     let mut length = 0;
     for (earlier, later) in earlier.as_chunks::<32>().0.iter().zip(later.as_chunks::<32>().0) {
-        let equal = wide::u8x32::from(*earlier).simd_eq(wide::u8x32::from(*later)).to_bitmask();
+        let equal = u8x32::from(*earlier).simd_eq(u8x32::from(*later)).to_bitmask();
         if equal != u32::MAX {
             return length + equal.trailing_ones() as usize;
         }
@@ -117,43 +121,84 @@ fn common_length(earlier: &[u8], later: &[u8]) -> usize {
     length
 }
 
-/// The most bytes that [`deflate`] writes for `length` bytes. A literal takes up to nine bits, and a match less.
-pub fn max_deflated_bytes(length: usize) -> usize {
+/// How far `later` goes before it has eight bytes in a row in common with `earlier`. Zero if that is not nearby.
+#[inline(always)]
+fn differing_length(earlier: &[u8], later: &[u8]) -> usize {
+    let (Some(&earlier), Some(&later)) = (earlier.first_chunk(), later.first_chunk()) else { return 0 };
+    let equal = u8x64::from_array(earlier).simd_eq(u8x64::from_array(later)).to_bitmask();
+    let runs = [1, 2, 4].into_iter().fold(equal, |runs, shift| runs & runs >> shift);
+    runs.trailing_zeros() as usize % 64
+}
+
+/// The most bytes that [`Deflater::write`] writes for `length` bytes. A literal takes up to nine bits, and a match less.
+fn max_deflated_bytes(length: usize) -> usize {
     length + length / 8 + 32
 }
 
-/// Writes blocks that stand for `input`, end at a whole byte, and are not the last. Returns their length.
-pub fn deflate(input: &[u8], out: &mut [u8]) -> usize {
-    let mut writer = BitWriter { out, length: 0, bits: 0, count: 0 };
-    // Not the last block, and with the fixed code.
-    writer.put((0b010, 3));
-    let key = |bytes: u64| bytes << (64 - 8 * HASHED_BYTES);
-    let mut last_seen = [0_u32; 1 << TABLE_BITS];
-    let mut distance = 1;
-    let mut written = 0;
-    let mut at = 1;
-    while let Some(bytes) = word(input, at) {
-        let slot = &mut last_seen[(key(bytes).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - TABLE_BITS)) as usize];
-        let candidate = std::mem::replace(slot, at as u32) as usize;
-        // After a field that differs, an object usually goes on like the one before it.
-        if word(input, at - distance) != Some(bytes) {
-            if word(input, candidate).map(key) != Some(key(bytes)) || at - candidate > MAX_DISTANCE {
-                // What has not matched for long, such as a Secret's data, is searched in ever larger steps.
-                at += 1 + (at - written) / 64;
-                continue;
-            }
-            distance = at - candidate;
-        }
-        let length = common_length(&input[at - distance..], &input[at..]).max(HASHED_BYTES as usize);
-        writer.put_literals(&input[written..at]);
-        writer.put_match(length, distance);
-        at += length;
-        written = at;
+/// The encoder of one stream. A new one may take over between any two writes.
+pub struct Deflater {
+    /// The end of the earlier input, and then the present one.
+    window: Vec<u8>,
+    /// Where in `window` each hash was last seen.
+    last_seen: [u32; 1 << TABLE_BITS],
+    /// The distance of the last match.
+    distance: usize,
+    out: Vec<u8>,
+}
+
+impl Default for Deflater {
+    fn default() -> Self {
+        Self { window: Vec::new(), last_seen: [0; 1 << TABLE_BITS], distance: 1, out: Vec::new() }
     }
-    writer.put_literals(&input[written..]);
-    writer.put(symbol(END_OF_BLOCK));
-    writer.put((0, 3));
-    writer.put((0, (8 - writer.count) % 8));
-    writer.put((EMPTY_BLOCK_LENGTHS, 32));
-    writer.length
+}
+
+impl Deflater {
+    /// Blocks that stand for `input`, end at a whole byte, and are not the last.
+    pub fn write(&mut self, input: &[u8]) -> &[u8] {
+        let forgotten = self.window.len().saturating_sub(HISTORY_BYTES);
+        self.window.drain(..forgotten);
+        self.last_seen.iter_mut().for_each(|at| *at = at.saturating_sub(forgotten as u32));
+        let start = self.window.len();
+        self.window.reserve_exact(input.len());
+        self.window.extend_from_slice(input);
+        self.out.resize(self.out.len().max(max_deflated_bytes(input.len())), 0);
+        let length = self.encode(start);
+        &self.out[..length]
+    }
+
+    /// Encodes the window from `start` on. Returns the length of the output.
+    fn encode(&mut self, start: usize) -> usize {
+        let input = &self.window[..];
+        let mut writer = BitWriter { out: &mut self.out, length: 0, bits: 0, count: 0 };
+        // Not the last block, and with the fixed code.
+        writer.put((0b010, 3));
+        let key = |bytes: u64| bytes << (64 - 8 * HASHED_BYTES);
+        let mut written = start;
+        let mut at = start.max(1);
+        let mut distance = self.distance.min(at);
+        while let Some(bytes) = word(input, at) {
+            let hash = key(bytes).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - TABLE_BITS);
+            let candidate = std::mem::replace(&mut self.last_seen[hash as usize], at as u32) as usize;
+            if word(input, at - distance) != Some(bytes) {
+                if word(input, candidate).map(key) != Some(key(bytes)) || at - candidate > MAX_DISTANCE {
+                    // What has not matched for long, such as a Secret's data, is searched in ever larger steps.
+                    at += 1 + (at - written) / 64;
+                    continue;
+                }
+                distance = at - candidate;
+            }
+            let length = common_length(&input[at - distance..], &input[at..]).max(HASHED_BYTES as usize);
+            writer.put_literals(&input[written..at]);
+            writer.put_match(length, distance);
+            written = at + length;
+            at = written + differing_length(&input[written - distance..], &input[written..]);
+        }
+        writer.put_literals(&input[written..]);
+        writer.put(symbol(END_OF_BLOCK));
+        writer.put((0, 3));
+        writer.put((0, (8 - writer.count) % 8));
+        writer.put((EMPTY_BLOCK_LENGTHS, 32));
+        self.distance = distance;
+        writer.length
+    }
 }

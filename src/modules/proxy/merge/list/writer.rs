@@ -11,7 +11,7 @@ use crate::{
     members::Member,
     modules::proxy::{
         call::from_member,
-        json::{AddedColumns, Columns, Envelope, Layout, SeenFieldSets, Splice, Stamp, TypeMeta},
+        json::{AddedColumns, Columns, Envelope, Layout, SeenValues, Splice, Stamp, TypeMeta},
         merge::{encoding::BATCH_BYTES, reader::ListReader},
     },
     net::{
@@ -72,7 +72,7 @@ impl ListWriter {
     pub fn part(&self, member: Arc<Member>, reader: ListReader, stamp: Stamp<'static>) -> Part {
         let layout = self.columns.as_ref().map(|columns| columns.layout(&reader.envelope().columns));
         let stamp = Stamp { adds_label: stamp.adds_label && (layout.is_some() || !stamp.labels_only_rows), ..stamp };
-        Part { member, reader, layout, stamp, seen: SeenFieldSets::default(), validates: false }
+        Part { member, reader, layout, stamp, seen: SeenValues::default(), validates: false }
     }
 
     /// Everything before the first item.
@@ -114,7 +114,7 @@ pub struct Part {
     member: Arc<Member>,
     layout: Option<Layout>,
     stamp: Stamp<'static>,
-    seen: SeenFieldSets,
+    seen: SeenValues,
     /// Whether items are checked in full, which is worth its cost only where a faulty member can still be left out.
     pub validates: bool,
 }
