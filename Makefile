@@ -8,7 +8,7 @@ test:
 	@scripts/test.sh $(ONLY)
 
 test-tunnel:
-	@FLAGSHIP_TEST_TUNNEL=1 scripts/test.sh $(or $(ONLY),proxy token_requestor gardener acr_pull csr_approver)
+	@FLAGSHIP_TEST_TUNNEL=1 scripts/test.sh $(or $(ONLY),proxy teams::grants teams::mine token_requestor gardener acr_pull csr_approver)
 
 test-upgrade:
 	@scripts/test.sh upgrade::$(ONLY)

@@ -32,6 +32,12 @@ proxy:
     # How long the hub's answers about callers are reused, and how much longer while the hub is down.
     cache_ttl: 10s
     grace_period: 0s
+    # Issuers whose tokens the proxy verifies itself, as a Kubernetes AuthenticationConfiguration.
+    # authentication_config: /etc/flagship/authentication.yaml
+
+# AccessGrants, and members' admins that follow the hub's. See docs/modules/access.md.
+access:
+  enabled: false
 
 # Agents dial this, to tunnel and to sync Argo CD. See docs/modules/tunnel.md and docs/modules/argocd.md.
 principal:

@@ -4,6 +4,7 @@
 #
 #   test-peers.sh [TEXT]    all of them, or those with TEXT in their name
 #   test-peers.sh operator  the operator's alone, which needs only Go
+#   test-peers.sh read_only `join --read-only` alone, which needs only a newer kube-apiserver
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -13,7 +14,11 @@ die() { echo "error: $*" >&2; exit 1; }
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
 
-if [ "$*" != operator ]; then
+if [ $# -eq 0 ] || [ "$*" = read_only ]; then
+    [ -x "${FLAGSHIP_PEERS:-}/kube-apiserver" ] || die "set FLAGSHIP_PEERS to a folder that holds kube-apiserver 1.36 or later"
+    cp "$FLAGSHIP_PEERS/kube-apiserver" "$copy"
+fi
+if [ "$*" != operator ] && [ "$*" != read_only ]; then
     [ -n "${FLAGSHIP_PEERS:-}" ] || die "set FLAGSHIP_PEERS to a folder that holds argocd; see docs/development/testing.md"
     [ -x "$FLAGSHIP_PEERS/argocd" ] || die "$FLAGSHIP_PEERS has no program argocd; put Argo CD's CLI there"
     [ -f "${FLAGSHIP_TEST_CRDS:-}/argocd-applicationset.yaml" ] ||

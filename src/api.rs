@@ -1,13 +1,22 @@
 //! The objects that flagship owns, in `flagship.dev/v1alpha1`.
 
+mod access_grant;
+pub mod admins;
 mod cluster_view;
 mod condition;
 mod enrolment;
 pub mod installation;
 pub mod keys;
 mod member_cluster;
+pub mod reach;
 
-pub use cluster_view::{ClusterView, ClusterViewSpec, ClusterViewStatus, Names, OnMemberFailure};
+pub use access_grant::{
+    AccessGrant, AccessGrantStatus, GRANT_GROUP_PREFIX, GrantBinding, GrantProblem, GrantProblemReason, SubjectKind,
+};
+pub use cluster_view::{
+    ClusterView, ClusterViewSpec, ClusterViewStatus, DENIED_RESOURCE_PATTERN, InvalidSelector, MemberSelector, Names,
+    OnMemberFailure,
+};
 pub use condition::ready_condition;
 pub use enrolment::{Enrolment, EnrolmentToken};
 use std::collections::BTreeMap;
@@ -16,7 +25,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use kube::CustomResourceExt;
 use kube::core::{Selector, SelectorExt};
 pub use member_cluster::{
-    AgentMode, AgentStatus, ClusterIdentity, IdentityMapping, MemberCluster, MemberClusterStatus,
+    AgentMode, AgentStatus, ClusterIdentity, IdentityMapping, MemberCluster, MemberClusterSpec, MemberClusterStatus,
 };
 
 pub const GROUP: &str = "flagship.dev";
@@ -44,7 +53,7 @@ pub fn name_on_member<'a>(name: &'a str, more_reserved: &[String]) -> std::borro
 }
 
 pub fn crds() -> Vec<CustomResourceDefinition> {
-    vec![MemberCluster::crd(), ClusterView::crd()]
+    vec![MemberCluster::crd(), ClusterView::crd(), AccessGrant::crd()]
 }
 
 /// Whether `name` is an RFC 1123 subdomain, as the names of most objects are.

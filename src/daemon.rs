@@ -21,7 +21,7 @@ use crate::{
         hub::Hub,
         store::{Decoded, Store},
     },
-    members::{Registry, sources::hub::HubSource},
+    members::{Registry, grants::Grants, sources::hub::HubSource},
     net::listener::Listener,
     runtime::{
         admin::{Admin, Collector},
@@ -73,12 +73,22 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
         keeps_api_service: false,
     };
     let mut tunnels = None;
+    let mut views = None;
+    let grants =
+        if publisher.installation.has("access") { Grants::spawn(&hub, &mut supervisor) } else { Grants::default() };
 
     #[cfg(feature = "proxy")]
     if config.proxy.enabled {
-        publisher.proxy = Some(
-            crate::modules::proxy::spawn(&config.proxy, &hub, &registry, &budget, &mut supervisor, &leadership).await?,
-        );
+        let host = crate::modules::proxy::Host {
+            hub: &hub,
+            registry: &registry,
+            grants: &grants,
+            budget: &budget,
+            leadership: &leadership,
+        };
+        let (certificate, store) = crate::modules::proxy::spawn(&config.proxy, host, &mut supervisor).await?;
+        views = Some(store);
+        publisher.proxy = Some(certificate);
         publisher.installation.proxy.url = config.proxy.public_url.clone();
         publisher.installation.reserved_prefixes = config.proxy.auth.reserved_prefixes.clone();
         publisher.keeps_api_service = config.proxy.api_service;
@@ -103,27 +113,21 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
         publisher.principal = certificate;
         tunnels = Some(transports);
     }
-    #[cfg(feature = "acr_pull")]
-    if config.acr_pull.enabled {
-        crate::modules::acr_pull::spawn(&config.acr_pull, &hub, &registry, &mut supervisor, &leadership)?;
+    #[cfg(feature = "access")]
+    if config.access.enabled {
+        let host = crate::modules::access::Host {
+            hub: hub.clone(),
+            member_clusters: member_clusters.clone(),
+            registry: registry.clone(),
+            grants: grants.clone(),
+            reserved_prefixes: publisher.installation.reserved_prefixes.clone(),
+        };
+        crate::modules::access::spawn(&config.access, host, &mut supervisor, &leadership);
     }
-    #[cfg(feature = "csr_approver")]
-    if config.csr_approver.enabled {
-        crate::modules::csr_approver::spawn(&config.csr_approver, &hub, &registry, &mut supervisor, &leadership)?;
-    }
-    #[cfg(feature = "gardener")]
-    if config.gardener.enabled {
-        crate::modules::gardener::spawn(&config.gardener, &hub, &mut supervisor, &leadership).await?;
-    }
-    #[cfg(feature = "importers")]
-    if config.importers.enabled {
-        crate::modules::importers::spawn(&config.importers, &hub, &mut supervisor, &leadership);
-    }
-    #[cfg(feature = "token_requestor")]
-    if config.token_requestor.enabled {
-        crate::modules::token_requestor::spawn(&config.token_requestor, &hub, &registry, &mut supervisor, &leadership);
-    }
-    admin.report_with(overview::reporter(&registry, member_clusters.clone(), &leadership));
+    spawn_reconcilers(&config, &hub, &registry, &mut supervisor, &leadership).await?;
+    let sources =
+        overview::Sources { namespace: hub.namespace.clone(), clusters: member_clusters.clone(), views, grants };
+    admin.report_with(overview::reporter(&registry, sources, &leadership));
     // After the modules, so that those which observe the store see its first list.
     HubSource::new(&hub, member_clusters, &config.members, &registry, tunnels).spawn(&mut supervisor, &leadership);
     let publisher = Arc::new(publisher);
@@ -136,6 +140,37 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
         supervisor.spawn_server("leader-election", move |draining| election.clone().run(draining));
     });
     run_until_stopped(supervisor, &control, admin, admin_listener, signals, &config.shutdown).await;
+    Ok(())
+}
+
+/// Starts the enabled modules that need no more than the hub and the registry.
+async fn spawn_reconcilers(
+    config: &Config,
+    hub: &Hub,
+    registry: &Registry,
+    supervisor: &mut Supervisor,
+    leadership: &Leadership,
+) -> anyhow::Result<()> {
+    #[cfg(feature = "acr_pull")]
+    if config.acr_pull.enabled {
+        crate::modules::acr_pull::spawn(&config.acr_pull, hub, registry, supervisor, leadership)?;
+    }
+    #[cfg(feature = "csr_approver")]
+    if config.csr_approver.enabled {
+        crate::modules::csr_approver::spawn(&config.csr_approver, hub, registry, supervisor, leadership)?;
+    }
+    #[cfg(feature = "gardener")]
+    if config.gardener.enabled {
+        crate::modules::gardener::spawn(&config.gardener, hub, supervisor, leadership).await?;
+    }
+    #[cfg(feature = "importers")]
+    if config.importers.enabled {
+        crate::modules::importers::spawn(&config.importers, hub, supervisor, leadership);
+    }
+    #[cfg(feature = "token_requestor")]
+    if config.token_requestor.enabled {
+        crate::modules::token_requestor::spawn(&config.token_requestor, hub, registry, supervisor, leadership);
+    }
     Ok(())
 }
 

@@ -5,6 +5,7 @@
 
 mod backend;
 mod duplicates;
+pub mod grants;
 mod health;
 pub mod runner;
 pub mod sources;

@@ -1,6 +1,8 @@
 //! What can be switched on and off. Each module owns its config, errors, metrics and foreign API types, and never
 //! imports another.
 
+#[cfg(feature = "access")]
+pub mod access;
 #[cfg(feature = "acr_pull")]
 pub mod acr_pull;
 #[cfg(feature = "agent")]

@@ -49,6 +49,14 @@ spec:
           spec:
             description: How the hub reaches one cluster of the fleet.
             properties:
+              adminGroups:
+                description: >-
+                  The hub's groups that are cluster-admin on it. Left out, those that are on the
+                  hub.
+                items:
+                  type: string
+                nullable: true
+                type: array
               agent:
                 description: Declares that the cluster runs an agent.
                 nullable: true
@@ -322,6 +330,14 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].reason
       name: Reason
       type: string
+    - jsonPath: .spec.readOnly
+      name: Read-Only
+      priority: 1
+      type: boolean
+    - jsonPath: .spec.deny
+      name: Deny
+      priority: 1
+      type: string
     name: v1alpha1
     schema:
       openAPIV3Schema:
@@ -330,6 +346,14 @@ spec:
           spec:
             description: Which members a view merges, and how.
             properties:
+              deny:
+                description: "Resources that are refused, whoever asks: `name` in every group, or `name.group`, perhaps with `/subresource`."
+                items:
+                  maxLength: 380
+                  pattern: ^[a-z0-9][-a-z0-9]*(\.[-.a-z0-9]*)?(/[-a-z0-9]+)?$
+                  type: string
+                maxItems: 200
+                type: array
               names:
                 default: Plain
                 description: |-
@@ -347,6 +371,9 @@ spec:
                 - Warn
                 - Fail
                 type: string
+              readOnly:
+                description: Refuses writes, shells and proxies, whoever asks.
+                type: boolean
               selector:
                 default: {}
                 description: Selects MemberClusters by their labels. Empty selects all of them.
@@ -462,6 +489,253 @@ spec:
         required:
         - spec
         title: ClusterView
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: accessgrants.flagship.dev
+spec:
+  group: flagship.dev
+  names:
+    categories:
+    - flagship
+    kind: AccessGrant
+    plural: accessgrants
+    singular: accessgrant
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .spec.clusterRole
+      name: Role
+      type: string
+    - jsonPath: .status.memberCount
+      name: Members
+      type: integer
+    - jsonPath: .spec.expires
+      name: Expires
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .spec.namespaces
+      name: Namespaces
+      priority: 1
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A role on the selected members, for users of the hub.
+        properties:
+          spec:
+            description: Who gets which role, and where.
+            properties:
+              clusterRole:
+                description: A ClusterRole on the members.
+                maxLength: 253
+                pattern: ^[A-Za-z0-9][-A-Za-z0-9_.:@]*$
+                type: string
+              expires:
+                description: When it ends.
+                format: date-time
+                nullable: true
+                type: string
+              namespaces:
+                description: The namespaces on each member. Left out, the grant is for the whole cluster.
+                items:
+                  pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
+                  type: string
+                maxItems: 100
+                minItems: 1
+                nullable: true
+                type: array
+              selector:
+                default: {}
+                description: Selects MemberClusters by their labels. Empty selects all of them.
+                properties:
+                  matchExpressions:
+                    description: The requirements that its labels must meet.
+                    items:
+                      description: >-
+                        A label selector requirement is a selector that contains values, a key, and an
+                        operator that relates the key and values.
+                      properties:
+                        key:
+                          description: key is the label key that the selector applies to.
+                          type: string
+                        operator:
+                          description: >-
+                            operator represents a key's relationship to a set of values. Valid operators
+                            are In, NotIn, Exists and DoesNotExist.
+                          type: string
+                        values:
+                          description: >-
+                            values is an array of string values. If the operator is In or NotIn, the values
+                            array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                            array must be empty. This array is replaced during a strategic merge patch.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: The labels that a member must have.
+                    nullable: true
+                    type: object
+                type: object
+              subjects:
+                description: Users, groups and ServiceAccounts, as the hub knows them.
+                items:
+                  properties:
+                    apiGroup:
+                      description: Ignored, so that subjects can be copied from a RoleBinding.
+                      nullable: true
+                      type: string
+                    kind:
+                      enum:
+                      - User
+                      - Group
+                      - ServiceAccount
+                      type: string
+                    name:
+                      maxLength: 512
+                      minLength: 1
+                      type: string
+                    namespace:
+                      description: A ServiceAccount's namespace on the hub.
+                      nullable: true
+                      type: string
+                  required:
+                  - kind
+                  - name
+                  type: object
+                  x-kubernetes-validations:
+                  - message: a ServiceAccount needs a namespace, and no other kind has one
+                    rule: has(self.__namespace__) == (self.kind == 'ServiceAccount')
+                maxItems: 1000
+                minItems: 1
+                type: array
+            required:
+            - clusterRole
+            - subjects
+            type: object
+          status:
+            nullable: true
+            properties:
+              conditions:
+                default: []
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              memberCount:
+                default: 0
+                format: int64
+                type: integer
+              members:
+                default: []
+                description: The members that the selector matches and that are not suspended, in name order.
+                items:
+                  type: string
+                type: array
+              observedGeneration:
+                format: int64
+                nullable: true
+                type: integer
+              problems:
+                default: []
+                description: Each member that is not in step, and why.
+                items:
+                  properties:
+                    member:
+                      type: string
+                    message:
+                      type: string
+                    namespaces:
+                      description: With NamespaceNotFound, those that the member lacks.
+                      items:
+                        type: string
+                      type: array
+                    reason:
+                      enum:
+                      - RoleNotFound
+                      - NamespaceNotFound
+                      - Forbidden
+                      - CannotImpersonate
+                      - Unreachable
+                      - Failed
+                      type: string
+                  required:
+                  - member
+                  - message
+                  - reason
+                  type: object
+                type: array
+            type: object
+        required:
+        - spec
+        title: AccessGrant
         type: object
     served: true
     storage: true

@@ -3,18 +3,18 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: flagship-viewer}
 rules:
-  - {apiGroups: [flagship.dev], resources: [memberclusters, clusterviews], verbs: [get, list, watch]}
+  - {apiGroups: [flagship.dev], resources: [memberclusters, clusterviews, accessgrants], verbs: [get, list, watch]}
   - {apiGroups: [proxy.flagship.dev], resources: [clusters/proxy, views/proxy], verbs: [get]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [flagship-status], verbs: [get]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [flagship], verbs: [get]}
 ---
-# Whoever may write a MemberCluster can have any member's credential sent to a server of their own, so this is as good
-# as root on the fleet.
+# Whoever may write a MemberCluster can have any member's credential sent to a server of their own, and whoever may
+# write an AccessGrant can give themselves its roles. So this is as good as root on the fleet.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: flagship-operator}
 rules:
-  - {apiGroups: [flagship.dev], resources: [memberclusters, clusterviews], verbs: [get, list, watch, create, update, patch, delete]}
+  - {apiGroups: [flagship.dev], resources: [memberclusters, clusterviews, accessgrants], verbs: [get, list, watch, create, update, patch, delete]}
   - {apiGroups: [proxy.flagship.dev], resources: [clusters/proxy, views/proxy], verbs: [get, create, update, patch, delete]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [flagship-status], verbs: [get]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [flagship], verbs: [get]}

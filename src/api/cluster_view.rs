@@ -1,9 +1,15 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, LabelSelectorRequirement};
-use kube::CustomResource;
+use kube::{
+    CustomResource,
+    core::{ParseExpressionError, Selector},
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+/// An entry of `deny`: `NAME[.GROUP][/SUBRESOURCE]`.
+pub const DENIED_RESOURCE_PATTERN: &str = r"^[a-z0-9][-a-z0-9]*(\.[-.a-z0-9]*)?(/[-a-z0-9]+)?$";
 
 /// Which members a view merges, and how.
 #[derive(CustomResource, Clone, Debug, Default, Deserialize, JsonSchema, Serialize)]
@@ -20,7 +26,9 @@ use serde::{Deserialize, Serialize};
     printcolumn = r#"{"name":"On-Failure","type":"string","jsonPath":".spec.onMemberFailure"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
     printcolumn = r#"{"name":"Message","type":"string","priority":1,"jsonPath":".status.conditions[?(@.type==\"Ready\")].message"}"#,
-    printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#
+    printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#,
+    printcolumn = r#"{"name":"Read-Only","type":"boolean","priority":1,"jsonPath":".spec.readOnly"}"#,
+    printcolumn = r#"{"name":"Deny","type":"string","priority":1,"jsonPath":".spec.deny"}"#
 )]
 #[serde(rename_all = "camelCase")]
 pub struct ClusterViewSpec {
@@ -34,6 +42,13 @@ pub struct ClusterViewSpec {
     /// Warn leaves a failing member out and says so. Fail answers 503 instead.
     #[serde(default)]
     pub on_member_failure: OnMemberFailure,
+    /// Refuses writes, shells and proxies, whoever asks.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub read_only: bool,
+    /// Resources that are refused, whoever asks: `name` in every group, or `name.group`, perhaps with `/subresource`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 200), inner(length(max = 380), pattern(DENIED_RESOURCE_PATTERN)))]
+    pub deny: Vec<String>,
 }
 
 /// A label selector that tells a `matchLabels` which was left blank from one which was left out.
@@ -62,13 +77,25 @@ impl Default for MemberSelector {
     }
 }
 
+/// A selector of members cannot be evaluated.
+#[derive(Debug, thiserror::Error)]
+pub enum InvalidSelector {
+    #[error("spec.selector: {0}")]
+    Expression(#[from] ParseExpressionError),
+    /// All it has is a null `matchLabels`, as a template or a slip in indentation leaves it.
+    #[error("spec.selector.matchLabels is null; give it labels, or remove it to select every member")]
+    Blank,
+}
+
 impl MemberSelector {
-    /// `None` if all it has is a null `matchLabels`, as a template or a slip in indentation leaves it.
-    pub fn to_label_selector(&self) -> Option<LabelSelector> {
-        (self.match_labels.is_some() || !self.match_expressions.is_empty()).then(|| LabelSelector {
+    pub fn compile(&self) -> Result<Selector, InvalidSelector> {
+        if self.match_labels.is_none() && self.match_expressions.is_empty() {
+            return Err(InvalidSelector::Blank);
+        }
+        Ok(Selector::try_from(LabelSelector {
             match_labels: self.match_labels.clone(),
             match_expressions: Some(self.match_expressions.clone()),
-        })
+        })?)
     }
 }
 

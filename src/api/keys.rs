@@ -56,6 +56,15 @@ pub const AGENT_IMAGE: &str = "flagship.dev/agent-image";
 /// The annotation on an agent's pods that changes with its config, and so restarts them.
 pub const AGENT_CONFIG_DIGEST: &str = "flagship.dev/config";
 
+// Access
+
+/// The label on the bindings that grants need on a member. The value is the installation's `hub.namespace`.
+pub const GRANTED_BY: &str = "flagship.dev/granted-by";
+/// The annotation on such a binding that names its AccessGrant.
+pub const GRANT: &str = "flagship.dev/grant";
+/// The start of the annotations of an audit Event.
+pub const AUDIT_PREFIX: &str = "flagship.dev/";
+
 // Importers
 
 /// The label on an imported MemberCluster and its Secret that names the importer.

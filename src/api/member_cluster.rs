@@ -1,11 +1,13 @@
 //! MemberCluster: one cluster of the fleet, and how the hub reaches it.
 
-use std::collections::BTreeMap;
+use std::{borrow::Cow, collections::BTreeMap};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use super::name_on_member;
 
 /// How the hub reaches one cluster of the fleet.
 #[derive(CustomResource, KubeSchema, Clone, Debug, Default, Deserialize, Serialize)]
@@ -43,6 +45,9 @@ pub struct MemberClusterSpec {
     /// How callers' identities are presented to this cluster.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub identity: Option<IdentityMapping>,
+    /// The hub's groups that are cluster-admin on it. Left out, those that are on the hub.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub admin_groups: Option<Vec<String>>,
     /// Takes it out of every view and every reconciler's selection. /clusters/NAME still reaches it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub suspended: bool,
@@ -53,6 +58,11 @@ impl MemberClusterSpec {
     pub fn is_agent_only(&self) -> bool {
         self.agent.is_some() && self.secret_ref.is_none() && self.server.is_none()
     }
+
+    /// The name of the ClusterRoleBinding that makes the admin groups cluster-admin on it.
+    pub fn admin_binding(&self) -> &'static str {
+        if self.is_agent_only() { super::admins::AGENT_BINDING } else { super::admins::DIRECT_BINDING }
+    }
 }
 
 impl MemberCluster {
@@ -60,6 +70,13 @@ impl MemberCluster {
     pub fn has_tunnel(&self) -> bool {
         let agent = self.status.as_ref().and_then(|status| status.agent.as_ref());
         self.spec.is_agent_only() && agent.is_some_and(|agent| agent.tunnel)
+    }
+
+    /// When its `Ready` condition became false, while it is.
+    pub fn down_since(&self) -> Option<jiff::Timestamp> {
+        let mut conditions = self.status.iter().flat_map(|status| &status.conditions);
+        let down = conditions.find(|condition| condition.type_ == "Ready" && condition.status == "False")?;
+        Some(down.last_transition_time.0)
     }
 
     /// Whether there is a way to its API server. A member without one is in no view and no reconciler's selection.
@@ -118,6 +135,16 @@ pub struct IdentityMapping {
 }
 
 impl IdentityMapping {
+    /// What the member calls a user of the hub.
+    pub fn user<'a>(&'a self, name: &'a str, more_reserved: &[String]) -> Cow<'a, str> {
+        self.users.get(name).map_or_else(|| name_on_member(name, more_reserved), Cow::from)
+    }
+
+    /// What the member calls a group of the hub.
+    pub fn group<'a>(&'a self, name: &'a str, more_reserved: &[String]) -> Cow<'a, str> {
+        self.groups.get(name).map_or_else(|| name_on_member(name, more_reserved), Cow::from)
+    }
+
     /// A mapped name that would make a caller one of the member's own components.
     pub fn forbidden_target(&self) -> Option<&str> {
         self.users.values().chain(self.groups.values()).map(|name| name.trim()).find(|name| name.starts_with("system:"))

@@ -6,6 +6,7 @@ pub mod contexts;
 pub mod doctor;
 pub mod each;
 pub mod join;
+pub mod kubeconfig;
 pub mod leave;
 mod manifests;
 mod member_clusters;
@@ -40,6 +41,8 @@ use crate::{
         object_api::{ObjectApi, resource},
     },
 };
+
+const WHO_AM_I: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 
 /// A function that shows the user one line, such as a step that is under way.
 pub type Reporter<'a> = &'a (dyn Fn(&str) + Sync);
@@ -89,17 +92,25 @@ async fn build_client(cluster: &Cluster, user: &AuthInfo) -> anyhow::Result<Clie
     Ok(Client::try_from(config)?)
 }
 
+/// A user of the hub to act as, as with `kubectl --as` and `--as-group`.
+#[derive(Clone)]
+pub struct Impersonation {
+    pub user: String,
+    pub groups: Vec<String>,
+}
+
 /// Sends a GET, or with a body a POST, and returns the reply.
 async fn request_json(
     client: &Client,
     path: &str,
     body: Option<Value>,
-    as_user: Option<&str>,
+    as_user: Option<&Impersonation>,
 ) -> Result<Value, CallError> {
     let method = if body.is_some() { Method::POST } else { Method::GET };
     let mut request = http::Request::builder().uri(path).method(method);
-    if let Some(user) = as_user {
+    if let Some(Impersonation { user, groups }) = as_user {
         request = request.header("impersonate-user", user);
+        request = groups.iter().fold(request, |request, group| request.header("impersonate-group", group));
     }
     let body = body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
     let request = request.header(header::CONTENT_TYPE, "application/json").body(body);
@@ -107,8 +118,8 @@ async fn request_json(
 }
 
 /// The `userInfo` of a SelfSubjectReview, from the API server at the path `prefix`.
-async fn who_am_i(client: &Client, prefix: &str, as_user: Option<&str>) -> Result<Value, CallError> {
-    let path = format!("{prefix}/apis/authentication.k8s.io/v1/selfsubjectreviews");
+async fn who_am_i(client: &Client, prefix: &str, as_user: Option<&Impersonation>) -> Result<Value, CallError> {
+    let path = format!("{prefix}{WHO_AM_I}");
     let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
     let review = request_json(client, &path, Some(review), as_user).await?;
     Ok(review["status"]["userInfo"].clone())
@@ -145,9 +156,23 @@ impl HubClient {
         self.cluster.api("v1", "Secret")
     }
 
+    /// The groups that are cluster-admin on the hub.
+    async fn admin_groups(&self) -> Result<Vec<String>, CallError> {
+        let bindings = self.cluster.api("rbac.authorization.k8s.io/v1", "ClusterRoleBinding").search("", "").await?;
+        Ok(crate::api::admins::hub_groups(&bindings))
+    }
+
     /// The MemberClusters that match the label `selector`.
     async fn members(&self, selector: &str) -> anyhow::Result<Vec<ListedMember>> {
         Ok(self.list("MemberCluster", selector).await?.into_iter().map(ListedMember::new).collect())
+    }
+
+    /// Like [`list`](Self::list), without the objects that this build cannot decode.
+    async fn decoded<K: kube::Resource<DynamicType = ()> + DeserializeOwned>(
+        &self,
+        selector: &str,
+    ) -> anyhow::Result<Vec<K>> {
+        Ok(self.list(&K::kind(&()), selector).await?.into_iter().filter_map(|object| object.try_parse().ok()).collect())
     }
 
     /// The objects of one of flagship's own kinds that match the label `selector`.

@@ -16,6 +16,7 @@ use crate::{
         local::{LocalProxy, Options, run_command},
     },
     members::sources::kubeconfig::LocalMember,
+    modules::proxy::{DeniedResource, Guard},
 };
 
 #[derive(Args)]
@@ -23,6 +24,7 @@ use crate::{
   flagship local -- kubectl get pods -A
   flagship local --context 'prod-*' -- k9s --context all-qualified
   flagship local --exclude 'kind-*' --each -- kubectl apply -f app.yaml
+  flagship local --read-only --deny secrets -- k9s
   flagship local --write-kubeconfig fleet.yaml")]
 pub struct LocalArguments {
     /// The kubeconfig to read [default: as kubectl]
@@ -34,6 +36,12 @@ pub struct LocalArguments {
     /// Leave out the contexts that match; may be repeated
     #[arg(long, value_name = "GLOB")]
     exclude: Vec<String>,
+    /// Refuse writes, shells and proxies in every context
+    #[arg(long)]
+    read_only: bool,
+    /// Refuse this resource in every context, as NAME[.GROUP][/SUBRESOURCE]; may be repeated
+    #[arg(long, value_name = "RESOURCE", value_delimiter = ',')]
+    deny: Vec<DeniedResource>,
     /// Run the command once for each member, with a kubeconfig of only that member
     #[arg(long, requires = "command")]
     each: bool,
@@ -53,8 +61,10 @@ pub struct LocalArguments {
 }
 
 pub fn run(arguments: LocalArguments) -> anyhow::Result<ExitCode> {
-    let LocalArguments { kubeconfig, context, exclude, write_kubeconfig, each, pacing, output, sources, command } =
-        arguments;
+    let guard = Guard { is_read_only: arguments.read_only, denied: arguments.deny };
+    let LocalArguments {
+        kubeconfig, context, exclude, write_kubeconfig, each, pacing, output, sources, command, ..
+    } = arguments;
     ensure!(
         each || (pacing.is_unset() && output.is_none()),
         "--parallel, --canary, --fail-fast and --output need --each"
@@ -63,7 +73,7 @@ pub fn run(arguments: LocalArguments) -> anyhow::Result<ExitCode> {
     let config = Config::load(&layers)?;
     // The terminal belongs to the command, and problems with members reach it as warnings.
     let _logs = layers.sets("log.level").then(|| config.log.install()).transpose()?;
-    let options = Options { kubeconfig, contexts: context, excluded: exclude, write_kubeconfig };
+    let options = Options { kubeconfig, contexts: context, excluded: exclude, write_kubeconfig, guard };
     config.runtime.block_on(async {
         let mut signals = Signals::listen()?.and_hangup()?;
         let proxy = LocalProxy::start(&config, options).await?;

@@ -50,12 +50,21 @@ pub struct JoinArguments {
     /// Bind no group to cluster-admin
     #[arg(long, conflicts_with = "admin_group")]
     no_admin_binding: bool,
+    /// Follow the hub's admin groups again, after --admin-group or --no-admin-binding
+    #[arg(long, conflicts_with_all = ["admin_group", "no_admin_binding"])]
+    hub_admins: bool,
     /// Let the hub act only as these users; may be repeated [default: anybody, which is root on the member]
     #[arg(long, value_name = "USER")]
     impersonate_user: Vec<String>,
     /// The groups that those users may be in, besides the admin groups; may be repeated
     #[arg(long, value_name = "GROUP", requires = "impersonate_user")]
     impersonate_group: Vec<String>,
+    /// A ClusterRole that AccessGrants may give there; may be repeated, and implies --with access
+    #[arg(long, value_name = "ROLE", value_delimiter = ',')]
+    bind_role: Vec<String>,
+    /// Let the hub impersonate only to read; needs Kubernetes 1.36, and --read-only=false undoes it
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    read_only: Option<bool>,
     /// Run an agent that dials the hub; without --member-context, print its manifests
     #[arg(long)]
     agent: bool,
@@ -66,7 +75,7 @@ pub struct JoinArguments {
     #[arg(long, requires = "agent")]
     image: Option<String>,
     /// Install nothing, and give a stock argocd-agent the Secrets that it logs in with
-    #[arg(long, requires = "agent", conflicts_with_all = ["with", "admin_group", "impersonate_user", "image"])]
+    #[arg(long, requires = "agent", conflicts_with_all = ["with", "admin_group", "impersonate_user", "bind_role", "read_only", "image"])]
     stock: bool,
     /// How long a stock agent's certificate lasts
     #[arg(long, value_name = "DURATION", default_value = "8760h", value_parser = duration, requires = "stock")]
@@ -80,14 +89,24 @@ pub struct JoinArguments {
     /// Revoke every earlier token or certificate of this member
     #[arg(long)]
     rotate: bool,
-    /// Print what would be written, and change nothing
+    /// Print what would be written, without credentials, and change nothing
     #[arg(long)]
     dry_run: bool,
+    /// Print only the objects of one side
+    #[arg(long, value_name = "SIDE", requires = "dry_run")]
+    only: Option<Side>,
     /// How long to wait for the member to be ready; 0s does not wait
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = duration)]
     timeout: Duration,
     #[command(flatten)]
     hub: HubArguments,
+}
+
+/// Where an object of a dry run belongs.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Side {
+    Member,
+    Hub,
 }
 
 /// A `--label` that the hub would refuse.
@@ -118,8 +137,11 @@ pub fn join(arguments: JoinArguments) -> anyhow::Result<ExitCode> {
         labels: arguments.label.into_iter().collect(),
         modules: arguments.with,
         admin_groups: names_admins.then_some(arguments.admin_group),
+        follows_hub_admins: arguments.hub_admins,
         users: arguments.impersonate_user,
         groups: arguments.impersonate_group,
+        roles: arguments.bind_role,
+        read_only: arguments.read_only,
         agent: arguments.agent.then_some(AgentOptions { mode, image, token_lifetime, stock_certificate_lifetime }),
         server: arguments.server,
         rotate: arguments.rotate,
@@ -133,19 +155,34 @@ pub fn join(arguments: JoinArguments) -> anyhow::Result<ExitCode> {
             say(&format!("error: {}: {error}", outcome.name));
         }
     }
-    print_joined(&outcomes, hub.output)?;
+    print_joined(&outcomes, options.dry_run, arguments.only, hub.output)?;
     Ok(exit_code(outcomes.iter().any(|outcome| outcome.error.is_some())))
 }
 
 /// Prints the objects that are left for the user to apply, or if there are none, how each join ended.
-fn print_joined(outcomes: &[JoinOutcome], output: Option<Format>) -> anyhow::Result<()> {
+fn print_joined(
+    outcomes: &[JoinOutcome],
+    is_dry_run: bool,
+    only: Option<Side>,
+    output: Option<Format>,
+) -> anyhow::Result<()> {
     let joined = outcomes.iter().filter(|outcome| outcome.error.is_none());
-    let objects: Vec<_> = joined.clone().flat_map(|outcome| &outcome.objects).collect();
+    let on_members =
+        joined.clone().map(|outcome| (Side::Member, format!("the member {}", outcome.name), &outcome.objects));
+    let on_hub = joined.clone().map(|outcome| (Side::Hub, "the hub".to_owned(), &outcome.hub_objects));
+    let sides = on_members.chain(on_hub).filter(|(side, ..)| only.is_none_or(|only| only == *side));
+    let objects: Vec<_> =
+        sides.flat_map(|(_, place, objects)| objects.iter().map(move |object| (place.clone(), object))).collect();
     match output {
         Some(Format::Json) if !objects.is_empty() => {
-            Format::Json.print(&json!({"apiVersion": "v1", "kind": "List", "items": objects}))?;
+            let items: Vec<_> = objects.iter().map(|(_, object)| object).collect();
+            Format::Json.print(&json!({"apiVersion": "v1", "kind": "List", "items": items}))?;
         }
-        _ if !objects.is_empty() => print(&objects.into_iter().map(yaml).collect::<Vec<_>>().join("---\n"))?,
+        _ if !objects.is_empty() => {
+            let document =
+                |(place, object)| if is_dry_run { format!("# On {place}\n{}", yaml(object)) } else { yaml(object) };
+            print(&objects.into_iter().map(document).collect::<Vec<_>>().join("---\n"))?;
+        }
         Some(format) => format.print(&outcomes)?,
         None => {
             for outcome in joined {

@@ -26,6 +26,10 @@ pub struct Config {
     pub runtime: RuntimeConfig,
     pub shutdown: ShutdownConfig,
     pub members: members::Config,
+    #[cfg(feature = "access")]
+    pub access: crate::modules::access::Config,
+    #[cfg(not(feature = "access"))]
+    pub access: compiled_out::CompiledOut,
     #[cfg(feature = "acr_pull")]
     pub acr_pull: crate::modules::acr_pull::Config,
     #[cfg(not(feature = "acr_pull"))]
@@ -75,6 +79,7 @@ impl Config {
         self.memory.validate()?;
         self.runtime.validate()?;
         self.members.validate()?;
+        self.access.validate("access")?;
         self.acr_pull.validate("acr_pull")?;
         self.csr_approver.validate("csr_approver")?;
         self.gardener.validate("gardener")?;

@@ -41,6 +41,7 @@ pub struct Options {
     pub contexts: Vec<String>,
     pub excluded: Vec<String>,
     pub write_kubeconfig: Option<PathBuf>,
+    pub guard: proxy::Guard,
 }
 
 /// A local proxy that is serving.
@@ -83,7 +84,9 @@ impl LocalProxy {
         ensure!(!source.members.is_empty(), "--exclude leaves no context");
 
         let mut supervisor = Supervisor::default();
-        let access = proxy::spawn_local(&config.proxy, &registry, &config.memory.budget(), &mut supervisor).await?;
+        let access =
+            proxy::spawn_local(&config.proxy, options.guard, &registry, &config.memory.budget(), &mut supervisor)
+                .await?;
         let namespace = kubeconfig.current_context.as_deref().and_then(|name| context_namespace(&kubeconfig, name));
         let members = std::mem::take(&mut source.members);
         let written = PrivateFile::write(options.write_kubeconfig, &render(&access, &members, namespace))?;

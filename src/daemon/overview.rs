@@ -1,28 +1,53 @@
 //! The parts of the status page that only the hub's daemon has.
 
+use std::collections::HashSet;
+
 use crate::{
-    api::MemberCluster,
+    api::{ClusterView, MemberCluster},
     k8s::store::{Decoded, Store},
-    members::{Health, Member, Registry},
+    members::{Fleet, Health, Member, Registry, grants::Grants},
     runtime::{
-        admin::{AgentRow, MemberRow, Overview, Reporter},
+        admin::{AgentRow, MemberRow, ObjectRow, Overview, Reporter},
         leadership::Leadership,
         metrics::gauges,
     },
 };
 
-pub fn reporter(registry: &Registry, clusters: Store<Decoded<MemberCluster>>, leadership: &Leadership) -> Reporter {
+/// The hub's objects that the page shows.
+pub struct Sources {
+    /// The daemon's own.
+    pub namespace: String,
+    pub clusters: Store<Decoded<MemberCluster>>,
+    /// `None` without the proxy.
+    pub views: Option<Store<Decoded<ClusterView>>>,
+    pub grants: Grants,
+}
+
+pub fn reporter(registry: &Registry, sources: Sources, leadership: &Leadership) -> Reporter {
     let registry = registry.clone();
     let leadership = leadership.clone();
     Box::new(move |overview| {
-        let objects = clusters.by_name();
+        let objects = sources.clusters.by_name();
         let cluster = |name: &String| objects.get(name)?.0.as_ref().ok();
         let row = |member: &Member| member_row(member, member.backend.health(), cluster(&member.name));
         overview.leader = Some(leadership.is_leader());
         overview.members = registry.fleet().map(|fleet| fleet.values().map(|member| row(member)).collect());
         overview.agents = objects.keys().filter_map(|name| agent_row(cluster(name)?)).collect();
+        let views = sources.views.iter().flat_map(Store::all);
+        overview.views = views.filter_map(|view| view.0.as_ref().ok().map(ObjectRow::of_view)).collect();
+        let grants = sources.grants.objects().into_iter();
+        overview.grants = grants.filter_map(|grant| grant.0.as_ref().ok().map(ObjectRow::of_grant)).collect();
+        drop_repeated_expiries(overview, &registry.fleet().unwrap_or_default(), &sources.namespace);
         note_waiting_importers(overview);
     })
+}
+
+/// A member's credential that renews itself has a gauge as a token too.
+fn drop_repeated_expiries(overview: &mut Overview, fleet: &Fleet, namespace: &str) {
+    let credentials = overview.expiries.iter().filter(|expiry| expiry.kind == "member_credential");
+    let secrets = credentials.filter_map(|expiry| fleet.get(&expiry.title())?.secret.as_ref());
+    let shown: HashSet<String> = secrets.map(|secret| format!("{namespace}/{secret}")).collect();
+    overview.expiries.retain(|expiry| expiry.kind != "token" || !shown.contains(&expiry.title()));
 }
 
 fn member_row(member: &Member, health: Health, cluster: Option<&MemberCluster>) -> MemberRow {
@@ -56,6 +81,7 @@ fn member_row(member: &Member, health: Health, cluster: Option<&MemberCluster>) 
         ready,
         reason: reason.to_owned(),
         message,
+        down_since: cluster.and_then(MemberCluster::down_since).filter(|_| ready == Some(false)),
         transport: transport.to_owned(),
         version,
         latency_ms: latency.map(|latency| latency.as_micros() as f64 / 1000.0),

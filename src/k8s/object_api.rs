@@ -140,6 +140,14 @@ impl ObjectApi {
         Ok(self.write(key, decide).await?.unwrap_or_else(|| key.blank().into()))
     }
 
+    /// Creates an object without reading first, which may need a right of its own.
+    pub async fn create(&self, object: Object) -> Result<(), CallError> {
+        let key = object.key();
+        let created = call(self.api_for(&key)?.create(&PostParams::default(), &self.addressed(object, &key))).await?;
+        self.remember(created);
+        Ok(())
+    }
+
     /// A server-side apply, which takes over the fields that it sets.
     pub async fn apply(&self, object: &Object) -> Result<(), CallError> {
         let key = object.key();

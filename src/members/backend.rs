@@ -135,8 +135,14 @@ impl Backend {
 
     /// A client that acts as flagship's own account on the member.
     pub fn client(self: &Arc<Self>) -> kube::Client {
+        self.client_with(http::HeaderMap::new())
+    }
+
+    /// Like [`client`](Self::client), with `headers` on each request.
+    pub fn client_with(self: &Arc<Self>, headers: http::HeaderMap) -> kube::Client {
         let backend = self.clone();
-        client_over(move |request| {
+        client_over(move |mut request: Request| {
+            request.headers_mut().extend(headers.clone());
             let backend = backend.clone();
             async move { backend.send(request).await }
         })

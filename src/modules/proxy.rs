@@ -1,20 +1,23 @@
 //! The aggregating proxy: one member, or many merged, as the calling user.
 //!
-//! A request passes through [`server`] and [`handler`], is admitted by [`access`], and becomes a [`call::Call`].
+//! A request passes through [`server`] and [`handler`], is identified by [`access`] and let in by [`admission`], and becomes a [`call::Call`].
 //! [`forward`] relays it to one member unchanged. [`merge`] answers it for a view, splicing members' replies with
 //! [`json`].
 
 mod access;
+mod admission;
 mod audit;
 mod call;
 mod config;
 mod forward;
+mod guard;
 mod handler;
 mod identity;
 mod json;
 mod merge;
 mod proxied;
 mod quota;
+mod reach;
 mod route;
 mod served;
 mod server;
@@ -26,18 +29,24 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 pub use config::Config;
+pub use guard::{DeniedResource, Guard};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::{
     access::{AccessControl, DelegatedAuth},
+    audit::Sinks,
     merge::{AbsenceChecks, DiscoveryCache, Journals, ParkedLists},
     quota::Quotas,
     views::Views,
 };
 use crate::{
-    k8s::hub::Hub,
-    members::Registry,
+    api::ClusterView,
+    k8s::{
+        hub::Hub,
+        store::{Decoded, Store},
+    },
+    members::{Registry, grants::Grants},
     net::{listener::Listener, memory::MemoryBudget},
     runtime::{
         certificates::{
@@ -65,6 +74,10 @@ struct Proxy {
     access: AccessControl,
     registry: Registry,
     views: Views,
+    grants: Grants,
+    /// What a local proxy takes away in every scope.
+    guard: Guard,
+    audit_sinks: Sinks,
     journals: Journals,
     parked_lists: ParkedLists,
     absence_checks: AbsenceChecks,
@@ -78,17 +91,14 @@ struct Proxy {
 }
 
 impl Proxy {
-    fn new(
-        config: &Config,
-        access: AccessControl,
-        registry: &Registry,
-        views: Views,
-        budget: &MemoryBudget,
-    ) -> Arc<Self> {
-        Arc::new(Self {
+    fn new(config: &Config, access: AccessControl, registry: &Registry, views: Views, budget: &MemoryBudget) -> Self {
+        Self {
             access,
             registry: registry.clone(),
             views,
+            grants: Grants::default(),
+            guard: Guard::default(),
+            audit_sinks: Sinks::default(),
             journals: Journals::default(),
             parked_lists: ParkedLists::default(),
             absence_checks: AbsenceChecks::default(),
@@ -98,12 +108,13 @@ impl Proxy {
             config: config.clone(),
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),
-        })
+        }
     }
 
-    fn serve(self: Arc<Self>, listener: Listener, acceptor: TlsAcceptor, supervisor: &mut Supervisor) {
+    fn serve(self, listener: Listener, acceptor: TlsAcceptor, supervisor: &mut Supervisor) {
+        let proxy = Arc::new(self);
         supervisor.spawn_server("proxy", move |draining| {
-            server::serve(self.clone(), listener.clone(), acceptor.clone(), draining)
+            server::serve(proxy.clone(), listener.clone(), acceptor.clone(), draining)
         });
     }
 
@@ -113,23 +124,31 @@ impl Proxy {
     }
 }
 
-/// Binds the proxy's port and hands its tasks to the supervisor.
+/// What the module takes from the daemon.
+pub struct Host<'a> {
+    pub hub: &'a Hub,
+    pub registry: &'a Registry,
+    pub grants: &'a Grants,
+    pub budget: &'a MemoryBudget,
+    pub leadership: &'a Leadership,
+}
+
+/// Binds the proxy's port and hands its tasks to the supervisor. Returns its certificate and its views.
 pub async fn spawn(
     config: &Config,
-    hub: &Hub,
-    registry: &Registry,
-    budget: &MemoryBudget,
+    Host { hub, registry, grants, budget, leadership }: Host<'_>,
     supervisor: &mut Supervisor,
-    leadership: &Leadership,
-) -> anyhow::Result<Arc<ServingCertificate>> {
+) -> anyhow::Result<(Arc<ServingCertificate>, Store<Decoded<ClusterView>>)> {
     let listener = Listener::bind("proxy.listen", config.listen).await?;
     let tls = config.tls.clone().reached_at(config.public_url.as_deref());
     let ca = SharedCa::new("proxy", hub);
     let certificate = ServingCertificate::spawn("proxy-tls", tls, &ca, Usage::Server, supervisor);
-    let access = AccessControl::Hub(Box::new(DelegatedAuth::spawn(hub, &config.auth, supervisor)));
+    let access = AccessControl::Hub(Box::new(DelegatedAuth::spawn(hub, &config.auth, supervisor)?));
     let views = Views::spawn(hub, registry, supervisor, leadership);
-    Proxy::new(config, access, registry, views, budget).serve(listener, certificate.acceptor()?, supervisor);
-    Ok(certificate)
+    let proxy = Proxy::new(config, access, registry, Views::Watched(Box::new(views.clone())), budget);
+    let audit_sinks = Sinks::spawn(&config.audit, &proxy.tasks, supervisor)?;
+    Proxy { grants: grants.clone(), audit_sinks, ..proxy }.serve(listener, certificate.acceptor()?, supervisor);
+    Ok((certificate, views))
 }
 
 /// How to reach a local proxy. None of it outlives the process.
@@ -142,6 +161,7 @@ pub struct LocalAccess {
 /// Serves on a free loopback port, to whoever has a fresh token.
 pub async fn spawn_local(
     config: &Config,
+    guard: Guard,
     registry: &Registry,
     budget: &MemoryBudget,
     supervisor: &mut Supervisor,
@@ -156,6 +176,6 @@ pub async fn spawn_local(
 
     let address = listener.address();
     let proxy = Proxy::new(config, AccessControl::Token(token.clone()), registry, Views::BuiltIn, budget);
-    proxy.serve(listener, certificate.acceptor()?, supervisor);
+    Proxy { guard, ..proxy }.serve(listener, certificate.acceptor()?, supervisor);
     Ok(LocalAccess { address, ca_pem: authority.certificate_pem().to_owned(), token })
 }

@@ -32,11 +32,17 @@ pub struct InvalidUrl;
 /// Checks a configured URL. Plain HTTP is for loopback, unless `allows_plain`.
 pub fn check_url(text: &str, allows_plain: bool) -> Result<(), InvalidUrl> {
     let is_usable = |url: &Uri| {
-        let is_private = url.scheme_str() == Some("https")
-            || (url.scheme_str() == Some("http") && (allows_plain || is_loopback(url)));
-        is_private && url.path() == "/" && url.query().is_none() && !text.contains(['@', '#'])
+        let is_private = is_private_url(text) || (allows_plain && url.scheme_str() == Some("http"));
+        is_private && url.path() == "/" && !text.contains(['@', '?', '#'])
     };
     text.parse().ok().filter(is_usable).map(drop).ok_or(InvalidUrl)
+}
+
+/// Whether a URL is of HTTPS or of loopback, and has no place for a credential, which a log would show.
+pub fn is_private_url(text: &str) -> bool {
+    let is_private =
+        |url: Uri| url.scheme_str() == Some("https") || (url.scheme_str() == Some("http") && is_loopback(&url));
+    text.parse().is_ok_and(is_private) && !text.contains(['@', '?', '#'])
 }
 
 pub fn form(fields: &[(&str, &str)]) -> String {
@@ -50,14 +56,24 @@ pub async fn send(
     headers: &[(&str, &str)],
     form: Option<String>,
 ) -> Result<Reply, TransportError> {
+    send_body(trust, url, headers, form.map(|form| ("application/x-www-form-urlencoded", form))).await
+}
+
+/// Like [`send`], for a body of any media type.
+pub async fn send_body(
+    trust: &Trust,
+    url: &str,
+    headers: &[(&str, &str)],
+    body: Option<(&'static str, String)>,
+) -> Result<Reply, TransportError> {
     let mut request = http::Request::builder().uri(url).header(header::USER_AGENT, "flagship");
-    if form.is_some() {
-        request = request.method("POST").header(header::CONTENT_TYPE, "application/x-www-form-urlencoded");
+    if let Some((media_type, _)) = body {
+        request = request.method("POST").header(header::CONTENT_TYPE, media_type);
     }
     let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
     let unusable =
         || TransportError::new(Reason::InvalidServer, "the URL or a credential has characters that cannot be sent");
-    let request = request.body(form.map_or_else(Body::empty, Body::from)).map_err(|_| unusable())?;
+    let request = request.body(body.map_or_else(Body::empty, |(_, text)| text.into())).map_err(|_| unusable())?;
 
     let exchange = async {
         let io = super::connect::connect(request.uri(), trust, None, Protocol::Http1).await?;

@@ -19,7 +19,7 @@ use axum::{
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures::FutureExt;
 use http::{HeaderMap, StatusCode, header};
-pub use overview::{AgentRow, Expiry, MemberRow, ModuleRow, Overview};
+pub use overview::{AgentRow, Expiry, MemberRow, ModuleRow, ObjectRow, Overview};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 use tower::ServiceExt;

@@ -7,7 +7,7 @@ mod manifests;
 use std::{ops::Deref, path::Path};
 
 use serde_json::{Value, json};
-use testbed::{Cluster, Etcd, Output, Workstation, argocd, deployments, free_port};
+use testbed::{Cluster, Etcd, Kubectl, Output, Workstation, argocd, deployments, free_port};
 
 use crate::world::{MEMBERS, flagship};
 
@@ -44,7 +44,7 @@ impl Newcomer {
     }
 
     /// Keeps the clusters' Deployments running meanwhile.
-    async fn live(&self, story: impl Future<Output = ()>) {
+    pub async fn live(&self, story: impl Future<Output = ()>) {
         self.live_with(|_| flagship(), story).await;
     }
 
@@ -70,18 +70,31 @@ async fn the_guides_work_word_for_word() {
         assert_eq!(homes, ["east", "edge"], "{printed}");
         assert!(!printed.contains("FAIL") && !printed.contains("warn "), "{printed}");
 
-        it.follow("guides/access.md", ..).await;
+        // They fill the role `edit`.
+        let _controllers = [&it.east, &it.edge].map(|member| member.run_controllers("clusterrole-aggregation"));
         for member in [&it.east, &it.edge] {
+            member.create_namespace("shop").await;
             testbed::workloads::running_pod(member, "shop", "web", "web").await;
+            let fills = |role: &Value| role["rules"].to_string().contains("\"namespaces\"") && role["rules"].to_string().contains("pods/exec");
+            member.until("/apis/rbac.authorization.k8s.io/v1/clusterroles/edit", fills).await;
         }
+        it.follow("guides/teams.md", ..1).await;
         // Alice has nothing but her own login.
-        let alice = it.hub.with_certificate(it.hub.ca.client("alice", "team-shop")).kubectl("default").kubeconfig;
-        it.shell(&format!("flagship kubeconfig --kubeconfig {alice:?} views/prod east >alice")).await.stdout();
-        let as_alice = async |arguments: &str| it.shell(&format!("kubectl --kubeconfig alice {arguments}")).await;
-        assert_eq!(as_alice("-n shop get pods -o name").await.stdout(), "pod/web\npod/web\n");
-        assert!(as_alice("-n default get pods").await.complaint().contains("forbidden"));
-        assert!(as_alice("--context east -n shop get pods").await.complaint().to_lowercase().contains("forbidden"));
+        let alice = it.hub.with_certificate(it.hub.ca.client("alice", "team-shop"));
+        let alice = Kubectl::with_contexts(&[("hub", &alice)], "default").kubeconfig;
+        let printed = it.follow_as(&alice, "guides/teams.md", 1..2).await;
+        for expected in ["shop@east   web", "shop@edge   web", "shop@edge   Active", "configmap/settings created"] {
+            assert!(printed.contains(expected), "{printed}");
+        }
+        let as_alice = async |arguments: &str| it.shell(&format!("kubectl --kubeconfig shop.kubeconfig {arguments}")).await;
+        assert_eq!(as_alice("config get-contexts -o name").await.stdout(), "east\nedge\nmine\n");
+        assert_eq!(as_alice("get pods -o name").await.stdout(), "pod/web\npod/web\n");
+        assert!(as_alice("--context edge -n default get pods").await.complaint().contains("forbidden"));
+        let each = it.shell("flagship each --kubeconfig shop.kubeconfig --parallel 1 -- kubectl get pods -o name").await;
+        assert_eq!(each.stdout(), "east | pod/web\nedge | pod/web\n");
+        assert!(it.follow("guides/teams.md", 2..).await.contains("the grant team-shop gives edit in shop on east, edge"));
 
+        it.follow("guides/gitops.md", ..).await;
         it.check_fleet_commands().await;
 
         // What other modules would have left.

@@ -18,6 +18,7 @@ mod members;
 mod monitoring;
 mod proxy;
 mod status_page;
+mod teams;
 mod token_requestor;
 mod tools;
 mod tunnel;

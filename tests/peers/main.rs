@@ -8,6 +8,7 @@ mod jobs;
 mod operator;
 mod pods;
 mod random;
+mod read_only;
 mod sites;
 
 use futures::{StreamExt, stream};

@@ -1,18 +1,20 @@
-//! `flagship kubeconfig`.
+//! The ways to the proxy, and the kubeconfig contexts that take them.
 
-use anyhow::{Context, bail, ensure};
+use anyhow::Context;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use kube::{
-    ResourceExt,
+    Client,
     config::{AuthInfo, Cluster},
 };
 use serde_json::{Value, json};
 
-use super::{HubClient, Reporter, request_json};
+use super::{HubClient, Impersonation, request_json};
 use crate::{
-    api::{QUALIFIED_VIEW, installation::Installation},
-    k8s::object::set,
-    util::error::describe,
+    api::{
+        installation::Installation,
+        reach::{MINE, REACH_PATH, Reach},
+    },
+    k8s::{error::CallError, object::set},
 };
 
 const API_SERVICE_PATH: &str = "/apis/proxy.flagship.dev/v1alpha1";
@@ -44,6 +46,8 @@ pub struct ProxyRoute {
     /// The server to call, which is the proxy itself or the hub.
     pub cluster: Cluster,
     is_through_hub: bool,
+    /// Whether members are reached below `mine`, where the hub asks for no right of its own.
+    is_by_grant: bool,
 }
 
 impl ProxyRoute {
@@ -56,10 +60,11 @@ impl ProxyRoute {
             return Some(Self {
                 cluster: Cluster { server, certificate_authority_data: ca, ..Cluster::default() },
                 is_through_hub: false,
+                is_by_grant: false,
             });
         }
         request_json(&hub.cluster.client, API_SERVICE_PATH, None, None).await.ok()?;
-        Some(Self { cluster: hub.cluster.endpoint.clone(), is_through_hub: true })
+        Some(Self { cluster: hub.cluster.endpoint.clone(), is_through_hub: true, is_by_grant: false })
     }
 
     /// Like [`find`](Self::find), for a hub that has to have a way to its proxy.
@@ -78,8 +83,12 @@ impl ProxyRoute {
         let split = |url: &str| {
             let (rest, name) = url.rsplit_once('/')?;
             match (rest.rsplit_once('/')?, name) {
+                ((root, MINE), "*" | "%2A" | "%2a") => Some((root.to_owned(), MINE.to_owned())),
                 ((root, "views"), _) => Some((root.to_owned(), format!("views/{name}"))),
                 ((root, "clusters"), "*" | "%2A" | "%2a") => Some((root.to_owned(), ALL_MEMBERS.to_owned())),
+                (_, MINE) if !rest.ends_with("/clusters") && !rest.ends_with('/') => {
+                    Some((rest.to_owned(), MINE.to_owned()))
+                }
                 _ => None,
             }
         };
@@ -89,7 +98,8 @@ impl ProxyRoute {
         });
         let is_through_hub = under_api.is_some();
         let (root, scope) = under_api.or_else(|| split(server))?;
-        Some((Self { cluster: Cluster { server: Some(root), ..cluster.clone() }, is_through_hub }, scope))
+        let cluster = Cluster { server: Some(root), ..cluster.clone() };
+        Some((Self { cluster, is_through_hub, is_by_grant: scope == MINE }, scope))
     }
 
     /// The `cluster` entry of a context for `scope`.
@@ -101,82 +111,31 @@ impl ProxyRoute {
 
     /// The path on that server of `scope`, which is such as `clusters/east`.
     pub fn path(&self, scope: &str) -> String {
-        if self.is_through_hub { format!("{API_SERVICE_PATH}/{scope}/proxy") } else { format!("/{scope}") }
-    }
-}
-
-/// What the user asks of `kubeconfig`.
-pub struct KubeconfigOptions {
-    /// The members and views to include, or empty for all. A view is written `views/NAME`.
-    pub names: Vec<String>,
-    /// Includes the members with these labels.
-    pub selector: Option<String>,
-    pub server: Option<String>,
-    pub prefix: String,
-}
-
-/// A kubeconfig that reaches members and views through the proxy.
-pub async fn run(hub: &HubClient, options: &KubeconfigOptions, warn: Reporter<'_>) -> anyhow::Result<Value> {
-    let (route, installation) = ProxyRoute::require(hub, options.server.as_deref()).await?;
-    for name in &options.names {
-        check_exists(hub, &installation.selector, name).await?;
-    }
-    let mut names = options.names.clone();
-    let qualified = format!("views/{QUALIFIED_VIEW}");
-    let is_everything = names.is_empty() && options.selector.is_none();
-    if let Some(selector) = &options.selector {
-        let members = hub.members(&both(&installation.selector, selector)).await?;
-        let members: Vec<_> = members.iter().filter(|member| member.cluster.is_routable()).collect();
-        ensure!(!members.is_empty(), "no member has the labels {selector}");
-        names.extend(members.iter().map(|member| member.name()));
-    } else if is_everything {
-        names.push("*".to_owned());
-        names.extend(listed_names(hub, &installation.selector, warn).await);
+        match scope.strip_prefix("clusters/") {
+            _ if !self.is_through_hub => format!("/{scope}"),
+            _ if scope == MINE => format!("{API_SERVICE_PATH}/{MINE}/*/proxy"),
+            Some(member) if self.is_by_grant && scope != ALL_MEMBERS => {
+                format!("{API_SERVICE_PATH}/{MINE}/{member}/proxy")
+            }
+            _ => format!("{API_SERVICE_PATH}/{scope}/proxy"),
+        }
     }
 
-    let context = |name: &String| {
-        let scope = if name.starts_with("views/") { name.clone() } else { format!("clusters/{name}") };
-        let shown = match &**name {
-            "*" => "all",
-            "all" => &scope,
-            name => name,
-        };
-        (shown.to_owned(), scope)
-    };
-    let built_in = is_everything.then(|| (QUALIFIED_VIEW.to_owned(), qualified));
-    let mut taken = std::collections::HashSet::new();
-    let contexts = names.iter().map(context).chain(built_in).filter(|(name, _)| taken.insert(name.clone()));
-    let contexts = contexts.map(|(name, scope)| (format!("{}{name}", options.prefix), route.cluster_for(&scope)));
-    let user_name = format!("{}flagship-{}", options.prefix, hub.cluster.context);
-    Ok(kubeconfig(contexts, &user_name, &hub.cluster.user, hub.cluster.namespace.as_deref()))
+    /// The same route, for somebody who may have no right on the hub but their grants.
+    pub fn by_grant(self) -> Self {
+        Self { is_by_grant: true, ..self }
+    }
+
+    /// Asks the proxy what the caller may use, or the user that they impersonate.
+    pub async fn reach(&self, client: &Client, as_user: Option<&Impersonation>) -> Result<Reach, CallError> {
+        let reach = request_json(client, &(self.path(MINE) + REACH_PATH), None, as_user).await?;
+        serde_json::from_value(reach).map_err(|_| CallError::refused("it did not answer as flagship's proxy does"))
+    }
 }
 
 /// The label selector that asks for all of two.
 pub fn both(first: &str, second: &str) -> String {
     [first, second].into_iter().filter(|selector| !selector.is_empty()).collect::<Vec<_>>().join(",")
-}
-
-/// Fails for a name that is neither a member's nor a view's. Somebody who may not list those is taken at their word.
-async fn check_exists(hub: &HubClient, selector: &str, name: &str) -> anyhow::Result<()> {
-    let (kind, bare) = name.strip_prefix("views/").map_or(("MemberCluster", name), |view| ("ClusterView", view));
-    let lacks =
-        async |kind| hub.list(kind, selector).await.map(|all| all.iter().all(|one| one.name_any() != bare)).ok();
-    if name == "*" || name.strip_prefix("views/") == Some(QUALIFIED_VIEW) || lacks(kind).await != Some(true) {
-        return Ok(());
-    }
-    if kind == "MemberCluster" && (bare == QUALIFIED_VIEW || lacks("ClusterView").await == Some(false)) {
-        bail!("{name:?} is a view; write views/{name}");
-    }
-    bail!("there is no {kind} {bare:?}; `kubectl get memberclusters,clusterviews` lists them")
-}
-
-/// The names of the routable members and of the views. A kind that cannot be listed is left out with a warning.
-async fn listed_names(hub: &HubClient, selector: &str, warn: Reporter<'_>) -> Vec<String> {
-    let leave_out = |error: anyhow::Error| warn(&format!("{}; name those that you need", describe(&*error)));
-    let members = hub.members(selector).await.map_err(leave_out).unwrap_or_default();
-    let views = hub.list("ClusterView", selector).await.map_err(leave_out).unwrap_or_default();
-    let members = members.iter().filter(|member| member.cluster.is_routable()).map(|member| member.name());
-    members.chain(views.iter().map(|view| format!("views/{}", view.name_any()))).collect()
 }
 
 #[test]
@@ -195,5 +154,11 @@ fn a_view_is_recognised_by_any_of_its_urls() {
         member_url(&format!("https://a{KARMADA_PATH}/clusters/%2A/proxy")),
         Some(format!("clusters/* {through_hub}"))
     );
+    assert_eq!(member_url("https://a/mine").unwrap(), "mine https://a/clusters/east");
+    assert_eq!(
+        member_url(&format!("https://a{API_SERVICE_PATH}/mine/*/proxy")),
+        Some(format!("mine https://a{API_SERVICE_PATH}/mine/east/proxy"))
+    );
+    assert_eq!(["https://mine", "https://a/clusters/mine"].map(member_url), [None, None]);
     assert_eq!(["https://a", "https://a/clusters/east", &through_hub].map(member_url), [None, None, None]);
 }

@@ -1,7 +1,10 @@
 //! `flagship doctor`. A check that cannot be made says so, and never stops the others.
 
+mod access;
+mod admins;
 mod argocd;
 mod members;
+mod proxy;
 mod rights;
 
 use std::time::Duration;
@@ -9,7 +12,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{HubClient, Reporter, manifests, status::has_leader};
+use self::proxy::ProxyClient;
+use super::{HubClient, Impersonation, Reporter, manifests, status::has_leader};
 use crate::{
     api::installation::{Installation, PublicEndpoint, STATUS},
     k8s::object::Key,
@@ -64,7 +68,7 @@ impl Finding {
 
 /// What the user asks of `doctor`.
 pub struct DoctorOptions {
-    pub as_user: Option<String>,
+    pub as_user: Option<Impersonation>,
     pub server: Option<String>,
 }
 
@@ -103,8 +107,11 @@ pub async fn run(
         }
     }
     findings.extend(argocd::check(hub, &installation).await);
+    let (proxy, about_proxy) = ProxyClient::connect(hub, &installation, options).await;
+    findings.extend(about_proxy);
+    findings.extend(access::check(hub, &installation, options, proxy.as_ref()).await);
     report("checking the members");
-    findings.extend(members::check(hub, &installation, options).await);
+    findings.extend(members::check(hub, &installation, options, proxy.as_ref()).await);
     Ok(findings)
 }
 
@@ -117,6 +124,7 @@ async fn check_crds(hub: &HubClient, crds: &str, installation: &Installation) ->
         let check = format!("CRD {name}");
         let remedy = "run `flagship crds | kubectl apply -f -`";
         findings.push(match api.fetch(&Key::new("", name)).await {
+            Ok(None) if ours["spec"]["names"]["kind"] == "AccessGrant" && !installation.has("access") => continue,
             Ok(None) => Finding::failed(check, "it is not installed", remedy),
             Ok(Some(crd)) if crd.data["spec"]["versions"][0]["schema"] != ours["spec"]["versions"][0]["schema"] => {
                 Finding::warning(check, "its schema is not this version's, so the hub may drop fields", remedy)
@@ -151,13 +159,12 @@ fn check_overview(overview: Overview) -> Vec<Finding> {
         Finding::failed(format!("module {}", module.name), detail, "see the leader's log")
     });
     let expiring = overview.expiries.iter().map(|expiry| {
-        let subject: Vec<&str> = expiry.subject.values().map(String::as_str).collect();
         let remedy = match &*expiry.kind {
             "member_credential" => "enable token_requestor so that it renews itself, or run `flagship join` again",
             "tls_certificate" => "replace the file in tls.cert_file",
             _ => "see the Events of its Secret or binding",
         };
-        let check = format!("{} {}", expiry.kind.replace('_', " "), subject.join("/"));
+        let check = format!("{} {}", expiry.kind.replace('_', " "), expiry.title());
         if expiry.at <= Timestamp::now() {
             Finding::failed(check, format!("it expired at {}", expiry.at), remedy)
         } else {

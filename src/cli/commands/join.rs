@@ -2,6 +2,7 @@
 
 mod agent;
 mod credential;
+mod read_only;
 mod rights;
 mod stock_agent;
 
@@ -27,7 +28,7 @@ use crate::{
         API_VERSION, AgentMode, Enrolment,
         installation::Installation,
         is_dns_label,
-        keys::{JOINED, JOINED_AS, JOINED_THROUGH, SHOOT},
+        keys::{JOINED, JOINED_AS, JOINED_THROUGH, LAST_APPLIED, SHOOT},
     },
     k8s::object::{Key, Object, ObjectExt, set},
     members::sources::context_names::member_names,
@@ -45,11 +46,17 @@ pub struct JoinOptions {
     pub member_kubeconfig: Option<PathBuf>,
     pub labels: BTreeMap<String, String>,
     pub modules: Vec<Module>,
-    /// The groups to bind to cluster-admin. `None` keeps those of an earlier join, or else takes the hub's. All names
-    /// here are as on the hub.
+    /// The groups to bind to cluster-admin. `None` keeps those that were named before, or else takes the hub's. All
+    /// names here are as on the hub.
     pub admin_groups: Option<Vec<String>>,
+    /// Forgets those that were named before.
+    pub follows_hub_admins: bool,
     pub users: Vec<String>,
     pub groups: Vec<String>,
+    /// The ClusterRoles that the hub may bind for AccessGrants.
+    pub roles: Vec<String>,
+    /// `None` keeps it as it was.
+    pub read_only: Option<bool>,
     pub agent: Option<AgentOptions>,
     pub server: Option<String>,
     pub rotate: bool,
@@ -73,9 +80,12 @@ pub struct JoinOutcome {
     pub ready: bool,
     pub error: Option<String>,
     pub warnings: Vec<String>,
-    /// What is left for the user to apply, or in a dry run would be written.
+    /// What is left for the user to apply to the member, or in a dry run would be written there.
     #[serde(skip)]
     pub objects: Vec<Value>,
+    /// What a dry run would write to the hub.
+    #[serde(skip)]
+    pub hub_objects: Vec<Value>,
 }
 
 /// One member's join.
@@ -89,6 +99,8 @@ struct Join<'a> {
     claimed: &'a Mutex<BTreeMap<String, String>>,
     name: String,
     member: Option<ContextClient>,
+    /// What goes into `spec.adminGroups`. `None` leaves that as it is.
+    named_admins: Option<Vec<String>>,
     report: Reporter<'a>,
     outcome: JoinOutcome,
 }
@@ -117,6 +129,7 @@ pub async fn run(hub: &HubClient, options: &JoinOptions, report: Reporter<'_>) -
             claimed: &claimed,
             name,
             member: None,
+            named_admins: options.admin_groups.clone(),
             report,
             outcome,
         };
@@ -256,7 +269,7 @@ impl Join<'_> {
         Ok(())
     }
 
-    /// Applies the objects of flagship's account, and takes away an admin binding that `rights` no longer have.
+    /// Applies the objects of flagship's account, and takes away the bindings that `rights` no longer have.
     async fn apply_to_member(&mut self, objects: Vec<Value>, rights: &Rights) -> anyhow::Result<()> {
         if self.member.is_some() && !self.options.dry_run {
             self.say("applying its account and rights");
@@ -264,9 +277,13 @@ impl Join<'_> {
         self.apply_objects(objects).await?;
         let Some(member) = self.member.as_ref().filter(|_| !self.options.dry_run) else { return Ok(()) };
         let bindings = member.api("rbac.authorization.k8s.io/v1", "ClusterRoleBinding");
-        let admin_binding = bindings.fetch(&Key::new("", &self.account().admin_binding_name())).await?;
-        if let Some(unwanted) = admin_binding.filter(|_| rights.admin_groups.is_empty()) {
-            bindings.delete(&unwanted).await?;
+        for (name, is_unwanted) in [
+            (self.account().admin_binding_name(), rights.admin_groups.is_empty()),
+            (&self.account().access_role_name(), rights.derived.roles.is_empty() && rights.is_narrowed()),
+        ] {
+            if is_unwanted && let Some(binding) = bindings.fetch(&Key::new("", name)).await? {
+                bindings.delete(&binding).await?;
+            }
         }
         Ok(())
     }
@@ -276,7 +293,11 @@ impl Join<'_> {
         let key = Key::new("", &self.name);
         let labels = &self.options.labels;
         let context = self.member.as_ref().map(|member| member.context.as_str());
+        let (admin_groups, follows_hub_admins) = (&self.named_admins, self.options.follows_hub_admins);
         let edit = |member: &mut Object| {
+            if admin_groups.is_some() || follows_hub_admins {
+                set(&mut member.data, &["spec", "adminGroups"], json!(admin_groups));
+            }
             member.labels_mut().extend(labels.clone());
             member.set_annotation(JOINED, Some("true"));
             if context.is_some() {
@@ -285,10 +306,15 @@ impl Join<'_> {
             fill(member);
         };
         if self.options.dry_run {
-            let mut member = key.blank();
+            let mut member = self.existing().map_or_else(|| key.blank(), |existing| existing.object.clone());
             edit(&mut member);
+            // A copy of these in Git would go stale.
+            member.set_annotation(LAST_APPLIED, None);
+            if let Some(agent) = member.data["spec"].get_mut("agent").and_then(Value::as_object_mut) {
+                agent.remove("enrolment");
+            }
             let metadata = json!({"name": self.name, "labels": member.labels(), "annotations": member.annotations()});
-            self.outcome.objects.push(json!({
+            self.outcome.hub_objects.push(json!({
                 "apiVersion": API_VERSION, "kind": "MemberCluster", "metadata": metadata, "spec": member.data["spec"],
             }));
         } else {

@@ -1,11 +1,14 @@
 //! The shipped manifests, as the commands apply or check them. No I/O happens here.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::api::keys::RIGHTS;
+use crate::{
+    api::{admins, keys::RIGHTS},
+    util::json::elements_mut,
+};
 
 macro_rules! shipped {
     ($path:literal) => {
@@ -35,8 +38,16 @@ impl MemberAccount {
     }
 
     /// The name of the ClusterRoleBinding that gives the admin groups cluster-admin.
-    pub fn admin_binding_name(self) -> String {
-        format!("{}-admins", self.name())
+    pub const fn admin_binding_name(self) -> &'static str {
+        match self {
+            Self::Direct => admins::DIRECT_BINDING,
+            Self::Agent => admins::AGENT_BINDING,
+        }
+    }
+
+    /// The name of the role, and of its binding, with which it binds the roles of AccessGrants.
+    pub fn access_role_name(self) -> String {
+        format!("{}-access", self.name())
     }
 }
 
@@ -47,10 +58,11 @@ pub struct HubRights {
     pub yaml: &'static str,
 }
 
-pub const HUB_RIGHTS: [HubRights; 8] = [
+pub const HUB_RIGHTS: [HubRights; 9] = [
     HubRights { component: None, yaml: shipped!("base/rbac.yaml") },
     HubRights { component: Some("principal"), yaml: shipped!("components/principal/rbac.yaml") },
     HubRights { component: Some("argocd"), yaml: shipped!("components/argocd/rbac.yaml") },
+    HubRights { component: Some("access"), yaml: shipped!("components/access/rbac.yaml") },
     HubRights { component: Some("token_requestor"), yaml: shipped!("components/token-requestor/rbac.yaml") },
     HubRights { component: Some("gardener"), yaml: shipped!("components/gardener/rbac.yaml") },
     HubRights { component: Some("acr_pull"), yaml: shipped!("components/acr-pull/rbac.yaml") },
@@ -62,6 +74,8 @@ pub const HUB_RIGHTS: [HubRights; 8] = [
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Module {
+    /// Bind the roles of AccessGrants: admin, edit and view, unless --bind-role names others
+    Access,
     /// Mint tokens for any account
     #[value(alias = "token_requestor")]
     TokenRequestor,
@@ -84,11 +98,36 @@ pub struct Rights {
     pub modules: BTreeSet<Module>,
     /// The groups that are bound to cluster-admin.
     pub admin_groups: Vec<String>,
+    /// Whether those were named, and so do not follow the hub's.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_named_admins: bool,
     /// The users that the hub may impersonate. Empty allows anybody, in any group.
     pub users: Vec<String>,
     /// The groups that those users may be in, besides the admin groups.
     pub groups: Vec<String>,
+    /// The ClusterRoles that were named for the hub to bind.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub roles: BTreeSet<String>,
+    /// Whether the hub may impersonate only to read.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_read_only: bool,
+    #[serde(skip)]
+    pub derived: DerivedRights,
 }
+
+/// The rights that each `join` works out anew, from the hub and the member as they are.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct DerivedRights {
+    /// The ClusterRoles that the hub may bind.
+    pub roles: BTreeSet<String>,
+    /// The groups of the AccessGrants that select the member.
+    pub grant_groups: Vec<String>,
+    /// For a read-only member: the resources of each API group.
+    pub resources: BTreeMap<String, BTreeSet<String>>,
+}
+
+/// The roles that AccessGrants may name unless `join` is told others.
+pub const USUAL_ROLES: [&str; 3] = ["admin", "edit", "view"];
 
 /// The documents of a YAML file.
 pub fn parse(yaml: &str) -> anyhow::Result<Vec<Value>> {
@@ -120,6 +159,8 @@ impl Module {
     /// The objects that give `account` this module's rights.
     fn objects(self, account: MemberAccount) -> anyhow::Result<Vec<Value>> {
         match self {
+            // Its role follows from the derived rights.
+            Self::Access => Ok(Vec::new()),
             Self::TokenRequestor => renamed_role(account, "token-requestor", shipped!("member/token-minting.yaml")),
             Self::AcrPull => renamed_role(account, "acr-pull", shipped!("components/acr-pull/rbac.yaml")),
             Self::CsrApprover => renamed_role(account, "csr-approver", shipped!("components/csr-approver/rbac.yaml")),
@@ -130,6 +171,11 @@ impl Module {
 }
 
 impl Rights {
+    /// Whether the hub may not simply impersonate anybody.
+    pub fn is_narrowed(&self) -> bool {
+        !self.users.is_empty() || self.is_read_only
+    }
+
     /// Everything that gives `account` these rights, in an order that can be applied.
     pub fn objects(&self, account: MemberAccount) -> anyhow::Result<Vec<Value>> {
         let mut objects = match account {
@@ -150,31 +196,66 @@ impl Rights {
         for module in &self.modules {
             objects.extend(module.objects(account)?);
         }
+        if !self.derived.roles.is_empty() {
+            let mut access = renamed_role(account, "access", shipped!("member/access.yaml"))?;
+            for rule in access.iter_mut().flat_map(|object| elements_mut(object, "/rules")) {
+                if let Some(names) = rule.get_mut("resourceNames") {
+                    *names = json!(self.derived.roles);
+                }
+            }
+            objects.extend(access);
+        }
         if !self.admin_groups.is_empty() {
             let subjects = self.admin_groups.iter().map(|name| json!({"kind": "Group", "name": name})).collect();
-            objects.push(binding(&account.admin_binding_name(), "cluster-admin", subjects));
+            objects.push(binding(account.admin_binding_name(), "cluster-admin", subjects));
         }
         Ok(objects)
     }
 
-    /// Replaces any rule that allows impersonation with rules for just these users and groups, if users are named.
+    /// Replaces any rule that allows impersonation, if users are named or it is only for reading.
     fn narrow_impersonation(&self, rules: &mut Vec<Value>) {
-        if self.users.is_empty() {
+        if !self.is_narrowed() {
             return;
         }
         let removed = rules.extract_if(.., |rule| rule["verbs"] == json!(["impersonate"])).count();
         if removed == 0 {
             return;
         }
-        let groups = [&self.groups[..], &self.admin_groups].concat();
+        let (api_group, verb) =
+            if self.is_read_only { ("authentication.k8s.io", "impersonate:user-info") } else { ("", "impersonate") };
+        let groups = [&self.groups[..], &self.admin_groups, &self.derived.grant_groups].concat();
         for (resource, names) in [("users", &self.users), ("groups", &groups)] {
-            // A rule with no names would allow them all.
-            if !names.is_empty() {
-                rules.push(json!({
-                    "apiGroups": [""], "resources": [resource], "resourceNames": names, "verbs": ["impersonate"],
-                }));
+            let mut rule = json!({"apiGroups": [api_group], "resources": [resource], "verbs": [verb]});
+            if !self.users.is_empty() {
+                // A rule with no names would allow them all.
+                if names.is_empty() {
+                    continue;
+                }
+                rule["resourceNames"] = json!(names);
             }
+            rules.push(rule);
         }
+        if self.is_read_only {
+            rules.extend(self.reading_rules());
+        }
+    }
+
+    /// What constrained impersonation lets the hub do as somebody else.
+    fn reading_rules(&self) -> Vec<Value> {
+        let rule = |verb: &str, group: &str, resources: Value| json!({"apiGroups": [group], "resources": resources, "verbs": [format!("impersonate-on:user-info:{verb}")]});
+        let mut rules = vec![
+            json!({"nonResourceURLs": ["*"], "verbs": ["impersonate-on:user-info:get"]}),
+            rule("list", "*", json!(["*"])),
+            rule("watch", "*", json!(["*"])),
+            // Without these, nothing would tell that an open stream has lost its right.
+            rule("create", "authorization.k8s.io", json!(["selfsubjectaccessreviews", "selfsubjectrulesreviews"])),
+            rule("create", "authentication.k8s.io", json!(["selfsubjectreviews"])),
+            rule("get", "*", json!(["*/scale", "*/status"])),
+            rule("get", "", json!(["pods/log"])),
+        ];
+        // `get` on `*` would take in pods/exec and nodes/proxy, each of which is a shell.
+        rules.extend(self.derived.resources.iter().map(|(group, plurals)| rule("get", group, json!(plurals))));
+        rules
     }
 }
 

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     api::installation::STATUS,
     k8s::object::{Key, ObjectExt},
-    runtime::admin::{AgentRow, MemberRow, Overview},
+    runtime::admin::{AgentRow, MemberRow, ObjectRow, Overview},
 };
 
 /// How far the caller's clock may be ahead of the leader's.
@@ -36,6 +36,8 @@ pub async fn run(hub: &HubClient) -> anyhow::Result<Overview> {
         leader: Some(has_leader(hub).await?),
         members: Some(members.iter().map(member_row).collect()),
         agents: members.iter().filter_map(agent_row).collect(),
+        views: hub.decoded(&selector).await.unwrap_or_default().iter().map(ObjectRow::of_view).collect(),
+        grants: hub.decoded(&selector).await.unwrap_or_default().iter().map(ObjectRow::of_grant).collect(),
         ..hub.published(STATUS).await?.unwrap_or_default()
     };
     overview.sort();
@@ -58,6 +60,7 @@ fn member_row(member: &ListedMember) -> MemberRow {
         ready: (kind != ReadyReason::Unknown && !cluster.spec.suspended).then_some(is_ready),
         reason: if cluster.spec.suspended { "Suspended" } else { reason }.to_owned(),
         message: if is_ready { String::new() } else { message.to_owned() },
+        down_since: cluster.down_since().filter(|_| !is_ready && !cluster.spec.suspended),
         transport: transport.to_owned(),
         version: version.filter(|version| !version.is_empty()),
         latency_ms: None,

@@ -3,6 +3,7 @@
 mod certificates;
 mod decisions;
 mod delegated;
+pub mod jwt;
 mod refusals;
 
 use std::sync::Arc;
@@ -15,15 +16,15 @@ use http::HeaderMap;
 use super::{identity::Identity, route::Scope};
 use crate::net::kube_http::{ApiError, ApiRequest, Verb, headers::bearer_token};
 
-/// The right that a request needs on the hub: `verb` on the `proxy` subresource of its scope.
+/// What a request needs on the hub: `verb` on the `proxy` subresource of its scope.
 #[derive(Clone)]
-pub struct Grant {
+pub struct Permission {
     pub scope: Scope,
     pub verb: Verb,
 }
 
-impl Grant {
-    /// The grant that `api` needs in `scope`. The verb follows the method, except that upgrades need `create` and
+impl Permission {
+    /// The permission that `api` needs in `scope`. The verb follows the method, except that upgrades need `create` and
     /// self-subject reviews need `get`.
     pub fn needed_for(scope: Scope, api: &ApiRequest) -> Self {
         let verb = match api.verb {
@@ -91,11 +92,19 @@ impl AccessControl {
         }
     }
 
-    pub async fn authorize(&self, caller: &Caller, grant: &Grant) -> Result<(), ApiError> {
+    pub async fn authorize(&self, caller: &Caller, permission: &Permission) -> Result<(), ApiError> {
         match (self, caller) {
-            (Self::Hub(auth), Caller::Known { identity, .. }) => auth.authorize(identity, grant).await,
+            (Self::Hub(auth), Caller::Known { identity, .. }) => auth.authorize(identity, permission).await,
             (Self::Token(_), Caller::Owner) => Ok(()),
             _ => Err(ApiError::forbidden("the caller was not admitted here")),
+        }
+    }
+
+    /// Whether the hub's RBAC lets `caller` read in `scope`. Unlike a refused request, a no does not count against them.
+    pub async fn may_read(&self, caller: &Caller, scope: &Scope) -> Result<bool, ApiError> {
+        match (self, caller) {
+            (Self::Hub(auth), Caller::Known { identity, .. }) => auth.may_read(identity, scope).await,
+            _ => Ok(*caller == Caller::Owner),
         }
     }
 
@@ -138,7 +147,7 @@ mod tests {
             let headers = [("connection", connection), ("upgrade", protocol)];
             let headers = headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
             let api = plain.clone().with_upgrade(&headers);
-            let needed = Grant::needed_for(Scope::AllMembers, &api).verb;
+            let needed = Permission::needed_for(Scope::AllMembers, &api).verb;
 
             if api.upgrade.is_some() {
                 let is_stream = ["/exec", "/attach", "/portforward", "/proxy"].iter().any(|name| path.contains(name));

@@ -10,18 +10,19 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Proxy,
-    access::{Caller, Grant, TlsPeer},
-    audit::Notes,
-    forward,
+    access::{Caller, Permission, TlsPeer},
+    admission,
+    audit::{AUDIT_ID, Notes},
+    forward, identity,
     quota::QuotaPermit,
     route::Scope,
     served::served_otherwise,
     slot::Slot,
-    views::View,
+    views::{View, ViewMember},
 };
 use crate::{
     api::Names,
-    members::{Fleet, Member},
+    members::{Fleet, Member, grants::Grant},
     net::{
         error::{Reason, TransportError},
         kube_http::{ApiError, ApiRequest, Body, BodyError, Request, Response, headers, read_body_within},
@@ -40,12 +41,16 @@ pub struct Call {
     pub proxy: Arc<Proxy>,
     pub peer: Arc<TlsPeer>,
     pub caller: Caller,
-    pub grant: Grant,
+    pub permission: Permission,
+    /// The grants that the caller held when it arrived.
+    pub grants: Vec<Arc<Grant>>,
     /// The request's head as it arrived, credentials included.
     pub head: http::request::Parts,
     pub api: ApiRequest,
     /// Pays for every buffer of the request.
     pub account: Account,
+    /// Goes to every member.
+    pub audit_id: HeaderValue,
     pub notes: Arc<Notes>,
 }
 
@@ -69,10 +74,12 @@ impl Call {
             proxy: self.proxy.clone(),
             peer: self.peer.clone(),
             caller: self.caller.clone(),
-            grant: self.grant.clone(),
+            permission: self.permission.clone(),
+            grants: self.grants.clone(),
             head: self.head.clone(),
             api: self.api.clone(),
             account: self.proxy.budget.account(self.account.owner(), &CancellationToken::new()),
+            audit_id: self.audit_id.clone(),
             notes: Arc::default(),
         }
     }
@@ -87,10 +94,17 @@ impl Call {
 
     /// The view that the request's scope stands for right now.
     pub fn view(&self) -> Result<View, ApiError> {
-        match &self.grant.scope {
-            Scope::View(name) => self.proxy.views.get(name, self.fleet()?),
-            Scope::AllMembers | Scope::Member(_) => View::of_all(self.fleet()?, Names::Plain),
-        }
+        let fleet = self.fleet()?;
+        let view = match &self.permission.scope {
+            Scope::View(name) => self.proxy.views.get(name, fleet)?,
+            Scope::AllMembers => View::of_all(fleet, Names::Plain),
+            Scope::Mine => View::of_grants(&self.proxy.grants_of(&self.caller), fleet),
+            Scope::Member(name) => {
+                View { members: Vec::from_iter(fleet.get(name).map(ViewMember::whole)), fleet, ..View::default() }
+            }
+        };
+        // Only a local proxy has a guard of its own, and it has no ClusterViews.
+        Ok(if self.proxy.guard.is_set() { View { guard: self.proxy.guard.clone(), ..view } } else { view })
     }
 
     /// Admits the call: reserves `bytes` of memory, and charges `cost` to the caller's limit of streams or of requests
@@ -136,7 +150,7 @@ impl Call {
         let mut forwarded = self.head.headers.clone();
         headers::remove_hop_by_hop(&mut forwarded);
         headers::remove_if(&mut forwarded, |name| {
-            matches!(name, "host" | "expect" | "forwarded" | "x-real-ip" | "audit-id" | "sec-websocket-protocol")
+            matches!(name, "host" | "expect" | "forwarded" | "x-real-ip" | "sec-websocket-protocol")
                 || name.starts_with("x-forwarded-")
                 || self.proxy.access.is_identity_header(name)
         });
@@ -177,8 +191,13 @@ impl Call {
         mut headers: HeaderMap,
         body: Body,
     ) -> Result<Request, ApiError> {
+        headers.insert(AUDIT_ID, self.audit_id.clone());
         if let Some(identity) = self.caller.identity() {
             identity.impersonate(&member.identity, &self.proxy.config.auth.reserved_prefixes, &mut headers)?;
+            // As they are now, since a watch makes requests for hours.
+            for group in admission::groups_on(&self.proxy.grants_of(&self.caller), member) {
+                identity::add_group(&mut headers, group)?;
+            }
             if let Ok(address) = HeaderValue::try_from(self.peer.address.ip().to_string()) {
                 headers.insert("x-forwarded-for", address);
             }

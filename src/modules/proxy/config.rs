@@ -1,10 +1,10 @@
 //! The `proxy` section of the config.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::quota::Limits;
+use super::{access::jwt::Issuers, audit, quota::Limits};
 use crate::{
     runtime::certificates::serving,
     util::{
@@ -29,6 +29,7 @@ pub struct Config {
     #[serde(with = "duration")]
     pub member_timeout: Duration,
     pub auth: AuthConfig,
+    pub audit: audit::Config,
     pub limits: Limits,
 }
 
@@ -44,6 +45,8 @@ pub struct AuthConfig {
     pub grace_period: Duration,
     /// Further prefixes of user and group names that members see with `hub:` in front.
     pub reserved_prefixes: Vec<String>,
+    /// A Kubernetes AuthenticationConfiguration, whose issuers' tokens the proxy verifies itself.
+    pub authentication_config: Option<PathBuf>,
 }
 
 impl Default for Config {
@@ -56,6 +59,7 @@ impl Default for Config {
             tls: serving::Config::default(),
             member_timeout: Duration::from_secs(5),
             auth: AuthConfig::default(),
+            audit: audit::Config::default(),
             limits: Limits::default(),
         }
     }
@@ -63,7 +67,12 @@ impl Default for Config {
 
 impl Default for AuthConfig {
     fn default() -> Self {
-        Self { cache_ttl: Duration::from_secs(10), grace_period: Duration::ZERO, reserved_prefixes: Vec::new() }
+        Self {
+            cache_ttl: Duration::from_secs(10),
+            grace_period: Duration::ZERO,
+            reserved_prefixes: Vec::new(),
+            authentication_config: None,
+        }
     }
 }
 
@@ -81,6 +90,13 @@ impl Config {
         if let Some(url) = &self.public_url {
             crate::net::rest_client::check_url(url, false).map_err(config::invalid(format!("{section}.public_url")))?;
         }
-        if self.enabled { self.tls.validate(&format!("{section}.tls")) } else { Ok(()) }
+        if !self.enabled {
+            return Ok(());
+        }
+        if let Some(path) = &self.auth.authentication_config {
+            Issuers::open(path).map_err(config::invalid(format!("{section}.auth.authentication_config")))?;
+        }
+        self.audit.validate(&format!("{section}.audit"))?;
+        self.tls.validate(&format!("{section}.tls"))
     }
 }

@@ -8,18 +8,19 @@ use serde_json::json;
 
 use super::{
     Proxy,
-    access::Grant,
-    audit::Audit,
+    access::Permission,
+    audit::{Audit, name_list},
     call::{Call, Payload, RequestedUpgrade},
     forward::{self, forward},
-    merge, route,
+    merge, reach, route,
     route::{API_SERVICE_PATH, GROUP, Scope},
     server::{ClientConnection, arrival_bytes},
 };
 use crate::{
+    api::reach::REACH_PATH,
     net::{
         body::Metered,
-        kube_http::{ApiError, ApiRequest, Body, Response, headers, reply},
+        kube_http::{ApiError, ApiRequest, Body, Response, Verb, headers, reply},
         memory::{Class, Exhausted, Reservation},
     },
     util::text::truncate,
@@ -33,7 +34,7 @@ pub async fn handle(
     connection: Arc<ClientConnection>,
     request: http::Request<Incoming>,
 ) -> Response {
-    let mut audit = Audit::begin(&request, &connection.peer);
+    let mut audit = Audit::begin(&request, &connection.peer, &proxy.audit_sinks);
     let arrival_bytes = arrival_bytes(&request);
     let Ok(arrival) = connection.reserve_arrival(arrival_bytes) else { return refuse_arrival(audit) };
     let uri = request.uri().clone();
@@ -94,8 +95,13 @@ async fn answer(
     let api = if on_upgrade.is_some() { api.with_upgrade(&head.headers) } else { api };
     let upgrade = api.upgrade.zip(on_upgrade).map(|(protocol, connection)| RequestedUpgrade { protocol, connection });
     audit.describe(&scope, &api);
-    let grant = Grant::needed_for(scope, &api);
-    proxy.access.authorize(&caller, &grant).await?;
+    let permission = Permission::needed_for(scope, &api);
+    // Before the admission, so that an expiry in between is not missed.
+    let grants = proxy.grants_of(&caller);
+    let asks_for_reach = permission.scope == Scope::Mine && api.verb == Verb::Get && api.path == REACH_PATH;
+    if !asks_for_reach {
+        audit.grants = name_list(proxy.admit(&caller, &permission).await?.iter().map(|grant| &grant.name), ",");
+    }
 
     let account = connection.open_account(&caller, &proxy).await?;
     let mut arrival = account.try_reserve(Class::Arrival, memory.arrival_bytes)?;
@@ -104,12 +110,27 @@ async fn answer(
     arrival.keep();
 
     let peer = connection.peer.clone();
-    let call = Arc::new(Call { proxy, peer, caller, grant, head, api, account, notes: audit.notes.clone() });
-    let payload = Payload { body: Body::new(body), upgrade };
-    let Scope::Member(name) = &call.grant.scope else { return Box::pin(merge::answer(call, payload)).await };
+    let (audit_id, notes) = (audit.id.clone(), audit.notes.clone());
+    let call = Arc::new(Call { proxy, peer, caller, permission, grants, head, api, account, audit_id, notes });
+    if asks_for_reach {
+        return Box::pin(reach::answer(&call)).await;
+    }
+    let payload = Payload { body: audit.follow_write(&call, Body::new(body)).await?, upgrade };
+    dispatch(call, payload).await
+}
+
+/// Relays an admitted call to its member, or has it merged.
+async fn dispatch(call: Arc<Call>, payload: Payload) -> Result<Response, ApiError> {
+    let Scope::Member(name) = &call.permission.scope else { return Box::pin(merge::answer(call, payload)).await };
     let member = call.fleet()?.get(name).cloned().ok_or_else(|| {
         ApiError::not_found(format!("there is no member {name:?}; `kubectl get memberclusters` on the hub lists them"))
     })?;
+    let guard = &call.proxy.guard;
+    guard.check(&call.permission.scope, &call.api)?;
+    // A view of just this member makes these agree with the guard.
+    if guard.is_set() && (call.api.is_self_review() || merge::is_discovery(&call.api)) {
+        return Box::pin(merge::answer(call, payload)).await;
+    }
     let target = match call.head.uri.query() {
         Some(query) => format!("{}?{query}", call.api.path),
         None => call.api.path.clone(),
@@ -132,7 +153,7 @@ fn answer_unscoped(path: &str) -> Result<Response, ApiError> {
                 let verbs = ["create", "delete", "get", "patch", "update"];
                 json!({"name": name, "singularName": "", "namespaced": false, "kind": "ProxyOptions", "verbs": verbs})
             };
-            let resources = [resource("clusters/proxy"), resource("views/proxy")];
+            let resources = [resource("clusters/proxy"), resource("views/proxy"), resource("mine/proxy")];
             json!({
                 "kind": "APIResourceList", "apiVersion": "v1", "groupVersion": version["groupVersion"],
                 "resources": resources,
@@ -140,7 +161,7 @@ fn answer_unscoped(path: &str) -> Result<Response, ApiError> {
         }
         _ => {
             return Err(ApiError::not_found(
-                "this is flagship's proxy; end the server URL in /clusters/NAME, /clusters/* or /views/NAME",
+                "this is flagship's proxy; end the server URL in /clusters/NAME, /clusters/*, /views/NAME or /mine",
             ));
         }
     };

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use crate::{
-    api::{IdentityMapping, name_on_member},
+    api::IdentityMapping,
     net::kube_http::{
         ApiError,
         headers::{IMPERSONATE_GROUP, IMPERSONATE_USER, extra_header, extra_key},
@@ -65,14 +65,10 @@ impl Identity {
         more_reserved: &[String],
         headers: &mut HeaderMap,
     ) -> Result<(), ApiError> {
-        let on_member = |name: &str, mapped: &BTreeMap<String, String>| match mapped.get(name) {
-            Some(mapped) => exact_value(mapped),
-            None => exact_value(&name_on_member(name, more_reserved)),
-        };
-        headers.insert(IMPERSONATE_USER, on_member(&self.user, &mapping.users)?);
+        headers.insert(IMPERSONATE_USER, exact_value(&mapping.user(&self.user, more_reserved))?);
         for group in &self.groups {
             if !group.is_empty() && (group != AUTHENTICATED || mapping.groups.contains_key(group)) {
-                append(headers, IMPERSONATE_GROUP, on_member(group, &mapping.groups)?)?;
+                add_group(headers, &mapping.group(group, more_reserved))?;
             }
         }
         for (key, values) in self.extras.iter().filter(|(key, _)| mapping.extras.contains(key)) {
@@ -82,6 +78,11 @@ impl Identity {
         }
         Ok(())
     }
+}
+
+/// Adds a group, by the name that the member knows.
+pub fn add_group(headers: &mut HeaderMap, group: &str) -> Result<(), ApiError> {
+    append(headers, IMPERSONATE_GROUP, exact_value(group)?)
 }
 
 fn append(headers: &mut HeaderMap, name: HeaderName, value: HeaderValue) -> Result<(), ApiError> {

@@ -12,6 +12,7 @@ mod fanout;
 mod journal;
 mod list;
 mod named;
+mod namespaces;
 mod owner;
 mod paging;
 mod reader;
@@ -26,24 +27,23 @@ mod writes;
 use std::sync::Arc;
 
 pub use address::split_name;
-pub use discovery::DiscoveryCache;
+pub use discovery::{DiscoveryCache, is_discovery};
 use http::{HeaderValue, Method, header};
 pub use journal::Journals;
 pub use list::ParkedLists;
 pub use watch::AbsenceChecks;
 
-use self::{address::Address, fanout::gather_bytes, tools::Tool};
+use self::{address::Address, discovery::Scopes, fanout::gather_bytes, journal::PositionMap, tools::Tool};
 use super::{
     call::{Call, Payload},
     forward,
     json::{ClusterScopedKinds, Stamp},
     slot::Slot,
-    views::View,
+    views::{View, ViewMember},
 };
 use crate::{
     api::{Names, OnMemberFailure},
-    members::Member,
-    net::kube_http::{ApiError, Query, Request, Response, Verb, accept::JsonAccept, headers::accepts_gzip},
+    net::kube_http::{ApiError, Query, Resource, Response, Verb, accept::JsonAccept, headers::accepts_gzip},
 };
 
 /// The parsers that `fuzz/` checks, under the names that it knows them by.
@@ -78,6 +78,7 @@ struct Merge {
 /// Answers a call whose scope is a view.
 pub async fn answer(call: Arc<Call>, payload: Payload) -> Result<Response, ApiError> {
     let view = call.view()?;
+    view.guard.check(&call.permission.scope, &call.api)?;
     let Some(resource) = &call.api.resource else {
         let members = view.members.len();
         call.charge(members.div_ceil(SMALL_REPLIES_PER_LIST), gather_bytes(&call, members, Slot::SMALL)).await?.keep();
@@ -87,10 +88,16 @@ pub async fn answer(call: Arc<Call>, payload: Payload) -> Result<Response, ApiEr
     let tool = Tool::of(&call.head.headers);
     let names = tool.names(view.names, &call.api);
     let mut merge = Merge { call, view, address, tool, names, cluster_scoped_kinds: None };
+    merge.check_namespace_is_granted()?;
     tools::refuse_if_unsafe(&merge)?;
     if names == Some(Names::QualifiedNamespaces) {
-        let kinds = Box::pin(discovery::cluster_scoped_kinds(&merge.call, &merge.view, merge.members())).await?;
-        merge.cluster_scoped_kinds = Some(kinds);
+        merge.cluster_scoped_kinds = Some(merge.scopes().await?.kinds.clone());
+    }
+    if matches!(merge.call.api.verb, Verb::List | Verb::Watch) {
+        merge.address.spans_namespaces = merge.spans_namespaces(&merge.address.resource).await?;
+    }
+    if merge.address.spans_namespaces && merge.address.resource.is_namespaces() {
+        namespaces::check_selectors(&merge.address)?;
     }
     let call = &merge.call;
     let members = merge.members().len();
@@ -114,8 +121,41 @@ pub async fn answer(call: Arc<Call>, payload: Payload) -> Result<Response, ApiEr
 
 impl Merge {
     /// The members of the view that this request is for.
-    fn members(&self) -> Vec<Arc<Member>> {
+    fn members(&self) -> Vec<ViewMember> {
         self.address.select(&self.view)
+    }
+
+    /// The positions in a caller's `version`.
+    fn positions(&self, version: &str) -> Result<PositionMap, ApiError> {
+        let selected = self.members();
+        self.call.proxy.journals.resolve(version, self.view.members.iter().chain(&selected), self.view.names)
+    }
+
+    async fn scopes(&self) -> Result<Arc<Scopes>, ApiError> {
+        Box::pin(discovery::scopes(&self.call, &self.view, self.members())).await
+    }
+
+    /// Whether the collection `resource` has to be read in each of the view's namespaces on its own.
+    async fn spans_namespaces(&self, resource: &Resource) -> Result<bool, ApiError> {
+        if self.view.confined.is_empty() || resource.namespace.is_some() {
+            return Ok(false);
+        }
+        Ok(resource.is_namespaces() || !self.scopes().await?.is_cluster_scoped(resource))
+    }
+
+    /// Fails with 403 for a namespace that the view has on none of the members that are meant.
+    fn check_namespace_is_granted(&self) -> Result<(), ApiError> {
+        let Some(namespace) = self.address.resource.authorized_in().filter(|_| !self.view.confined.is_empty()) else {
+            return Ok(());
+        };
+        if !self.members().is_empty() {
+            return Ok(());
+        }
+        let on = self.address.member.as_ref().map_or("any member".to_owned(), |name| format!("member {name}"));
+        Err(ApiError::forbidden(format!(
+            "your grants do not give you the namespace {namespace:?} on {on}, or it does not exist there; \
+             `kubectl get namespaces` lists yours"
+        )))
     }
 
     fn accept(&self) -> Result<JsonAccept, ApiError> {
@@ -145,26 +185,32 @@ impl Merge {
         }
     }
 
-    /// A GET of the collection from one member, with the caller's selectors and whatever `adjust` adds. A list is
+    /// Lists or watches the collection on one member, with the caller's selectors and whatever `adjust` adds. A list is
     /// compressed if the caller takes that.
-    fn collection_request(
+    async fn fetch_collection(
         &self,
-        member: &Member,
+        member: &ViewMember,
         accept: &HeaderValue,
         slot: Slot,
         adjust: impl FnOnce(&mut Query) -> &mut Query,
-    ) -> Result<Request, ApiError> {
+    ) -> Result<Response, ApiError> {
         let mut query = self.address.query_for(&member.name);
         query.remove(&["limit", "continue", "resourceVersion", "resourceVersionMatch", "sendInitialEvents"]);
         // A merged reply could not say which shard it is.
         query.remove(&["watch", "allowWatchBookmarks", "timeoutSeconds", "shardSelector"]).set("pretty", "false");
-        let target = format!("{}{}", self.address.resource.path(), adjust(&mut query));
+        adjust(&mut query);
+        let resource = self.address.resource_on(member);
+        let target = match &resource.name {
+            None => format!("{}{query}", resource.path()),
+            Some(namespace) if query.flag("watch") => namespaces::watch_target(namespace, query.clone()),
+            Some(_) => return Box::pin(namespaces::list(&self.call, member, &resource, accept, query)).await,
+        };
         let mut request = self.call.new_request(member, Method::GET, target, accept)?;
         slot.size_window(&mut request, &self.call.account);
         if !query.flag("watch") && accepts_gzip(&self.call.head.headers) {
             request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
         }
-        Ok(request)
+        self.call.fetch(member, request).await
     }
 }
 

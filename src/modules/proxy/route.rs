@@ -2,9 +2,12 @@
 
 use std::fmt;
 
-use crate::net::kube_http::{ApiError, decode_segment};
+use crate::{
+    api::reach::MINE,
+    net::kube_http::{ApiError, decode_segment},
+};
 
-/// The API group in which callers hold their grants, and under which the hub's API server can front the proxy.
+/// The API group in which callers hold their permissions, and under which the hub's API server can front the proxy.
 pub const GROUP: &str = "proxy.flagship.dev";
 pub const API_SERVICE_PATH: &str = "/apis/proxy.flagship.dev/v1alpha1";
 const KARMADA_PATH: &str = "/apis/cluster.karmada.io/v1alpha1";
@@ -15,15 +18,18 @@ pub enum Scope {
     Member(String),
     AllMembers,
     View(String),
+    /// What the caller's AccessGrants give.
+    Mine,
 }
 
 impl Scope {
-    /// The resource and name on which a caller needs a grant.
+    /// The resource and name on which a caller needs a permission.
     pub fn resource_and_name(&self) -> (&'static str, &str) {
         match self {
             Self::Member(name) => ("clusters", name),
             Self::AllMembers => ("clusters", "*"),
             Self::View(name) => ("views", name),
+            Self::Mine => (MINE, "*"),
         }
     }
 }
@@ -31,7 +37,7 @@ impl Scope {
 impl fmt::Display for Scope {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (resource, name) = self.resource_and_name();
-        write!(out, "/{resource}/{name}")
+        if *self == Self::Mine { write!(out, "/{resource}") } else { write!(out, "/{resource}/{name}") }
     }
 }
 
@@ -41,7 +47,10 @@ pub fn split(path: &str) -> Result<Option<(Scope, &str)>, ApiError> {
         .strip_prefix(API_SERVICE_PATH)
         .or_else(|| path.strip_prefix(KARMADA_PATH).filter(|rest| rest.starts_with("/clusters/")));
     let Some((resource, rest)) = first_segment(under_api.unwrap_or(path)) else { return Ok(None) };
-    let Some((name, mut rest)) = first_segment(rest).filter(|_| matches!(resource, "clusters" | "views")) else {
+    if resource == MINE && under_api.is_none() {
+        return Ok(Some((Scope::Mine, rest)));
+    }
+    let Some((name, mut rest)) = first_segment(rest).filter(|_| matches!(resource, "clusters" | "views" | MINE)) else {
         return Ok(None);
     };
     if under_api.is_some() {
@@ -50,6 +59,8 @@ pub fn split(path: &str) -> Result<Option<(Scope, &str)>, ApiError> {
     }
     let scope = match (resource, decode_segment(name)?.into_owned()) {
         ("views", name) => Scope::View(name),
+        // The hub lets everybody through to `mine`, so its other names lead a grant's subjects to their members.
+        (MINE, name) if name == "*" => Scope::Mine,
         (_, name) if name == "*" => Scope::AllMembers,
         (_, name) => Scope::Member(name),
     };
@@ -70,6 +81,9 @@ mod tests {
         let read = |path| split(path).unwrap().map(|(scope, rest)| format!("{scope} {rest}"));
         for (path, expected) in [
             ("/clusters/east/api/v1", "/clusters/east /api/v1"),
+            ("/mine/api", "/mine /api"),
+            ("/apis/proxy.flagship.dev/v1alpha1/mine/*/proxy/api", "/mine /api"),
+            ("/apis/proxy.flagship.dev/v1alpha1/mine/east/proxy/api", "/clusters/east /api"),
             ("/clusters/%2A", "/clusters/* "),
             ("/views/*/api", "/views/* /api"),
             ("/apis/cluster.karmada.io/v1alpha1/clusters/*/proxy/api", "/clusters/* /api"),

@@ -11,9 +11,11 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
+    admission::grant_ended,
     call::{Call, JSON},
     route::Scope,
     slot::Slot,
+    views::View,
 };
 use crate::{
     members::Member,
@@ -64,17 +66,21 @@ where
 
 /// Completes when a stream to one member has to end.
 pub async fn access_lost(call: &Call, member: &Member, resource: Option<&Resource>) -> ApiError {
+    let is_served_by = |view: &View| {
+        view.guard.check("", &call.api).is_ok() && view.members.iter().any(|listed| listed.name == member.name)
+    };
     let left_the_view = async {
-        while matches!(call.grant.scope, Scope::Member(_))
-            || call.view().is_ok_and(|view| view.members.iter().any(|listed| listed.name == member.name))
-        {
+        while matches!(call.permission.scope, Scope::Member(_)) || call.view().is_ok_and(|view| is_served_by(&view)) {
             sleep(call.proxy.recheck_interval()).await;
         }
     };
     tokio::select! {
         error = hub_refuses(call) => error,
         error = member_refuses(call, member, resource) => error,
-        () = left_the_view => ApiError::forbidden("the member has left the view"),
+        () = grant_ended(call, resource.and_then(Resource::authorized_in), |used| used.name == member.name) => {
+            ApiError::forbidden("an AccessGrant of the caller's has ended or changed")
+        }
+        () = left_the_view => ApiError::forbidden("the view no longer has the member, or no longer allows this"),
         () = member.backend.closed() => ApiError::unavailable("the member was removed"),
     }
 }
@@ -88,7 +94,7 @@ pub async fn hub_refuses(call: &Call) -> ApiError {
             Ok(caller) if caller != call.caller => {
                 Err(ApiError::forbidden("the caller's identity has changed; reconnect"))
             }
-            Ok(caller) => access.authorize(&caller, &call.grant).await,
+            Ok(caller) => call.proxy.admit(&caller, &call.permission).await.map(drop),
             Err(error) => Err(error),
         };
         if let Err(error) = admitted
@@ -140,13 +146,12 @@ async fn allows(call: &Call, member: &Member, resource: &Resource, verb: &str) -
 async fn review(call: &Call, member: &Member, resource: &Resource, verb: &str) -> Option<bool> {
     let fleet = call.fleet().ok()?;
     let selected = selected_name(call.api.query.get("fieldSelector"));
-    let selected = selected.map(|name| match call.grant.scope {
+    let selected = selected.map(|name| match call.permission.scope {
         Scope::Member(_) => name,
         _ => super::merge::split_name(name, &fleet).0,
     });
     let name = resource.name.as_deref().or(selected);
-    let namespace =
-        resource.namespace.as_deref().or(resource.name.as_deref().filter(|_| resource.plural == "namespaces"));
+    let namespace = resource.authorized_in();
     let subresource = resource.subresource.as_ref().filter(|_| !resource.has_proxy_prefix);
     let attributes = json!({
         "verb": verb, "group": resource.group, "version": resource.version,

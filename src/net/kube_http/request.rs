@@ -163,19 +163,39 @@ impl ApiRequest {
 
     /// Whether this is one of the nameless POSTs with which callers ask about themselves.
     pub fn is_self_review(&self) -> bool {
-        let is_review = |resource: &Resource| {
-            matches!(
-                (resource.group.as_str(), resource.plural.as_str()),
-                ("authorization.k8s.io", "selfsubjectaccessreviews" | "selfsubjectrulesreviews")
-                    | ("authentication.k8s.io", "selfsubjectreviews")
-            )
-        };
+        let is_review = |resource: &Resource| Resource::is_self_review(&resource.group, &resource.plural);
         self.verb == Verb::Create
             && self.resource.as_ref().is_some_and(|resource| resource.name.is_none() && is_review(resource))
     }
 }
 
 impl Resource {
+    /// Whether this names one of the reviews with which callers ask about themselves.
+    pub fn is_self_review(group: &str, plural: &str) -> bool {
+        matches!(
+            (group, plural),
+            ("authorization.k8s.io", "selfsubjectaccessreviews" | "selfsubjectrulesreviews")
+                | ("authentication.k8s.io", "selfsubjectreviews")
+        )
+    }
+
+    /// Whether it is the Namespaces themselves, or one of them.
+    pub fn is_namespaces(&self) -> bool {
+        self.group.is_empty() && self.plural == "namespaces"
+    }
+
+    /// The namespace in which it is authorized. For a Namespace, that is itself.
+    pub fn authorized_in(&self) -> Option<&str> {
+        self.namespace.as_deref().or(self.name.as_deref().filter(|_| self.is_namespaces()))
+    }
+
+    /// Such as `deployments.apps/scale`.
+    pub fn qualified_with_subresource(&self) -> String {
+        let mut text = self.qualified_plural();
+        text.extend(self.subresource.iter().flat_map(|subresource| ["/", subresource]));
+        text
+    }
+
     /// Whether the subresource carries something other than an API object.
     pub fn is_raw_stream(&self) -> bool {
         matches!(self.subresource.as_deref(), Some("log" | "exec" | "attach" | "portforward" | "proxy"))

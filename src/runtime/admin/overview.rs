@@ -3,9 +3,14 @@
 use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, ObjectMeta};
 use serde::{Deserialize, Serialize};
 
-use crate::runtime::metrics::{Sample, gauges};
+use crate::{
+    api::{AccessGrant, ClusterView},
+    runtime::metrics::{Sample, gauges},
+    util::text::first_few,
+};
 
 const EXPIRY_SUFFIX: &str = "_expiry_timestamp_seconds";
 
@@ -25,6 +30,8 @@ pub struct Overview {
     /// `None` on an agent, and while the members are not known yet.
     pub members: Option<Vec<MemberRow>>,
     pub agents: Vec<AgentRow>,
+    pub views: Vec<ObjectRow>,
+    pub grants: Vec<ObjectRow>,
     /// The soonest first.
     pub expiries: Vec<Expiry>,
 }
@@ -49,6 +56,8 @@ pub struct MemberRow {
     /// As in the MemberCluster's `Ready` condition.
     pub reason: String,
     pub message: String,
+    /// When it stopped being ready, while it is not.
+    pub down_since: Option<Timestamp>,
     /// `direct`, `proxy` or `tunnel`.
     pub transport: String,
     pub version: Option<String>,
@@ -69,6 +78,61 @@ pub struct AgentRow {
     pub connected_at: Option<Timestamp>,
 }
 
+/// A ClusterView or an AccessGrant.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub struct ObjectRow {
+    pub name: String,
+    /// `None` until its present spec has a status, and for a grant that has expired.
+    pub ready: Option<bool>,
+    /// As in its `Ready` condition.
+    pub reason: String,
+    /// Empty if all is well.
+    pub message: String,
+    pub members: i64,
+    /// What its spec says, in a few words.
+    pub summary: String,
+    pub expires: Option<Timestamp>,
+}
+
+impl ObjectRow {
+    pub fn of_view(view: &ClusterView) -> Self {
+        let spec = &view.spec;
+        let mut summary = format!("{:?}, {:?}", spec.names, spec.on_member_failure);
+        summary.extend(spec.read_only.then_some(", read-only"));
+        summary.extend((!spec.deny.is_empty()).then(|| format!(", without {}", first_few(&spec.deny, ", "))));
+        let status = view.status.clone().unwrap_or_default();
+        Self { members: status.member_count, summary, ..Self::new(&view.metadata, &status.conditions) }
+    }
+
+    pub fn of_grant(grant: &AccessGrant) -> Self {
+        let spec = &grant.spec;
+        let place = spec.namespaces.as_ref().map_or("the whole cluster".to_owned(), |names| first_few(names, ", "));
+        let subjects = first_few(spec.subjects.iter().map(|subject| subject.hub_name()), ", ");
+        let status = grant.status.clone().unwrap_or_default();
+        let row = Self::new(&grant.metadata, &status.conditions);
+        Self {
+            ready: row.ready.filter(|_| !grant.has_expired(Timestamp::now())),
+            members: status.member_count,
+            summary: format!("{} in {place} for {subjects}", spec.cluster_role),
+            expires: grant.expires(),
+            ..row
+        }
+    }
+
+    fn new(metadata: &ObjectMeta, conditions: &[Condition]) -> Self {
+        let name = metadata.name.clone().unwrap_or_default();
+        let is_current =
+            |ready: &&Condition| ready.type_ == "Ready" && ready.observed_generation == metadata.generation;
+        let Some(ready) = conditions.iter().find(is_current) else {
+            return Self { name, reason: "Unknown".to_owned(), ..Self::default() };
+        };
+        let is_well = matches!(&*ready.reason, "Serving" | "Bound");
+        let message = if is_well { String::new() } else { ready.message.clone() };
+        Self { name, ready: Some(ready.status == "True"), reason: ready.reason.clone(), message, ..Self::default() }
+    }
+}
+
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
 pub struct Expiry {
@@ -80,6 +144,13 @@ pub struct Expiry {
 }
 
 impl Expiry {
+    /// What expires, such as `east` or `east/shop/pull-secret`.
+    pub fn title(&self) -> String {
+        let mut labels: Vec<_> = self.subject.iter().collect();
+        labels.sort_by_key(|(key, _)| (*key != "cluster", *key != "namespace"));
+        labels.into_iter().map(|(_, value)| value.as_str()).collect::<Vec<_>>().join("/")
+    }
+
     /// Whether it is soon enough for a warning. Tokens that renew themselves are always within hours of their end.
     pub fn is_near(&self, now: Timestamp) -> bool {
         let notice = if self.kind.ends_with("token") {
@@ -105,6 +176,9 @@ impl Overview {
             members.sort_by_key(|member| (member.ready != Some(false), member.ready.is_some()));
         }
         self.agents.sort_by_key(|agent| agent.connected);
+        for rows in [&mut self.views, &mut self.grants] {
+            rows.sort_by_key(|row| (row.ready != Some(false), row.message.is_empty()));
+        }
         self.expiries.sort_by_key(|expiry| expiry.at);
     }
 }

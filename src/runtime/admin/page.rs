@@ -9,7 +9,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use jiff::Timestamp;
 
-use super::{AgentRow, Expiry, MemberRow, ModuleRow, Overview};
+use super::{AgentRow, Expiry, MemberRow, ModuleRow, ObjectRow, Overview};
 use crate::util::text::truncate;
 
 const STYLE: &str = include_str!("page.css");
@@ -142,12 +142,29 @@ fn module_row(module: &ModuleRow) -> Row {
     Row { name: module.name.clone(), level, state: state.to_owned(), cells: vec![module.restarts.to_string(), detail] }
 }
 
-fn member_row(member: &MemberRow) -> Row {
+fn member_row(member: &MemberRow, now: Timestamp) -> Row {
     let level = member.ready.map_or(Level::Unknown, |is_ready| if is_ready { Level::Good } else { Level::Bad });
     let latency = member.latency_ms.map(|ms| format!("{ms:.*} ms", usize::from(ms < 10.0))).unwrap_or_default();
     let version = member.version.clone().unwrap_or_default();
-    let cells = vec![member.transport.clone(), version, latency, pairs(&member.labels), member.message.clone()];
+    let problem = match member.down_since {
+        Some(at) => format!("Down since {} ({}): {}", utc(at), relative(at, now), member.message),
+        None => member.message.clone(),
+    };
+    let cells = vec![member.transport.clone(), version, latency, pairs(&member.labels), problem];
     Row { name: member.name.clone(), level, state: member.reason.clone(), cells }
+}
+
+/// The row of a view or a grant.
+fn object_row(object: &ObjectRow) -> Row {
+    let level = match object.ready {
+        None => Level::Unknown,
+        Some(false) => Level::Bad,
+        Some(true) if object.message.is_empty() => Level::Good,
+        Some(true) => Level::Warning,
+    };
+    let until = object.expires.map(|at| format!(", until {}", utc(at))).unwrap_or_default();
+    let cells = vec![object.members.to_string(), object.summary.clone() + &until, object.message.clone()];
+    Row { name: object.name.clone(), level, state: object.reason.clone(), cells }
 }
 
 fn agent_row(agent: &AgentRow, now: Timestamp) -> Row {
@@ -164,7 +181,7 @@ fn expiry_row(expiry: &Expiry, now: Timestamp) -> Row {
         _ => (Level::Good, "Valid"),
     };
     let cells = vec![expiry.kind.replace('_', " "), relative(expiry.at, now), utc(expiry.at)];
-    Row { name: pairs(&expiry.subject), level, state: state.to_owned(), cells }
+    Row { name: expiry.title(), level, state: state.to_owned(), cells }
 }
 
 /// The tables that have rows, the ones with problems first.
@@ -173,9 +190,10 @@ fn tables(overview: &Overview) -> Vec<Table<'static>> {
     let table = |id, title, verb, headings, rows| Table { id, title, verb, headings, rows, max_shown: usize::MAX };
     let mut expiries: Vec<Row> = overview.expiries.iter().map(|expiry| expiry_row(expiry, now)).collect();
     expiries.sort_by_key(|row| row.level == Level::Good);
-    let members = overview.members.iter().flatten().map(member_row).collect();
+    let members = overview.members.iter().flatten().map(|member| member_row(member, now)).collect();
     let agents = overview.agents.iter().map(|agent| agent_row(agent, now)).collect();
     let modules = overview.modules.iter().map(module_row).collect();
+    let objects = |rows: &[ObjectRow]| rows.iter().map(object_row).collect();
     let mut tables = vec![
         table(
             "members",
@@ -190,6 +208,14 @@ fn tables(overview: &Overview) -> Vec<Table<'static>> {
             "connected",
             &["Name", "State", "Mode", "Version", "Replica", "Last connected"],
             agents,
+        ),
+        table("views", "Views", "ready", &["Name", "State", "Members", "Serves", "Problem"], objects(&overview.views)),
+        table(
+            "grants",
+            "Grants",
+            "ready",
+            &["Name", "State", "Members", "Gives", "Problem"],
+            objects(&overview.grants),
         ),
         Table {
             max_shown: MAX_EXPIRIES,

@@ -15,7 +15,8 @@ async fn users_reach_the_fleet_through_the_hub_with_their_usual_credentials() {
         hub.register("flagship-system", json!({"name": site.name}), site, site.token).await;
         stage.put(site, &["a"]).await;
     }
-    let settings = ["proxy.member_timeout=20s", "proxy.api_service=true"];
+    hub.apply(include_str!("../../../manifests/components/access/rbac.yaml")).await;
+    let settings = ["proxy.member_timeout=20s", "proxy.api_service=true", "access.enabled=true", "access.admins=false"];
     let daemon = Daemon::spawn(flagship(), &hub.with_token(&token), "flagship-system", &settings);
     let shipped = include_str!("../../../manifests/components/api-service/api-service.yaml");
     hub.apply(&format!(
@@ -44,6 +45,26 @@ async fn users_reach_the_fleet_through_the_hub_with_their_usual_credentials() {
     assert_eq!(home.run(&stage.fill("--context views/all -n $ns get configmap b@$west -o name")).await.code, Some(0));
 
     east.with_certificate(hub.ca.client("nobody", "team")).get("/version").await.failure(403);
+
+    // The hub passes a grant's subjects on without a right of their own, and nobody gains one by that.
+    let team = hub.with_certificate(hub.ca.client("ann", "team"));
+    let member_path = stage.fill("/apis/proxy.flagship.dev/v1alpha1/mine/$east/proxy/version");
+    assert!(team.get(&member_path).await.failure(403).contains("ask for an AccessGrant"));
+    hub.apply(
+        "{apiVersion: flagship.dev/v1alpha1, kind: AccessGrant, metadata: {name: team},
+          spec: {subjects: [{kind: Group, name: team}], namespaces: [none], clusterRole: none}}",
+    )
+    .await;
+    until_code(&team, &member_path, 200).await;
+    let mut home = team.kubectl("default");
+    let printed = Output::of(home.command(flagship(), "kubeconfig"), "").await.stdout();
+    home.kubeconfig.set_extension("fleet");
+    std::fs::write(&home.kubeconfig, printed).unwrap();
+    for context in ["mine", &stage.west.name] {
+        assert!(
+            home.run(&format!("--context {context} auth whoami")).await.stdout().contains("system:flagship:grant:team")
+        );
+    }
     assert_eq!(hub.kubectl("default").run("api-resources").await.err, "", "the hub's discovery stays whole");
 }
 

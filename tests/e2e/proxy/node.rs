@@ -11,7 +11,7 @@ use crate::world::{World, flagship};
 #[tokio::test]
 #[ignore = "needs the real kubelet: make test-node"]
 async fn streams_and_tools_work_against_a_real_kubelet() {
-    let world = World::start(&[]).await;
+    let world = crate::teams::with_grants().await;
     let (node, port) = (Node::start(&world.east, false).await, free_port());
     let script = format!(
         "echo served >/tmp/index.html; httpd -p {port} -h /tmp; echo started; while read line; do echo \"got $line\"; done"
@@ -34,6 +34,57 @@ async fn streams_and_tools_work_against_a_real_kubelet() {
     for view in [&all, &qualified] {
         stern_follows(&world, view).await;
         k9s_shows_twins_and_logs(&world, view).await;
+    }
+    a_team_has_k9s_and_a_shell_until_its_grant_expires(&world).await;
+}
+
+async fn a_team_has_k9s_and_a_shell_until_its_grant_expires(world: &World) {
+    let grant = world.add_grant("shop", json!({})).await;
+    world.grant_status(&grant, "Bound").await;
+    let mine = world.teammate("/mine").kubectl(&world.ns);
+    let k9s = K9s::start(world, &mine, "-A -c pods").await;
+    k9s.shows("$ns@$east").await;
+    k9s.shows("$ns@$west").await;
+    workloads::running_pod(&world.west, &world.ns, "aardvark", "late").await;
+    k9s.shows("aardvark").await;
+    k9s.tmux("send-keys :namespaces Enter").await;
+    k9s.shows("namespaces(all)[3]").await;
+    k9s.tmux("kill-server").await;
+
+    let shell = mine.spawn(&world.fill("-n $ns@$east exec web -- sh -c 'echo open; sleep 600'"));
+    shell.logged("open").await;
+    let end = testbed::now() + 3;
+    world.hub.patch(&grant, &json!({"spec": {"expires": jiff::Timestamp::from_second(end).unwrap()}})).await;
+    shell.exited().await;
+    assert!(testbed::now() >= end);
+}
+
+/// k9s in a terminal.
+struct K9s<'a> {
+    world: &'a World,
+    kubectl: &'a Kubectl,
+}
+
+impl<'a> K9s<'a> {
+    async fn start(world: &'a World, kubectl: &'a Kubectl, arguments: &str) -> Self {
+        let config = kubectl.home.join(".config/k9s");
+        std::fs::create_dir_all(&config).unwrap();
+        std::fs::write(config.join("config.yaml"), "k9s: {skipLatestRevCheck: true}").unwrap();
+        let k9s = Self { world, kubectl };
+        k9s.tmux(&format!("new-session -d -x 200 -y 50 {} --splashless {arguments}", tool("k9s").display())).await;
+        k9s
+    }
+
+    async fn tmux(&self, arguments: &str) -> String {
+        Output::of(self.kubectl.command("tmux", &format!("-u -S tmux.socket {arguments}")), "").await.stdout()
+    }
+
+    async fn shows(&self, text: &str) {
+        eventually(text, async || {
+            let screen = self.tmux("capture-pane -p").await;
+            expect(screen.contains(&self.world.fill(text)), screen)
+        })
+        .await;
     }
 }
 
@@ -156,38 +207,25 @@ async fn stern_follows(world: &World, kubectl: &Kubectl) {
 }
 
 async fn k9s_shows_twins_and_logs(world: &World, kubectl: &Kubectl) {
-    let tmux = async |arguments: &str| {
-        Output::of(kubectl.command("tmux", &format!("-u -S tmux.socket {arguments}")), "").await.stdout()
-    };
-    let shows = async |text: &str| {
-        eventually(text, async || {
-            let screen = tmux("capture-pane -p").await;
-            expect(screen.contains(&world.fill(text)), screen)
-        })
-        .await
-    };
-    let config = kubectl.home.join(".config/k9s");
-    std::fs::create_dir_all(&config).unwrap();
-    std::fs::write(config.join("config.yaml"), "k9s: {skipLatestRevCheck: true}").unwrap();
-    tmux(&format!("new-session -d -x 200 -y 50 {} --splashless -n {} -c pods", tool("k9s").display(), world.ns)).await;
-    shows("web@$east").await;
-    shows("web@$west").await;
+    let k9s = K9s::start(world, kubectl, &world.fill("-n $ns -c pods")).await;
+    k9s.shows("web@$east").await;
+    k9s.shows("web@$west").await;
     let late = testbed::unique("zebra");
     workloads::running_pod(&world.west, &world.ns, &late, "zebra").await;
-    shows(&format!("{late}@$west")).await;
-    tmux("send-keys l").await;
-    shows("started").await;
+    k9s.shows(&format!("{late}@$west")).await;
+    k9s.tmux("send-keys l").await;
+    k9s.shows("started").await;
 
     // The second row is west's Deployment, whose pods have to be west's.
     for (keys, column) in [("Escape", "RESTARTS"), (":deploy Enter", "UP-TO-DATE")] {
-        tmux(&format!("send-keys {keys}")).await;
-        shows(column).await;
+        k9s.tmux(&format!("send-keys {keys}")).await;
+        k9s.shows(column).await;
     }
-    shows("web@$west").await;
-    tmux("send-keys Down Enter").await;
-    shows("RESTARTS").await;
-    shows("[1]").await;
-    let screen = tmux("capture-pane -p").await;
+    k9s.shows("web@$west").await;
+    k9s.tmux("send-keys Down Enter").await;
+    k9s.shows("RESTARTS").await;
+    k9s.shows("[1]").await;
+    let screen = k9s.tmux("capture-pane -p").await;
     assert!(screen.contains(&world.fill(" web@$west")) && !screen.contains(&world.east.name), "{screen}");
-    tmux("kill-server").await;
+    k9s.tmux("kill-server").await;
 }

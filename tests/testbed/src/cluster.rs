@@ -47,6 +47,7 @@ pub struct Cluster {
     pub account_key: Vec<u8>,
     pub process: Process,
     admin: Client,
+    program: PathBuf,
     command: Vec<String>,
     _etcd: Arc<Etcd>,
 }
@@ -54,6 +55,11 @@ pub struct Cluster {
 impl Cluster {
     /// `flags` replace the usual ones of their names. In them, `$files` is the directory that holds `ca.crt`.
     pub async fn start(name: &str, etcd: &Arc<Etcd>, flags: &[&str]) -> Self {
+        Self::start_program(&tool("kube-apiserver"), name, etcd, flags).await
+    }
+
+    /// The same, with another version of kube-apiserver.
+    pub async fn start_program(program: &Path, name: &str, etcd: &Arc<Etcd>, flags: &[&str]) -> Self {
         let (name, port) = (unique(name), free_port());
         let (directory, ca, front_proxy_ca) = (scratch(&name), Ca::new(&name), Ca::new("front proxy"));
         ca.0.write(&directory, "ca");
@@ -89,13 +95,14 @@ impl Cluster {
             .collect();
         let admin = Client::new(port, ca.pem()).with_token(&admin_token);
         Self {
-            process: run(&command, &admin).await,
+            process: run(program, &command, &admin).await,
             ca,
             admin_token,
             front_proxy_ca,
             issuer: format!("https://{name}.invalid"),
             account_key: signing_key.der_bytes().to_vec(),
             admin,
+            program: program.to_owned(),
             command,
             _etcd: etcd.clone(),
         }
@@ -104,7 +111,7 @@ impl Cluster {
     /// Starts the API server again after it was killed.
     pub async fn restart(&mut self) {
         self.process.exited().await;
-        self.process = run(&self.command, &self.admin).await;
+        self.process = run(&self.program, &self.command, &self.admin).await;
     }
 
     /// Applies YAML, and waits until any CRDs in it are served.
@@ -252,8 +259,8 @@ impl Deref for Cluster {
     }
 }
 
-async fn run(flags: &[String], admin: &Client) -> Process {
-    let process = Process::spawn("kube-apiserver", Command::new(tool("kube-apiserver")).args(flags));
+async fn run(program: &Path, flags: &[String], admin: &Client) -> Process {
+    let process = Process::spawn("kube-apiserver", Command::new(program).args(flags));
     for path in [
         "/readyz",
         "/api/v1/namespaces/default",

@@ -43,11 +43,17 @@ impl Workstation {
 
     /// Runs the `sh` blocks of a page under `docs/`, and returns what they print.
     pub async fn follow(&self, page: &str, blocks: impl RangeBounds<usize>) -> String {
+        self.follow_as(&self.home.kubeconfig, page, blocks).await
+    }
+
+    /// The same, as somebody who has only `kubeconfig`.
+    pub async fn follow_as(&self, kubeconfig: &Path, page: &str, blocks: impl RangeBounds<usize>) -> String {
         let text = std::fs::read_to_string(Path::new(ROOT).join("docs").join(page)).unwrap();
         let text = self.replacements.iter().fold(text, |text, (from, to)| text.replace(from, to));
         let mut printed = String::new();
         for (_, block) in text.split("```sh\n").skip(1).enumerate().filter(|(index, _)| blocks.contains(index)) {
-            printed += &self.shell(block.split_once("```").unwrap().0).await.stdout();
+            let script = block.split_once("```").unwrap().0;
+            printed += &self.shell(&format!("KUBECONFIG={kubeconfig:?}\n{script}")).await.stdout();
         }
         printed
     }

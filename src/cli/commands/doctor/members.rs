@@ -2,14 +2,18 @@
 
 use futures::{StreamExt, stream};
 use kube::Client;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{DoctorOptions, Finding};
+use super::{CheckResult, DoctorOptions, Finding, admins, admins::HubAdmins, proxy::ProxyClient};
 use crate::{
-    api::{installation::Installation, keys::JOINED_THROUGH, name_on_member},
+    api::{
+        installation::Installation,
+        keys::{CLUSTER_KEY, JOINED_THROUGH},
+        reach::Reach,
+    },
     cli::commands::{
-        HubClient, build_client,
-        contexts::ProxyRoute,
+        HubClient, Impersonation, WHO_AM_I,
+        contexts::ALL_MEMBERS,
         member_clusters::{ListedMember, Readiness, ReadyReason},
         request_json, who_am_i,
     },
@@ -24,46 +28,45 @@ use crate::{
 
 const MAX_CONCURRENT_CHECKS: usize = 16;
 
-/// One finding for each member that the daemon serves.
-pub async fn check(hub: &HubClient, installation: &Installation, options: &DoctorOptions) -> Vec<Finding> {
+/// One finding for each member that the daemon serves, and one for each whose admins are out of step.
+pub async fn check(
+    hub: &HubClient,
+    installation: &Installation,
+    options: &DoctorOptions,
+    proxy: Option<&ProxyClient>,
+) -> Vec<Finding> {
     let members = match hub.members(&installation.selector).await {
         Ok(members) => members,
         Err(error) => {
             return vec![Finding::warning("members", format!("not checked: {}", describe(&*error)), "mend that first")];
         }
     };
-    let proxy = ProxyClient::connect(hub, installation, options.server.as_deref()).await;
     let user = who_am_i(&hub.cluster.client, "", None).await.unwrap_or_default();
     let caller = user["username"].as_str().unwrap_or("nobody").to_owned();
-    let checker = MemberChecker { hub, installation, as_user: options.as_user.as_deref(), proxy, caller };
-    stream::iter(&members).map(|member| checker.check(member)).buffered(MAX_CONCURRENT_CHECKS).collect().await
-}
-
-/// The caller's client of the proxy.
-struct ProxyClient {
-    route: ProxyRoute,
-    client: Client,
-}
-
-impl ProxyClient {
-    /// Finds the proxy. `None` if there is no route to it, or it does not answer.
-    async fn connect(hub: &HubClient, installation: &Installation, server: Option<&str>) -> Option<Self> {
-        let route = ProxyRoute::find(hub, installation, server).await?;
-        let client = build_client(&route.cluster, &hub.cluster.user).await.ok()?;
-        // No member has that name, and any refusal shows that the proxy answers.
-        let probe = request_json(&client, &format!("{}/version", route.path("clusters/-")), None, None).await;
-        let is_unanswered = probe.is_err_and(|error| error.is_unanswered());
-        (!is_unanswered).then_some(Self { route, client })
-    }
+    let caller_groups: Vec<String> = serde_json::from_value(user["groups"].clone()).unwrap_or_default();
+    let hub_admins = hub.admin_groups().await.ok().map(|groups| HubAdmins { groups, caller_groups });
+    let checker = MemberChecker { hub, installation, as_user: options.as_user.as_ref(), proxy, caller };
+    let check_one = async |member: &ListedMember| {
+        let finding = checker.check(member).await;
+        let is_usable = finding.verdict == CheckResult::Ok && member.readiness().kind == ReadyReason::Connected;
+        let admins = match (&hub_admins, proxy) {
+            (Some(hub_admins), Some(proxy)) if is_usable => {
+                admins::check(member, hub_admins, installation, proxy).await
+            }
+            _ => None,
+        };
+        stream::iter([finding].into_iter().chain(admins))
+    };
+    stream::iter(&members).map(check_one).buffered(MAX_CONCURRENT_CHECKS).flatten().collect().await
 }
 
 /// What the checks of all members share.
 struct MemberChecker<'a> {
     hub: &'a HubClient,
     installation: &'a Installation,
-    as_user: Option<&'a str>,
+    as_user: Option<&'a Impersonation>,
     /// The proxy, if it can be reached. Otherwise members' Secrets are used, if the caller may read them.
-    proxy: Option<ProxyClient>,
+    proxy: Option<&'a ProxyClient>,
     /// The caller's name on the hub.
     caller: String,
 }
@@ -81,7 +84,7 @@ impl MemberChecker<'_> {
         if kind != ReadyReason::Connected {
             return Finding::ok(check, "its agent is connected, and offers no tunnel");
         }
-        let who = self.as_user.unwrap_or("you");
+        let who = self.as_user.map_or("you", |person| &person.user);
         match self.user_seen_by(member).await {
             Ok(seen) => {
                 let user = &seen["username"];
@@ -97,8 +100,8 @@ impl MemberChecker<'_> {
             }
             Err(error) if error.is_forbidden() => Finding::warning(
                 check,
-                format!("it is ready, but the hub refuses {who}: {error}"),
-                "grant clusters/proxy on the hub, as flagship-viewer does",
+                format!("it is ready, but no grant selects it for {who}, and the hub refuses them: {error}"),
+                "if they need it, select it in an AccessGrant of theirs, or let them use a view that has it",
             ),
             Err(error) => Finding::warning(
                 check,
@@ -117,17 +120,41 @@ impl MemberChecker<'_> {
 
     /// The `userInfo` that `member` reports for the caller, or for the user of `--as`.
     async fn user_seen_by(&self, member: &ListedMember) -> Result<Value, CallError> {
-        if let Some(ProxyClient { route, client }) = &self.proxy {
-            return who_am_i(client, &route.path(&format!("clusters/{}", member.name())), self.as_user).await;
+        if let Some(proxy) = self.proxy {
+            let name = member.name();
+            let direct = who_am_i(&proxy.client, &proxy.route.path(&format!("clusters/{name}")), self.as_user).await;
+            return match &proxy.reach {
+                Ok(reach) if direct.is_err() && !reach.members.contains(&name) => {
+                    self.user_seen_in_views(&name, reach, proxy).await.unwrap_or(direct)
+                }
+                _ => direct,
+            };
         }
         let client = self.direct_client(member).await;
         let client = client.ok_or_else(|| CallError::refused("there is no way to the proxy"))?;
-        let user = self.as_user.unwrap_or(&self.caller);
-        let name = match member.cluster.spec.identity.as_ref().and_then(|mapping| mapping.users.get(user)) {
-            Some(mapped) => mapped.into(),
-            None => name_on_member(user, &self.installation.reserved_prefixes),
-        };
-        who_am_i(&client, "", Some(&name)).await
+        let mapping = member.cluster.spec.identity.clone().unwrap_or_default();
+        let reserved = &self.installation.reserved_prefixes;
+        let (user, groups) = self.as_user.map_or((&self.caller, &[][..]), |person| (&person.user, &person.groups));
+        let groups = groups.iter().map(|group| mapping.group(group, reserved).into()).collect();
+        who_am_i(&client, "", Some(&Impersonation { user: mapping.user(user, reserved).into(), groups })).await
+    }
+
+    /// The same, by way of a view that they may use. `None` if none of those has `member`.
+    async fn user_seen_in_views(
+        &self,
+        member: &str,
+        reach: &Reach,
+        proxy: &ProxyClient,
+    ) -> Option<Result<Value, CallError>> {
+        let all = reach.members.iter().any(|name| name == "*").then(|| ALL_MEMBERS.to_owned());
+        for scope in all.into_iter().chain(reach.views.iter().map(|name| format!("views/{name}"))) {
+            let path = format!("{}{WHO_AM_I}?labelSelector={CLUSTER_KEY}%3D{member}", proxy.route.path(&scope));
+            match request_json(&proxy.client, &path, Some(json!({})), self.as_user).await {
+                Err(error) if error.is_not_found() => {}
+                review => return Some(review.map(|review| review["status"]["userInfo"].clone())),
+            }
+        }
+        None
     }
 
     /// A client with the credential in the member's Secret, if it has one that the caller may read.
@@ -141,7 +168,7 @@ impl MemberChecker<'_> {
 }
 
 /// The command that joins `member` again, in backticks.
-fn join_command(member: &ListedMember) -> String {
+pub fn join_command(member: &ListedMember) -> String {
     let agent = if member.cluster.spec.secret_ref.is_none() { " --agent" } else { "" };
     let context = member.object.annotation(JOINED_THROUGH).unwrap_or("CONTEXT");
     format!("`flagship join {}{agent} --member-context {context}`", member.name())
@@ -150,6 +177,7 @@ fn join_command(member: &ListedMember) -> String {
 /// What to do about a member that is not ready.
 fn remedy(member: &ListedMember, kind: ReadyReason) -> String {
     let join = join_command(member);
+    let lacks_enrolment = member.cluster.spec.agent.as_ref().is_some_and(|agent| agent.enrolment.is_none());
     match kind {
         ReadyReason::Transport(Reason::UntrustedCertificate) => {
             format!("the CA in its Secret is wrong, or the certificate is not for that address; run {join}")
@@ -163,6 +191,10 @@ fn remedy(member: &ListedMember, kind: ReadyReason) -> String {
         ReadyReason::Transport(Reason::Unreachable | Reason::Unhealthy) => {
             "check that the hub can reach spec.server; if it never can, join with --agent".to_owned()
         }
+        ReadyReason::Transport(Reason::AgentDisconnected | Reason::NoTunnel) if lacks_enrolment => format!(
+            "it has no spec.agent.enrolment, which `kubectl replace` removes; if it had one, run {join} with --rotate, \
+             and else see the agent's log"
+        ),
         ReadyReason::Transport(Reason::AgentDisconnected | Reason::NoTunnel) => {
             "see `kubectl -n flagship-system logs deploy/flagship-agent` on the member".to_owned()
         }

@@ -105,8 +105,12 @@ impl Join<'_> {
             id
         } else {
             let id = digest::random_id()?;
-            let token = self.new_enrolment(&id, options).await?;
-            objects.push(data_object("Secret", "flagship-agent-enrolment", "stringData", json!({"token": token})));
+            let data = if self.options.dry_run {
+                json!({})
+            } else {
+                json!({"token": self.new_enrolment(&id, options).await?})
+            };
+            objects.push(data_object("Secret", "flagship-agent-enrolment", "stringData", data));
             id
         };
         // A new pod sees a new config or token at once. A running one would wait for the kubelet.
@@ -131,9 +135,6 @@ impl Join<'_> {
 
     /// Writes a new enrolment to the MemberCluster, and returns its token.
     async fn new_enrolment(&mut self, id: &str, options: &AgentOptions) -> anyhow::Result<String> {
-        if self.options.dry_run {
-            return Ok("a token that works once".to_owned());
-        }
         let token = EnrolmentToken {
             member: self.name.clone(),
             id: id.to_owned(),

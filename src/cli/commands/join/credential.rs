@@ -1,5 +1,7 @@
 //! Joining a member that the hub dials: a token of its account, in a Secret that renews itself.
 
+use std::sync::Arc;
+
 use anyhow::{Context, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use kube::{
@@ -12,7 +14,7 @@ use super::Join;
 use crate::{
     api::keys::{
         GARDENER_ACCOUNT_NAME, GARDENER_ACCOUNT_NAMESPACE, GARDENER_CLASS, GARDENER_PURPOSE, GARDENER_RENEW_AT, JOINED,
-        MANAGED_BY, MINT_ON,
+        LAST_APPLIED, MANAGED_BY, MINT_ON,
     },
     cli::commands::{
         build_client, contexts,
@@ -111,7 +113,7 @@ impl Join<'_> {
         let existing =
             self.hub.secrets().fetch(&key).await.with_context(|| format!("cannot read the Secret {key} on the hub"))?;
         ensure!(
-            existing.is_none_or(|secret| secret.label(MANAGED_BY) == Some("flagship")),
+            existing.as_ref().is_none_or(|secret| secret.label(MANAGED_BY) == Some("flagship")),
             "the Secret {key} is somebody else's; delete it, or choose another name"
         );
         if cluster.insecure_skip_tls_verify == Some(true) {
@@ -120,11 +122,18 @@ impl Join<'_> {
 
         if self.options.dry_run {
             self.apply_to_member(objects, rights).await?;
-            let mut secret = key.blank();
-            fill_secret(&mut secret, &self.name, &cluster, "a token that lasts 30 days");
-            self.outcome.objects.push(
-                json!({"apiVersion": "v1", "kind": "Secret", "metadata": secret.metadata, "data": secret.data["data"]}),
-            );
+            let mut secret = existing.map_or_else(|| key.blank(), Arc::unwrap_or_clone);
+            fill_secret(&mut secret, &self.name, &cluster, "");
+            // A made-up token would replace the real one, if this were applied.
+            set(&mut secret.data, &["data", "token"], Value::Null);
+            set(&mut secret.data, &["data", "kubeconfig"], Value::Null);
+            secret.set_annotation(LAST_APPLIED, None);
+            let metadata = json!({
+                "name": key.name, "namespace": key.namespace, "labels": secret.labels(), "annotations": secret.annotations(),
+            });
+            self.outcome
+                .hub_objects
+                .push(json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": secret.data["data"]}));
         } else {
             let account = accounts.fetch(&Key::new(NAMESPACE, ACCOUNT)).await?;
             if let Some(account) = account.filter(|_| self.options.rotate) {

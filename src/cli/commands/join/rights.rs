@@ -1,14 +1,15 @@
 //! What the hub may do on a member that is joining, and what the user should know about that.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use kube::ResourceExt;
+use anyhow::{Context, ensure};
+use kube::{ResourceExt, core::SelectorExt};
 
-use super::{Join, Module};
+use super::{Join, Module, read_only};
 use crate::{
-    api::{keys::RIGHTS, name_on_member},
+    api::{AccessGrant, IdentityMapping, admins::MASTERS, keys::RIGHTS},
     cli::commands::{
-        manifests::{NAMESPACE, Rights},
+        manifests::{DerivedRights, NAMESPACE, Rights, USUAL_ROLES},
         who_am_i,
     },
     k8s::object::{Key, Object, ObjectExt},
@@ -17,12 +18,16 @@ use crate::{
 
 /// A warning about what still makes the hub root on the member, if anything does.
 fn root_warning(rights: &Rights) -> Option<&'static str> {
-    if rights.users.is_empty() {
+    if rights.is_read_only {
+        Some("the hub may still read all that those it acts as may, and a Secret can hold a token that may write")
+    } else if rights.users.is_empty() {
         Some("the hub may impersonate anybody on it, which is root there; --impersonate-user narrows that")
     } else if !rights.admin_groups.is_empty() {
         Some("the hub may still act in the admin groups, which is root there; --no-admin-binding ends that")
     } else if rights.modules.contains(&Module::TokenRequestor) || rights.modules.contains(&Module::Argocd) {
         Some("token-requestor, argocd and live-view are each root there, however narrow the impersonation")
+    } else if !rights.derived.roles.is_empty() {
+        Some("the hub may bind the roles for grants to itself in any namespace, and edit in kube-system is root there")
     } else {
         None
     }
@@ -34,30 +39,99 @@ impl Join<'_> {
         let options = self.options;
         let earlier = self.earlier_rights().await?;
         let is_first_join = earlier.is_none();
-        let mapping = self.existing().and_then(|member| member.cluster.spec.identity.clone()).unwrap_or_default();
         let mut rights = earlier.unwrap_or_default();
         rights.modules.extend(&options.modules);
         if rights.modules.contains(&Module::LiveView) {
             rights.modules.insert(Module::Argocd);
         }
+        rights.roles.extend(options.roles.iter().cloned());
+        rights.modules.extend((!rights.roles.is_empty()).then_some(Module::Access));
         if !options.users.is_empty() {
-            rights.users = self.names_on_member(&options.users, &mapping.users);
-            rights.groups = self.names_on_member(&options.groups, &mapping.groups);
+            let mapping = self.mapping();
+            rights.users =
+                options.users.iter().map(|name| mapping.user(name, self.reserved_prefixes()).into()).collect();
+            rights.groups = self.groups_on_member(&options.groups);
         }
-        match &options.admin_groups {
-            Some(groups) => rights.admin_groups = self.names_on_member(groups, &mapping.groups),
-            None if is_first_join => {
-                let groups = self.hub_admin_groups().await;
-                rights.admin_groups = self.names_on_member(&groups, &mapping.groups);
-                if self.own_groups().await.is_some_and(|own| !own.iter().any(|group| groups.contains(group))) {
-                    let warning = "you are in none of the hub's admin groups, so you get no rights on it; \
-                        name one of yours with --admin-group";
-                    self.outcome.warnings.push(warning.to_owned());
-                }
-            }
-            None => {}
-        }
+        rights.is_read_only = options.read_only.unwrap_or(rights.is_read_only);
+        self.choose_admins(&mut rights, is_first_join).await?;
+        rights.derived = self.derive(&rights).await?;
         Ok(rights)
+    }
+
+    /// The admin groups are those that were named, now or before, and else the hub's as they are today.
+    async fn choose_admins(&mut self, rights: &mut Rights, is_first_join: bool) -> anyhow::Result<()> {
+        let in_spec = self.existing().and_then(|member| member.cluster.spec.admin_groups.as_ref());
+        let starts_afresh = is_first_join || self.options.follows_hub_admins;
+        if let Some(named) = self.options.admin_groups.as_ref().or(in_spec).filter(|_| !self.options.follows_hub_admins)
+        {
+            (rights.admin_groups, rights.has_named_admins) = (self.groups_on_member(named), true);
+            return Ok(());
+        }
+        // An older release did not record whether they were named. The hub's always have this group among them.
+        let has_masters =
+            self.groups_on_member(&[MASTERS.to_owned()]).iter().all(|group| rights.admin_groups.contains(group));
+        if !starts_afresh && (rights.has_named_admins || !has_masters) {
+            // The daemon has to know too. The record has the member's names, which are the hub's without the prefix.
+            let on_hub = |name: &String| name.strip_prefix("hub:").unwrap_or(name).to_owned();
+            let named: Vec<String> = rights.admin_groups.iter().map(on_hub).collect();
+            self.named_admins = (self.groups_on_member(&named) == rights.admin_groups).then_some(named);
+            return Ok(());
+        }
+        let groups = match self.hub.admin_groups().await {
+            Ok(groups) => groups,
+            Err(_) if starts_afresh => vec![MASTERS.to_owned()],
+            // Not being able to see the hub's admins is no reason to remove the member's.
+            Err(_) => return Ok(()),
+        };
+        (rights.admin_groups, rights.has_named_admins) = (self.groups_on_member(&groups), false);
+        if is_first_join && self.own_groups().await.is_some_and(|own| !own.iter().any(|group| groups.contains(group))) {
+            let warning = "you are in none of the hub's admin groups, so you get no rights on it; \
+                name one of yours with --admin-group";
+            self.outcome.warnings.push(warning.to_owned());
+        }
+        Ok(())
+    }
+
+    async fn derive(&self, rights: &Rights) -> anyhow::Result<DerivedRights> {
+        let mut derived = DerivedRights::default();
+        let hub_has_access = self.installation.filter(|installation| installation.has("access"));
+        let grants = match hub_has_access {
+            Some(installation) => self.hub.decoded::<AccessGrant>(&installation.selector).await.unwrap_or_default(),
+            None => Vec::new(),
+        };
+        let labels = self.labels();
+        let selects =
+            |grant: &&AccessGrant| grant.spec.selector.compile().is_ok_and(|selector| selector.matches(&labels));
+        let grants: Vec<_> =
+            grants.iter().filter(selects).filter(|grant| !grant.has_expired(jiff::Timestamp::now())).collect();
+
+        if rights.is_read_only {
+            ensure!(
+                rights.modules.is_empty(),
+                "--read-only excludes the rights of modules, which could undo it; `flagship leave` removes those"
+            );
+            let member = self.member.as_ref().context("a read-only member needs --member-context")?;
+            read_only::check_support(member).await?;
+            derived.resources = read_only::resources(member).await?;
+        } else if !rights.roles.is_empty() {
+            derived.roles = rights.roles.clone();
+        } else if rights.modules.contains(&Module::Access) {
+            derived.roles = USUAL_ROLES.map(str::to_owned).into();
+        } else if hub_has_access.is_some() && rights.users.is_empty() {
+            // Beside the right to impersonate anybody this adds nothing, and the teams get the member unaided.
+            let named = grants.iter().map(|grant| grant.spec.cluster_role.as_str());
+            derived.roles = USUAL_ROLES.into_iter().chain(named).map(str::to_owned).collect();
+        }
+        let bindable = grants.iter().filter(|grant| derived.roles.contains(&grant.spec.cluster_role));
+        derived.grant_groups = bindable.flat_map(|grant| grant.bindings()).map(|binding| binding.group).collect();
+        Ok(derived)
+    }
+
+    /// The labels that the MemberCluster is going to have.
+    fn labels(&self) -> BTreeMap<String, String> {
+        let mut labels = self.existing().map(|member| member.cluster.labels().clone()).unwrap_or_default();
+        labels.extend(self.options.labels.clone());
+        labels
     }
 
     /// The rights that an earlier join recorded on the member's account, or else on the MemberCluster.
@@ -69,35 +143,24 @@ impl Join<'_> {
         Ok(account.as_deref().and_then(recorded).or(on_hub))
     }
 
-    /// The hub's users or groups as the member sees them, given the matching part of its identity mapping.
-    fn names_on_member(&self, names: &[String], mapped: &BTreeMap<String, String>) -> Vec<String> {
-        let reserved = self.installation.map_or(&[][..], |installation| &installation.reserved_prefixes);
-        let on_member =
-            |name: &String| mapped.get(name).cloned().unwrap_or_else(|| name_on_member(name, reserved).into_owned());
-        names.iter().map(on_member).collect()
+    fn mapping(&self) -> IdentityMapping {
+        self.existing().and_then(|member| member.cluster.spec.identity.clone()).unwrap_or_default()
+    }
+
+    fn reserved_prefixes(&self) -> &[String] {
+        self.installation.map_or(&[], |installation| &installation.reserved_prefixes)
+    }
+
+    /// The hub's groups as the member sees them.
+    fn groups_on_member(&self, names: &[String]) -> Vec<String> {
+        let mapping = self.mapping();
+        names.iter().map(|name| mapping.group(name, self.reserved_prefixes()).into()).collect()
     }
 
     /// The caller's groups on the hub, if it says.
     async fn own_groups(&self) -> Option<Vec<String>> {
         let user = who_am_i(&self.hub.cluster.client, "", None).await.ok()?;
         serde_json::from_value(user["groups"].clone()).ok()
-    }
-
-    /// The groups that are bound to cluster-admin on the hub.
-    async fn hub_admin_groups(&self) -> Vec<String> {
-        let api = self.hub.cluster.api("rbac.authorization.k8s.io/v1", "ClusterRoleBinding");
-        let bindings = api.search("", "").await.unwrap_or_default();
-        let groups: BTreeSet<&str> = bindings
-            .iter()
-            .filter(|binding| binding.text("/roleRef/name") == "cluster-admin")
-            .flat_map(|binding| binding.list("/subjects"))
-            .filter(|subject| subject["kind"] == "Group")
-            .filter_map(|subject| subject["name"].as_str())
-            // A hub that is a member too has bound such groups itself.
-            .filter(|name| !name.starts_with("hub:") && *name != "system:authenticated")
-            .chain(["system:masters"])
-            .collect();
-        groups.into_iter().map(str::to_owned).collect()
     }
 
     /// Warns about broad rights, and about an installation that will not serve or renew this member.
@@ -117,8 +180,7 @@ impl Join<'_> {
                         enable token_requestor on the hub";
                     warnings.push(warning.to_owned());
                 }
-                let mut labels = self.existing().map(|member| member.cluster.labels().clone()).unwrap_or_default();
-                labels.extend(self.options.labels.clone());
+                let labels = self.labels();
                 if Labels::try_from(installation.selector.clone()).is_ok_and(|selector| !selector.matches(&labels)) {
                     warnings.push(format!(
                         "the daemon serves only members with the labels {}; add them with --label",

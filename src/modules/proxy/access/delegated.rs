@@ -20,9 +20,10 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::{sync::Semaphore, time::timeout};
 
 use super::{
-    Caller, Grant, certificates,
+    Caller, Permission, certificates,
     certificates::{Authorities, TlsPeer},
     decisions::{Decision, Decisions},
+    jwt::Issuers,
     refusals::Refusals,
 };
 use crate::{
@@ -30,9 +31,9 @@ use crate::{
     modules::proxy::{
         config::AuthConfig,
         identity::{AUTHENTICATED, Identity, IdentityHeaders},
-        route::GROUP,
+        route::{GROUP, Scope},
     },
-    net::kube_http::{ApiError, headers},
+    net::kube_http::{ApiError, Verb, headers},
     runtime::supervisor::Supervisor,
 };
 
@@ -66,6 +67,14 @@ struct ResourceAction {
     name: String,
 }
 
+impl ResourceAction {
+    fn on(scope: &Scope, verb: Verb) -> Self {
+        let (resource, name) = scope.resource_and_name();
+        let subresource = "proxy".to_owned();
+        Self { verb: verb.as_str(), group: GROUP, resource, subresource, namespace: String::new(), name: name.into() }
+    }
+}
+
 /// Whom a refused review counts against: an address until the user is known.
 #[derive(Clone, Eq, Hash, PartialEq)]
 enum Requester {
@@ -76,6 +85,8 @@ enum Requester {
 /// Authenticates and authorizes callers by asking the hub, and caches its answers.
 pub struct DelegatedAuth {
     hub: Hub,
+    /// The issuers whose tokens flagship verifies itself.
+    issuers: Option<Arc<Issuers>>,
     authorities: Arc<ArcSwapOption<Authorities>>,
     /// The users of tokens, by the token's hash.
     tokens: Decisions<Vec<u8>, Arc<Identity>>,
@@ -87,7 +98,9 @@ pub struct DelegatedAuth {
 }
 
 impl DelegatedAuth {
-    pub fn spawn(hub: &Hub, config: &AuthConfig, supervisor: &mut Supervisor) -> Self {
+    pub fn spawn(hub: &Hub, config: &AuthConfig, supervisor: &mut Supervisor) -> anyhow::Result<Self> {
+        let issuers =
+            config.authentication_config.as_deref().map(|path| Issuers::spawn(path, supervisor)).transpose()?;
         let authorities = Arc::<ArcSwapOption<_>>::default();
         let gate = supervisor.health().gate("proxy-client-cas", "the hub's client CAs");
         let watched_hub = hub.clone();
@@ -95,8 +108,9 @@ impl DelegatedAuth {
         supervisor.spawn("proxy-client-cas", move || {
             certificates::follow(watched_hub.clone(), current.clone(), gate.clone())
         });
-        Self {
+        Ok(Self {
             hub: hub.clone(),
+            issuers,
             authorities,
             tokens: Decisions::new(config.cache_ttl, config.grace_period),
             actions: Decisions::new(config.cache_ttl, config.grace_period),
@@ -104,7 +118,7 @@ impl DelegatedAuth {
             renewals: Semaphore::new(MAX_OPEN_REVIEWS),
             first_reviews: Semaphore::new(MAX_OPEN_REVIEWS),
             refusals: Refusals::default(),
-        }
+        })
     }
 
     pub fn is_front_proxy_header(&self, name: &str) -> bool {
@@ -131,13 +145,17 @@ impl DelegatedAuth {
         }
         let token = headers::bearer_token(headers)
             .ok_or_else(|| ApiError::unauthorized("send a bearer token or client certificate that the hub accepts"))?;
+        // A token that fails there must not get a second chance at the hub.
+        if let Some(issuer) = self.issuers.as_ref().and_then(|issuers| issuers.of(&token)) {
+            return Box::pin(issuer.authenticate(&token)).await.map(Arc::new);
+        }
         let key = digest(&SHA256, token.as_bytes()).as_ref().to_vec();
         let identity = self
             .tokens
             .get(&key, || {
                 self.throttled(
                     self.tokens.was_granted(&key),
-                    Requester::Address(peer.address.ip()),
+                    Some(Requester::Address(peer.address.ip())),
                     self.review_token(&token),
                 )
             })
@@ -196,15 +214,14 @@ impl DelegatedAuth {
         Ok(wanted)
     }
 
-    pub async fn authorize(&self, identity: &Arc<Identity>, grant: &Grant) -> Result<(), ApiError> {
-        let (resource, name) = grant.scope.resource_and_name();
-        let verb = grant.verb.as_str();
-        let subresource = "proxy".to_owned();
-        self.require(
-            identity,
-            ResourceAction { verb, group: GROUP, resource, subresource, namespace: String::new(), name: name.into() },
-        )
-        .await
+    pub async fn authorize(&self, identity: &Arc<Identity>, permission: &Permission) -> Result<(), ApiError> {
+        self.require(identity, ResourceAction::on(&permission.scope, permission.verb)).await
+    }
+
+    pub async fn may_read(&self, identity: &Arc<Identity>, scope: &Scope) -> Result<bool, ApiError> {
+        let key = (identity.clone(), ResourceAction::on(scope, Verb::Get));
+        let ask = || self.throttled(false, None, self.review_action(identity, &key.1));
+        Ok(self.actions.get(&key, ask).await?.is_some())
     }
 
     /// Fails with 403 unless the hub allows `identity` the action.
@@ -213,7 +230,7 @@ impl DelegatedAuth {
         let ask = || {
             self.throttled(
                 self.actions.was_granted(&key),
-                Requester::User(identity.user.clone()),
+                Some(Requester::User(identity.user.clone())),
                 self.review_action(identity, &key.1),
             )
         };
@@ -223,7 +240,7 @@ impl DelegatedAuth {
                 if subresource.is_empty() { (*resource).to_owned() } else { format!("{resource}/{subresource}") };
             ApiError::forbidden(format!(
                 "User {:?} cannot {verb} resource {resource:?} named {name:?} in API group {group:?} on the hub; \
-                 bind a ClusterRole that allows it",
+                 ask for an AccessGrant, or bind a ClusterRole that allows it",
                 identity.user
             ))
         })
@@ -233,10 +250,10 @@ impl DelegatedAuth {
     async fn throttled<V>(
         &self,
         is_renewal: bool,
-        requester: Requester,
+        requester: Option<Requester>,
         review: impl Future<Output = Result<Decision<V>, ApiError>>,
     ) -> Result<Decision<V>, ApiError> {
-        let check = || if is_renewal { Ok(()) } else { self.refusals.check(&requester) };
+        let check = || requester.as_ref().filter(|_| !is_renewal).map_or(Ok(()), |key| self.refusals.check(key));
         check()?;
         let open_reviews = if is_renewal { &self.renewals } else { &self.first_reviews };
         let Ok(Ok(_permit)) = timeout(REVIEW_QUEUE_TIMEOUT, open_reviews.acquire()).await else {
@@ -244,7 +261,7 @@ impl DelegatedAuth {
         };
         check()?;
         let decision = review.await?;
-        if decision.granted.is_none() {
+        if let Some(requester) = requester.filter(|_| decision.granted.is_none()) {
             self.refusals.count(&requester);
         }
         Ok(decision)

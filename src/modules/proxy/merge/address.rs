@@ -1,13 +1,12 @@
 //! Reading `name@member` and the member label out of a request, and what is left for the members to see.
 
-use std::sync::Arc;
-
 use kube::core::{Selector, SelectorExt};
 
+use super::namespaces;
 use crate::{
     api::keys::CLUSTER_KEY,
     members::{Fleet, Member},
-    modules::proxy::views::View,
+    modules::proxy::views::{View, ViewMember},
     net::kube_http::{ApiError, Query, Resource, Verb, decode_segment},
     util::selector::{Comparison, escape_field_value, field_terms, label_expression, label_key, label_terms},
 };
@@ -29,6 +28,8 @@ pub struct Address {
     pub member: Option<String>,
     pub has_qualified_name: bool,
     pub has_qualified_namespace: bool,
+    /// Whether a member of which the view has only some namespaces is read in each of those.
+    pub spans_namespaces: bool,
     /// The terms of the label selector that pick members.
     by_label: Selector,
     query: Query,
@@ -154,14 +155,40 @@ impl Address {
         }))
     }
 
+    /// Whether the request is for `member`, if that is in the view.
+    pub fn selects(&self, member: &Member) -> bool {
+        self.member.as_ref().is_none_or(|name| *name == member.name)
+            && (self.by_label.selects_all()
+                || self.by_label.matches(&[(CLUSTER_KEY.into(), member.name.clone())].into()))
+    }
+
     /// The members of `view` that the request is for.
-    pub fn select(&self, view: &View) -> Vec<Arc<Member>> {
-        let is_selected = |member: &&Arc<Member>| {
-            self.member.as_ref().is_none_or(|name| *name == member.name)
-                && (self.by_label.selects_all()
-                    || self.by_label.matches(&[(CLUSTER_KEY.into(), member.name.clone())].into()))
-        };
-        view.members.iter().filter(is_selected).cloned().collect()
+    pub fn select(&self, view: &View) -> Vec<ViewMember> {
+        let mut selected = Vec::new();
+        for member in view.members.iter().filter(|member| self.selects(member)) {
+            match view.confined.get(&member.name) {
+                Some(granted) if self.spans_namespaces => {
+                    let query = self.resource.is_namespaces().then(|| self.query_for(&member.name));
+                    let wanted = granted
+                        .iter()
+                        .filter(|name| query.as_ref().is_none_or(|query| namespaces::selects_name(query, name)));
+                    selected.extend(wanted.map(|name| ViewMember { namespace: Some(name.clone()), ..member.clone() }));
+                }
+                Some(granted) if self.resource.authorized_in().is_some_and(|name| !granted.contains(name)) => {}
+                _ => selected.push(member.clone()),
+            }
+        }
+        selected
+    }
+
+    /// What `member` is asked for. Read in one namespace, the collection of Namespaces is that one object.
+    pub fn resource_on(&self, member: &ViewMember) -> Resource {
+        let resource = self.resource.clone();
+        match member.namespace.clone() {
+            None => resource,
+            name if resource.is_namespaces() => Resource { name, ..resource },
+            namespace => Resource { namespace, ..resource },
+        }
     }
 
     /// The query to send to `member`.
@@ -194,12 +221,11 @@ mod tests {
     fn resolve(target: &str) -> Result<String, u16> {
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
         let api = ApiRequest::parse(&http::Method::GET, &format!("/api/v1/{path}"), query).unwrap();
-        let fleet = Arc::new(fleet_of(&["east", "west"]));
+        let fleet = std::sync::Arc::new(fleet_of(&["east", "west"]));
         let address = Address::resolve(&api.resource.unwrap(), api.verb, &api.query, &fleet)
             .map_err(|error| error.code.as_u16())?;
-        let members = fleet.values().cloned().collect();
-        let view = View { members, fleet, names: Default::default(), on_member_failure: Default::default() };
-        let on = |member: Arc<Member>| {
+        let view = View::of_all(fleet, Default::default());
+        let on = |member: ViewMember| {
             let query = address.query_for(&member.name);
             let path = address.resource.path().replace("/api/v1/", "");
             format!("{}: {path} [{}] [{}]", member.name, query.get("fieldSelector"), query.get("labelSelector"))

@@ -100,7 +100,7 @@ mod tests {
             for runs in writes {
                 let input = input(&runs, &mut random);
                 reader.write_all(&gzip.write(&input)).and_then(|()| reader.flush()).unwrap();
-                if input.len() % 4 == 0 {
+                if input.len().is_multiple_of(4) {
                     gzip.shrink();
                 }
                 written.extend(input);

@@ -5,6 +5,7 @@
 //! [`fold`]ed from one copy of each, and cached.
 
 mod fold;
+mod guarded;
 mod openapi;
 mod resources;
 mod scopes;
@@ -16,7 +17,7 @@ use http::{HeaderValue, StatusCode, header};
 use serde_json::json;
 use tokio::time::timeout;
 
-pub use self::scopes::cluster_scoped_kinds;
+pub use self::scopes::{Scopes, scopes};
 use self::{
     fold::{MergedDocument, Union, fold},
     openapi::{JsonUnion, ProtobufUnion, V2_PROTOBUF, V2_PROTOBUF_ACCEPT},
@@ -28,11 +29,12 @@ use crate::{
     api::{VIEW_MEMBERS_PATH, selects_member},
     modules::proxy::{
         call::{Call, JSON, MAX_DOCUMENT_BYTES},
+        route::Scope,
         views::View,
     },
     net::{
         body::guarded,
-        kube_http::{ApiError, Response, Verb, accept::JsonAccept, headers, reply},
+        kube_http::{ApiError, ApiRequest, Response, Verb, accept::JsonAccept, headers, reply},
         memory::{Allowance, MemoryBudget},
     },
     util::{
@@ -69,6 +71,11 @@ impl DiscoveryCache {
     }
 }
 
+/// Whether `api` asks which groups or resources there are.
+pub fn is_discovery(api: &ApiRequest) -> bool {
+    api.resource.is_none() && matches!(api.path.split('/').nth(1), Some("api" | "apis"))
+}
+
 /// Answers a path of a view that names no resource.
 pub async fn answer(call: &Call, view: &View) -> Result<Response, ApiError> {
     let path = call.api.path.trim_end_matches('/');
@@ -81,9 +88,12 @@ pub async fn answer(call: &Call, view: &View) -> Result<Response, ApiError> {
             "a view does not merge this path; ask one member at /clusters/NAME{}",
             call.api.path
         ))),
+        _ if view.members.is_empty() && call.permission.scope == Scope::Mine => Err(ApiError::unavailable(
+            "your grants select no member that is in service; `kubectl get accessgrants` on the hub shows why",
+        )),
         _ if view.members.is_empty() => Err(ApiError::unavailable(format!(
             "{} has no members; `kubectl get memberclusters,clusterviews` on the hub shows why",
-            call.grant.scope
+            call.permission.scope
         ))),
         ["openapi", ..] => respond(call, openapi(call, view, path).await?).await,
         ["version"] => {
@@ -112,10 +122,10 @@ struct Answer {
 async fn resources(call: &Call, view: &View, path: &str) -> Result<Answer, ApiError> {
     let accept = JsonAccept::negotiate(&call.head.headers)?.header;
     let request = DocumentRequest { call, path, accept, max_bytes: MAX_DOCUMENT_BYTES };
-    let answer = merged(&request, view, ResourceUnion::default()).await?;
+    let answer = merged(&request, view, ResourceUnion::guarded(&view.guard)).await?;
     // An old member may not know the aggregated form. All of them know the legacy one.
     if answer.document.has_mixed_forms && request.accept != JSON {
-        return merged(&DocumentRequest { accept: JSON, ..request }, view, ResourceUnion::default()).await;
+        return merged(&DocumentRequest { accept: JSON, ..request }, view, ResourceUnion::guarded(&view.guard)).await;
     }
     Ok(answer)
 }
@@ -140,7 +150,7 @@ async fn merged(request: &DocumentRequest<'_>, view: &View, union: impl Union) -
         surveyed.enforce_policy(call, view.on_member_failure)?;
     }
 
-    let key = request.cache_key(&surveyed.answers);
+    let key = request.cache_key(&surveyed.answers, &union.variant());
     let cached = timeout(SHARED_FOLD_TIMEOUT, call.proxy.discovery.merged.get_value_or_guard_async(&key)).await;
     let document = match cached {
         Ok(Ok(cached)) => cached.value,

@@ -1,6 +1,6 @@
 //! Asking members in parallel, and deciding what their failures mean for the whole.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{pin::pin, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use http::StatusCode;
@@ -10,12 +10,13 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{MAX_OPEN_LISTS, version::MemberOrigin};
 use crate::{
     api::OnMemberFailure,
-    members::{Health, Member},
+    members::Health,
     modules::proxy::{
         audit::name_list,
         call::{Call, from_member},
         forward::no_answer,
         slot::Slot,
+        views::ViewMember,
     },
     net::{
         kube_http::{ApiError, StatusCause},
@@ -34,14 +35,14 @@ const OUTCOME_BYTES: usize = 1 << 10;
 
 /// What one member answered, and which cluster it was at the time.
 pub struct MemberAnswer<T> {
-    pub member: Arc<Member>,
+    pub member: ViewMember,
     pub origin: MemberOrigin,
     pub value: T,
 }
 
 /// Why one member gave no answer.
 pub struct MemberFailure {
-    pub member: Arc<Member>,
+    pub member: ViewMember,
     pub error: ApiError,
 }
 
@@ -62,7 +63,7 @@ pub struct Gathered<T> {
 /// member says to and there is time, so `ask` must change nothing.
 pub async fn ask_member<T, F>(
     call: &Call,
-    member: &Arc<Member>,
+    member: &ViewMember,
     ask: impl Fn(MemberOrigin) -> F,
 ) -> Result<MemberAnswer<T>, ApiError>
 where
@@ -119,10 +120,10 @@ pub fn retry_after(failures: &[&MemberFailure]) -> Option<Duration> {
 }
 
 /// Which cluster a member is, if it is up.
-pub fn origin(member: &Member, health: Health) -> Result<MemberOrigin, ApiError> {
+pub fn origin(member: &ViewMember, health: Health) -> Result<MemberOrigin, ApiError> {
     match health {
         Health::Ready { cluster_uid, .. } => {
-            Ok(MemberOrigin::new(&member.name, cluster_uid.as_deref().unwrap_or(member.backend.server())))
+            Ok(MemberOrigin::new(&member.id(), cluster_uid.as_deref().unwrap_or(member.backend.server())))
         }
         Health::Down(failure) => Err(failure.into()),
         Health::Unknown => Err(ApiError::unavailable("it has not been probed yet")),
@@ -140,8 +141,8 @@ pub fn gather_bytes(call: &Call, members: usize, slot: Slot) -> usize {
 /// It fails only for lack of memory, which is no reason to leave a member out.
 pub async fn gather<T, F>(
     call: &Call,
-    members: &[Arc<Member>],
-    ask: impl Fn(Arc<Member>, MemberOrigin) -> F,
+    members: &[ViewMember],
+    ask: impl Fn(ViewMember, MemberOrigin) -> F,
 ) -> Result<Gathered<T>, ApiError>
 where
     F: Future<Output = Result<T, ApiError>>,
@@ -153,8 +154,8 @@ where
 /// Like [`gather`], for an `ask` that calls [`ask_member`] itself, and goes on after the member timeout.
 pub async fn gather_with<'a, T, F>(
     call: &Call,
-    members: &'a [Arc<Member>],
-    ask: impl Fn(&'a Arc<Member>) -> F,
+    members: &'a [ViewMember],
+    ask: impl Fn(&'a ViewMember) -> F,
 ) -> Result<Gathered<T>, ApiError>
 where
     F: Future<Output = Result<MemberAnswer<T>, ApiError>>,
@@ -268,14 +269,10 @@ pub fn warn_about(call: &Call, left_out: &[&MemberFailure]) {
     }
     let (explained, others) = left_out.split_at(left_out.len().min(MAX_EXPLAINED_MEMBERS));
     for MemberFailure { member, error } in explained {
-        call.notes.warn(&format!(
-            "member {} is left out: {}",
-            member.name,
-            truncate(&error.message, MAX_EXPLANATION_BYTES)
-        ));
+        call.notes.warn(&format!("member {member} is left out: {}", truncate(&error.message, MAX_EXPLANATION_BYTES)));
     }
     if !others.is_empty() {
-        let names = name_list(others.iter().map(|failure| &failure.member.name), ", ");
+        let names = name_list(others.iter().map(|failure| failure.member.to_string()), ", ");
         call.notes.warn(&format!("{} more members are left out: {names}", others.len()));
     }
     metrics::counter!("flagship_proxy_members_left_out_total").increment(left_out.len() as u64);

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use super::version::{MemberKey, MergedVersion, Position, Positions, expired, short_hash};
 use crate::{
     api::Names,
-    members::Member,
+    modules::proxy::views::ViewMember,
     net::kube_http::ApiError,
     util::cache::{self, ByteCache, Weighted},
 };
@@ -105,7 +105,12 @@ impl Journals {
     }
 
     /// The positions in a caller's version, all of which must belong to `members`.
-    pub fn resolve(&self, text: &str, members: &[Arc<Member>], names: Names) -> Result<PositionMap, ApiError> {
+    pub fn resolve<'a>(
+        &self,
+        text: &str,
+        members: impl IntoIterator<Item = &'a ViewMember>,
+        names: Names,
+    ) -> Result<PositionMap, ApiError> {
         let version =
             MergedVersion::decode(text).map_err(|_| expired("this resourceVersion was not issued by a view"))?;
         if version.names != names {
@@ -121,7 +126,7 @@ impl Journals {
                 known.ok_or_else(|| expired("this replica does not know this resourceVersion"))?
             }
         };
-        let keys: HashSet<_> = members.iter().map(|member| MemberKey::of(&member.name)).collect();
+        let keys: HashSet<_> = members.into_iter().map(|member| MemberKey::of(&member.id())).collect();
         if positions.keys().all(|key| keys.contains(key)) {
             Ok(positions)
         } else {
@@ -190,10 +195,13 @@ mod tests {
     use super::{super::version::MemberOrigin, *};
     use crate::members::fleet_of;
 
-    fn fleet(size: usize) -> (Vec<Arc<Member>>, PositionMap) {
+    fn fleet(size: usize) -> (Vec<ViewMember>, PositionMap) {
         let names: Vec<String> = (0..size).map(|index| format!("member-{index}")).collect();
         let positions = names.iter().map(|name| keyed(MemberOrigin::new(name, "uid").at("123456789"))).collect();
-        (fleet_of(&names.iter().map(String::as_str).collect::<Vec<_>>()).into_values().collect(), positions)
+        (
+            fleet_of(&names.iter().map(String::as_str).collect::<Vec<_>>()).values().map(ViewMember::whole).collect(),
+            positions,
+        )
     }
 
     #[test]

@@ -94,7 +94,7 @@ impl Freshness {
             ("", None) => ("", PositionMap::new()),
             ("0", None | Some(VersionMatch::NotOlderThan)) => ("0", PositionMap::new()),
             ("" | "0", Some(_)) => return Err(invalid()),
-            (version, _) => ("", merge.call.proxy.journals.resolve(version, &merge.view.members, merge.view.names)?),
+            (version, _) => ("", merge.positions(version)?),
         };
         Ok(Self { fallback, positions, matching })
     }

@@ -1,7 +1,5 @@
 //! Requests about one object: find the member that has it, and pass the request on.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use http::{Method, header};
 use tokio::time::timeout;
@@ -20,11 +18,11 @@ use super::{
     writes::Destination,
 };
 use crate::{
-    members::Member,
     modules::proxy::{
         call::{Payload, exchange, from_member, read_reply},
         forward::{REQUEST_TIMEOUT, forward, no_answer},
         json::{Cursor, MAX_OBJECT_BYTES, Splice, Stamp},
+        views::ViewMember,
     },
     net::{
         body::guarded,
@@ -42,7 +40,7 @@ pub async fn answer(mut merge: Merge, payload: Payload) -> Result<Response, ApiE
         let member = find_owner(&merge).await?.member;
         let resource = &merge.address.resource;
         let query = merge.call.head.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
-        return forward(&merge.call, member, Some(resource), resource.path() + &query, payload).await;
+        return forward(&merge.call, member.member, Some(resource), resource.path() + &query, payload).await;
     }
 
     let accept = merge.accept()?;
@@ -92,7 +90,7 @@ fn take_member_from_body(merge: &mut Merge, document: &Document) -> Result<(), A
 /// Sends the request to `member`, with native names and versions.
 async fn send(
     merge: &Merge,
-    member: &Member,
+    member: &ViewMember,
     origin: MemberOrigin,
     accept: &JsonAccept,
     mut document: Document,
@@ -137,7 +135,7 @@ async fn send(
 /// Makes the member's reply look like the view's, with the name as it was asked.
 async fn rewrite_reply(
     merge: &Merge,
-    member: &Arc<Member>,
+    member: &ViewMember,
     accept: &JsonAccept,
     response: Response,
 ) -> Result<Response, ApiError> {
@@ -182,7 +180,7 @@ async fn rewrite_reply(
 }
 
 async fn as_list(
-    member: &Arc<Member>,
+    member: &ViewMember,
     accept: &JsonAccept,
     stamp: Stamp<'static>,
     body: Bytes,

@@ -1,7 +1,5 @@
 //! Finding the one member that has an object.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use http::{HeaderValue, Method, StatusCode, header};
 use serde_json::json;
@@ -12,11 +10,11 @@ use super::{
 };
 use crate::{
     api::QUALIFIED_VIEW,
-    members::Member,
     modules::proxy::{
         call::{from_member, read_reply},
         json::MAX_OBJECT_BYTES,
         slot::Slot,
+        views::ViewMember,
     },
     net::{
         body::guarded,
@@ -58,7 +56,7 @@ pub async fn find_owner(merge: &Merge) -> Result<MemberAnswer<()>, ApiError> {
         ApiError::unavailable(format!("{what}; address one as {name}@MEMBER: {}", explain(&unanswered)))
             .with_retry_after(retry_after(&unanswered))
     };
-    if call.grant.verb != Verb::Get && !unanswered.is_empty() {
+    if call.permission.verb != Verb::Get && !unanswered.is_empty() {
         return Err(unknown(
             "nothing was changed, because a member that did not answer might have an object of the same name",
         ));
@@ -103,7 +101,7 @@ fn is_server_side_apply(merge: &Merge) -> bool {
 }
 
 /// Reads the object's metadata from one member.
-pub async fn metadata(merge: &Merge, member: &Member) -> Result<Bytes, ApiError> {
+pub async fn metadata(merge: &Merge, member: &ViewMember) -> Result<Bytes, ApiError> {
     let request = merge.call.new_request(member, Method::GET, merge.address.object().path(), &METADATA_ONLY)?;
     let response = merge.call.fetch(member, request).await?;
     let mut allowance = Slot::SMALL.allowance(&merge.call.account);
@@ -127,7 +125,7 @@ pub fn needs_a_member(merge: &Merge, action: &str) -> ApiError {
 fn ambiguous_name<'a>(
     resource: &Resource,
     name: &str,
-    members: impl ExactSizeIterator<Item = &'a Arc<Member>>,
+    members: impl ExactSizeIterator<Item = &'a ViewMember>,
 ) -> ApiError {
     let count = members.len();
     let examples: Vec<String> = members.take(2).map(|member| format!("{name}@{}", member.name)).collect();

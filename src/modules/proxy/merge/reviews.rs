@@ -1,43 +1,110 @@
 //! `kubectl auth can-i` and `auth whoami` for a view.
 
-use std::sync::Arc;
+mod guarded_rules;
 
-use http::{Method, StatusCode, header};
+use bytes::Bytes;
+use http::{HeaderValue, Method, StatusCode, header};
 use serde_json::{Value, json};
 
 use super::{
     Merge,
     document::Document,
-    fanout::{MemberAnswer, gather},
+    fanout::{Gathered, MemberAnswer, gather, gather_bytes},
 };
 use crate::{
-    members::Member,
     modules::proxy::{
         audit::name_list,
         call::{JSON, MAX_DOCUMENT_BYTES, Payload, parse_object, read_reply, tree_bytes},
+        guard::{Action, Guard},
         json::FieldPath,
         slot::Slot,
+        views::ViewMember,
     },
     net::{
         body::guarded,
-        kube_http::{ApiError, Response, reply},
+        kube_http::{ApiError, Resource, Response, reply},
+        memory::Class,
     },
 };
 
+const ACCESS_REVIEWS: &str = "selfsubjectaccessreviews";
+const RULES_REVIEWS: &str = "selfsubjectrulesreviews";
 const MAX_REVIEW_BYTES: usize = 64 << 10;
-const ACCESS_NAMES: [FieldPath; 2] = [
-    FieldPath("/spec/resourceAttributes/namespace", &[2, 1, 1]),
-    FieldPath("/spec/resourceAttributes/name", &[2, 1, 7]),
-];
-const RULES_NAMES: [FieldPath; 1] = [FieldPath("/spec/namespace", &[2, 1])];
+const NAMESPACE: FieldPath = FieldPath("/spec/resourceAttributes/namespace", &[2, 1, 1]);
+const VERB: FieldPath = FieldPath("/spec/resourceAttributes/verb", &[2, 1, 2]);
+const GROUP: FieldPath = FieldPath("/spec/resourceAttributes/group", &[2, 1, 3]);
+const VERSION: FieldPath = FieldPath("/spec/resourceAttributes/version", &[2, 1, 4]);
+const RESOURCE: FieldPath = FieldPath("/spec/resourceAttributes/resource", &[2, 1, 5]);
+const SUBRESOURCE: FieldPath = FieldPath("/spec/resourceAttributes/subresource", &[2, 1, 6]);
+const NAME: FieldPath = FieldPath("/spec/resourceAttributes/name", &[2, 1, 7]);
+const NON_RESOURCE_VERB: FieldPath = FieldPath("/spec/nonResourceAttributes/verb", &[2, 2, 2]);
+const RULES_NAMESPACE: FieldPath = FieldPath("/spec/namespace", &[2, 1]);
+
+/// What a review asks about.
+#[derive(Default)]
+struct Question {
+    verb: String,
+    /// Its plural is empty unless the review is about a resource.
+    resource: Resource,
+}
+
+impl Question {
+    fn read(document: &Document) -> Result<Self, ApiError> {
+        let optional = |field| document.get(field).map(|text| Some(text).filter(|text| !text.is_empty()));
+        let resource = Resource {
+            group: document.get(&GROUP)?,
+            version: document.get(&VERSION)?,
+            namespace: optional(&NAMESPACE)?,
+            plural: document.get(&RESOURCE)?,
+            name: optional(&NAME)?,
+            subresource: optional(&SUBRESOURCE)?,
+            ..Resource::default()
+        };
+        let verb = document.get(if resource.plural.is_empty() { &NON_RESOURCE_VERB } else { &VERB })?;
+        Ok(Self { verb, resource })
+    }
+
+    fn objection(&self, guard: &Guard) -> Option<&'static str> {
+        let Resource { group, plural, subresource, .. } = &self.resource;
+        if plural.is_empty() {
+            return guard.objection_to_verb(&self.verb);
+        }
+        guard.objection(&Action {
+            verb: &self.verb,
+            group,
+            plural,
+            subresource: subresource.as_deref().unwrap_or_default(),
+        })
+    }
+
+    /// Whether it is about reading a collection. k9s asks about `get` without a name too.
+    fn is_about_collection(&self) -> bool {
+        let Resource { plural, name, subresource, .. } = &self.resource;
+        matches!(&*self.verb, "get" | "list" | "watch")
+            && !matches!(&**plural, "" | "*")
+            && name.is_none()
+            && subresource.is_none()
+    }
+
+    /// The review of what the view really asks for in one of its namespaces, which is `resource`.
+    fn narrowed(&self, resource: &Resource) -> Bytes {
+        let verb = if resource.name.is_some() && self.verb == "list" { "get" } else { &self.verb };
+        let attributes = json!({
+            "verb": verb, "group": resource.group, "version": resource.version, "resource": resource.plural,
+            "namespace": resource.authorized_in(), "name": resource.name,
+        });
+        json!({"spec": {"resourceAttributes": attributes}}).to_string().into()
+    }
+}
 
 /// Asks every member for a self-subject review, and combines their answers.
 pub async fn answer(mut merge: Merge, payload: Payload) -> Result<Response, ApiError> {
     merge.accept()?;
     let (mut document, _allowance) = Document::read(&merge.call, payload.body, MAX_REVIEW_BYTES).await?;
-    let (names, combine): (&[FieldPath], Combine) = match merge.address.resource.plural.as_str() {
-        "selfsubjectaccessreviews" => (&ACCESS_NAMES, any_allows),
-        "selfsubjectrulesreviews" => (&RULES_NAMES, all_rules),
+    let plural = merge.address.resource.plural.clone();
+    let (names, combine): (&[FieldPath], Combine) = match plural.as_str() {
+        ACCESS_REVIEWS => (&[NAMESPACE, NAME], any_allows),
+        RULES_REVIEWS => (&[RULES_NAMESPACE], all_rules),
         _ => (&[], first_identity),
     };
     for field in names {
@@ -45,15 +112,67 @@ pub async fn answer(mut merge: Merge, payload: Payload) -> Result<Response, ApiE
             document.set(field, native)?;
         }
     }
+    let mut question = Question::default();
+    if plural == ACCESS_REVIEWS {
+        question = Question::read(&document)?;
+        if let Some(why) = question.objection(&merge.view.guard) {
+            return Ok(refusal(
+                &merge,
+                &document,
+                &format!("{} lets nobody do that: {why}", merge.call.permission.scope),
+            ));
+        }
+    } else if plural == RULES_REVIEWS {
+        question.resource.namespace = Some(document.get(&RULES_NAMESPACE)?).filter(|name| !name.is_empty());
+    }
 
-    let call = &merge.call;
+    // The members are those that the request itself would go to.
+    let mut asked = merge.address.clone();
+    asked.resource = question.resource.clone();
+    if question.is_about_collection() {
+        // kubectl sends its context's namespace along with every question.
+        asked.resource.namespace.take_if(|_| question.resource.is_namespaces());
+        asked.spans_namespaces = merge.spans_namespaces(&asked.resource).await?;
+    }
+    let members = asked.select(&merge.view);
+    if members.is_empty() && !merge.view.confined.is_empty() {
+        return Ok(refusal(&merge, &document, "your grants do not give you that namespace"));
+    }
     let body = document.to_bytes();
-    let ask = async |member: Arc<Member>, _| {
+    let body_for = |member: &ViewMember| match member.namespace {
+        Some(_) => (JSON, question.narrowed(&asked.resource_on(member))),
+        None => (merge.call.head.headers.get(header::CONTENT_TYPE).cloned().unwrap_or(JSON), body.clone()),
+    };
+    let gathered = ask(&merge, &members, body_for).await?;
+    let first = gathered.answers.first().ok_or_else(|| ApiError::not_found("no member of this view is selected"))?;
+
+    let (mut status, warning) = combine(&gathered.answers, gathered.left_out().next().is_some());
+    if plural == RULES_REVIEWS && merge.view.guard.is_set() {
+        guarded_rules::restrict(&mut status, &merge.view.guard);
+    }
+    if let Some(warning) = warning {
+        merge.call.notes.warn(&warning);
+    }
+    let mut review = if first.member.namespace.is_some() { unanswered(&merge, &document) } else { first.value.clone() };
+    review["status"] = status;
+    Ok(created(&merge, &review))
+}
+
+/// Posts to each of `members` the media type and body that `body_for` gives.
+async fn ask(
+    merge: &Merge,
+    members: &[ViewMember],
+    body_for: impl Fn(&ViewMember) -> (HeaderValue, Bytes),
+) -> Result<Gathered<Value>, ApiError> {
+    let call = &merge.call;
+    // The call was admitted for whole members.
+    let more = members.len().saturating_sub(merge.members().len());
+    let _memory = call.account.reserve(Class::Backlog, gather_bytes(call, more, Slot::SMALL)).await?;
+    let ask = async |member: ViewMember, _| {
         let mut request = call.new_request(&member, Method::POST, merge.address.resource.path(), &JSON)?;
-        request
-            .headers_mut()
-            .insert(header::CONTENT_TYPE, call.head.headers.get(header::CONTENT_TYPE).cloned().unwrap_or(JSON));
-        *request.body_mut() = body.clone().into();
+        let (media_type, body) = body_for(&member);
+        request.headers_mut().insert(header::CONTENT_TYPE, media_type);
+        *request.body_mut() = body.into();
         // Only its text is held while it waits for memory.
         let mut allowance = Slot::SMALL.allowance(&call.account);
         let reply = call.fetch(&member, request).await?.into_body();
@@ -61,27 +180,46 @@ pub async fn answer(mut merge: Merge, payload: Payload) -> Result<Response, ApiE
         call.retain(tree_bytes(&reply)?).await?;
         parse_object(&reply)
     };
-    let gathered = gather(call, &merge.members(), ask).await?;
+    let gathered = gather(call, members, ask).await?;
     gathered.enforce_policy(call, merge.policy())?;
-    let first = gathered.answers.first().ok_or_else(|| ApiError::not_found("no member of this view is selected"))?;
+    Ok(gathered)
+}
 
-    let is_partial = gathered.left_out().next().is_some();
-    let (status, warning) = combine(&gathered.answers, is_partial);
-    let mut review = first.value.clone();
-    review["status"] = status;
-    if let Some(warning) = warning {
-        call.notes.warn(&warning);
-    }
-    let mut response = reply("application/json", guarded(review.to_string(), call.account.clone()));
+/// The caller's review, for an answer that no one member has given.
+fn unanswered(merge: &Merge, document: &Document) -> Value {
+    let is_about_rules = merge.address.resource.plural == RULES_REVIEWS;
+    json!({
+        "apiVersion": "authorization.k8s.io/v1",
+        "kind": if is_about_rules { "SelfSubjectRulesReview" } else { "SelfSubjectAccessReview" },
+        "metadata": {},
+        "spec": document.json().and_then(|review| review.get("spec")).unwrap_or(&json!({})),
+    })
+}
+
+/// The answer that allows nothing.
+fn refusal(merge: &Merge, document: &Document, reason: &str) -> Response {
+    let mut review = unanswered(merge, document);
+    review["status"] = match merge.address.resource.plural.as_str() {
+        RULES_REVIEWS => all_rules(&[], false).0,
+        _ => json!({"allowed": false, "denied": true, "reason": reason}),
+    };
+    created(merge, &review)
+}
+
+fn created(merge: &Merge, review: &Value) -> Response {
+    let mut response = reply("application/json", guarded(review.to_string(), merge.call.account.clone()));
     *response.status_mut() = StatusCode::CREATED;
-    Ok(response)
+    response
 }
 
 /// Makes a review's status, and perhaps a warning, from at least one answer and whether a member is missing.
 type Combine = fn(&[MemberAnswer<Value>], bool) -> (Value, Option<String>);
 
 fn names_where(answers: &[MemberAnswer<Value>], holds: impl Fn(&Value) -> bool) -> String {
-    name_list(answers.iter().filter(|answer| holds(&answer.value["status"])).map(|answer| &answer.member.name), ", ")
+    name_list(
+        answers.iter().filter(|answer| holds(&answer.value["status"])).map(|answer| answer.member.to_string()),
+        ", ",
+    )
 }
 
 fn any_allows(answers: &[MemberAnswer<Value>], _: bool) -> (Value, Option<String>) {

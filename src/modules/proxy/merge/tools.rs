@@ -1,15 +1,12 @@
 //! Tools that take several steps, and assume that all of them reach one cluster. Each gets names with which its answer
 //! comes out right, or a refusal that says what to type.
 
-use std::sync::Arc;
-
 use http::{HeaderMap, HeaderName, header};
 
 use super::{Merge, references};
 use crate::{
     api::{COMPARE_AGENT, Names},
-    members::Member,
-    modules::proxy::{audit::name_list, json::FieldPath},
+    modules::proxy::{audit::name_list, json::FieldPath, views::ViewMember},
     net::kube_http::{ApiError, ApiRequest, Resource, Verb},
     util::{selector::selected_name, text::first_few},
 };
@@ -198,9 +195,11 @@ pub fn helm_refusal(member: Option<&str>) -> ApiError {
 }
 
 /// Refuses a list, or warns about it, if it misleads that it has items from the members in `non_empty`.
-pub fn check_sources(merge: &Merge, non_empty: &[Arc<Member>]) -> Result<(), ApiError> {
+pub fn check_sources(merge: &Merge, non_empty: &[ViewMember]) -> Result<(), ApiError> {
     let query = &merge.call.api.query;
-    let names = || non_empty.iter().map(|member| &member.name);
+    let mut non_empty: Vec<&str> = non_empty.iter().map(|member| member.name.as_str()).collect();
+    non_empty.dedup();
+    let names = || non_empty.iter();
     match merge.tool {
         // Even one member may not be the one that was meant.
         Tool::Kubectl(Logs) if lists_pods(merge) && !non_empty.is_empty() && merge.members().len() > 1 => {

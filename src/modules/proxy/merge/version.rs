@@ -65,6 +65,11 @@ pub struct Position {
 }
 
 impl Position {
+    /// The same point as one of the whole `member`, although it was reached in one namespace.
+    pub fn of_member(&self, member: MemberKey) -> Self {
+        MemberOrigin { member, ..self.origin }.at(&self.version)
+    }
+
     /// The native version, provided that the member is still the same cluster.
     pub fn on(&self, origin: MemberOrigin) -> Result<&str, ApiError> {
         if self.origin == origin { Ok(&self.version) } else { Err(expired("the member is now another cluster")) }

@@ -11,7 +11,7 @@ mod merger;
 mod websocket;
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     future::pending,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
@@ -45,11 +45,14 @@ use super::{
 use crate::{
     members::Member,
     modules::proxy::{
+        admission::grant_ended,
         call::{Call, JSON, Payload},
         json::{TypeMeta, check_identifier},
         quota::QuotaPermit,
+        route::Scope,
         slot::Slot,
         streams,
+        views::ViewMember,
     },
     net::{
         body::guarded,
@@ -103,7 +106,7 @@ async fn start(merge: Merge, may_compress: bool) -> Result<Response, ApiError> {
     }
     let (mut positions, is_resumed) = match query.get("resourceVersion") {
         "" | "0" => (PositionMap::new(), false),
-        version => (call.proxy.journals.resolve(version, &merge.view.members, merge.view.names)?, true),
+        version => (merge.positions(version)?, true),
     };
     let is_watch_list = sends_initial_events == Some(true);
     if is_watch_list {
@@ -132,7 +135,7 @@ async fn start(merge: Merge, may_compress: bool) -> Result<Response, ApiError> {
     let mut memory = call.charge(members.len(), lasting_bytes + startup_bytes + followers_bytes).await?;
     memory.split(lasting_bytes).keep();
     let startup = Some((memory.split(startup_bytes), call.acquire_requests(members.len().min(MAX_OPEN_LISTS)).await?));
-    let open = async |member: Arc<Member>, origin: MemberOrigin| match positions.get(&origin.member) {
+    let open = async |member: ViewMember, origin: MemberOrigin| match positions.get(&origin.member) {
         None if !from_now && members.len() > MAX_OPEN_LISTS => context.probe_list(&member).await.map(|()| None),
         position => context.open(&member, origin, position, from_now, context.replay_slot).await.map(Some),
     };
@@ -169,7 +172,7 @@ async fn start(merge: Merge, may_compress: bool) -> Result<Response, ApiError> {
     let opened = gathered.answers.into_iter().map(|answer| (answer.member, answer.value.map(Ok)));
     let failed = gathered.failures.into_iter().map(|failure| (failure.member, Some(Err(failure.error))));
     for (member, opened) in opened.chain(failed) {
-        let position = positions.remove(&MemberKey::of(&member.name));
+        let position = positions.remove(&MemberKey::of(&member.id()));
         watch.follow(&member, position, opened, memory.split(follower_bytes(&call)));
     }
     let mut response = reply("application/json", streams::produce(|chunks| watch.run(chunks, lifetime)));
@@ -183,7 +186,7 @@ fn follower_bytes(call: &Call) -> usize {
 
 /// The type to give bookmarks. Typed clients can decode one only if it has the kind of the objects, and it may come
 /// before any of them.
-async fn find_bookmark_type(context: &FollowerContext, candidates: Vec<Arc<Member>>) -> Option<TypeMeta> {
+async fn find_bookmark_type(context: &FollowerContext, candidates: Vec<ViewMember>) -> Option<TypeMeta> {
     let call = &context.merge.call;
     let resource = &context.merge.address.resource;
     match context.accept.form {
@@ -214,7 +217,7 @@ struct Watch {
     gzip: Option<GzipWriter>,
     /// Pays for the merger's columns.
     columns: Allowance,
-    /// The followers, by their members' names.
+    /// The followers, by their members' IDs.
     followers: HashMap<String, FollowerHandle>,
     tasks: JoinSet<()>,
 }
@@ -231,26 +234,36 @@ impl Watch {
     /// Starts a follower for `member`. `opened` is the outcome of a first attempt, if one was made.
     fn follow(
         &mut self,
-        member: &Member,
+        member: &ViewMember,
         position: Option<Position>,
         opened: Option<Result<Opened, ApiError>>,
         memory: Reservation,
     ) {
-        let index = self.merger.join(&member.name);
-        let follower = Follower { context: self.context.clone(), name: member.name.clone(), index, position };
+        let index = self.merger.join(&member.name, MemberKey::of(&member.id()));
+        let (name, namespace) = (member.name.clone(), member.namespace.clone());
+        let follower = Follower { context: self.context.clone(), name, namespace, index, position };
         let task = self.tasks.spawn(follower.run(opened));
-        self.followers.insert(member.name.clone(), FollowerHandle { index, task, _memory: memory });
+        self.followers.insert(member.id().into_owned(), FollowerHandle { index, task, _memory: memory });
     }
 
     /// Runs the watch to its end, and returns the last event.
     async fn run(mut self, chunks: mpsc::Sender<Bytes>, lifetime_seconds: u64) -> Result<Option<Bytes>, ApiError> {
-        let call = self.context.merge.call.clone();
+        let context = self.context.clone();
+        let Merge { call, view, address, .. } = &context.merge;
+        // Any member may come to be in /mine, but only with a grant.
+        let is_used = |member: &Member| {
+            let is_listed = view.members.binary_search_by(|listed| listed.name.cmp(&member.name)).is_ok();
+            address.selects(member) && (is_listed || call.permission.scope == Scope::Mine)
+        };
         let expiry = async {
             if lifetime_seconds == 0 { pending().await } else { sleep(Duration::from_secs(lifetime_seconds)).await }
         };
         let failure = tokio::select! {
             biased;
-            error = streams::hub_refuses(&call) => Some(error),
+            error = streams::hub_refuses(call) => Some(error),
+            () = grant_ended(call, address.resource.authorized_in(), is_used) => {
+                Some(expired("an AccessGrant of the caller's has ended or changed"))
+            }
             () = call.proxy.draining.cancelled() => None,
             () = expiry => None,
             ended = self.relay(&chunks) => ended.err(),
@@ -272,7 +285,9 @@ impl Watch {
         let proxy = self.context.merge.call.proxy.clone();
         let mut fleets = proxy.registry.subscribe();
         let mut views = proxy.views.subscribe();
-        // Either may have changed while the members were being asked.
+        let mut grants = proxy.grants.subscribe();
+        let is_mine = self.context.merge.call.permission.scope == Scope::Mine;
+        // Any may have changed while the members were being asked.
         fleets.mark_changed();
         let mut bookmarks = interval(BOOKMARK_INTERVAL);
         bookmarks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -284,6 +299,7 @@ impl Watch {
                 biased;
                 Ok(()) = fleets.changed() => self.sync_with_view(&mut out),
                 Ok(()) = views.changed() => self.sync_with_view(&mut out),
+                Ok(()) = grants.changed(), if is_mine => self.sync_with_view(&mut out),
                 _ = bookmarks.tick() => {
                     self.merger.bookmark_if_advanced(&mut out);
                     Ok(())
@@ -341,14 +357,19 @@ impl Watch {
         if (view.names, view.on_member_failure) != (merge.view.names, merge.view.on_member_failure) {
             return Err(expired("the view's spec has changed"));
         }
+        view.guard.check(&merge.call.permission.scope, &merge.call.api)?;
+        // Whether it has to be read in each namespace was not found out.
+        if merge.view.confined.is_empty() && !view.confined.is_empty() {
+            return Err(expired("the view now has only some namespaces of a member"));
+        }
         let members = merge.address.select(&view);
-        let has_left = |name: &String| members.binary_search_by(|member| member.name.cmp(name)).is_err();
-        for (_, follower) in self.followers.extract_if(|name, _| has_left(name)) {
+        let ids: HashSet<_> = members.iter().map(ViewMember::id).collect();
+        for (_, follower) in self.followers.extract_if(|id, _| !ids.contains(id.as_str())) {
             follower.task.abort();
             self.merger.leave(follower.index)?;
         }
         for member in &members {
-            if !self.followers.contains_key(&member.name) {
+            if !self.followers.contains_key(&*member.id()) {
                 let call = &self.context.merge.call;
                 let memory = call.account.try_reserve(Class::Backlog, follower_bytes(call))?;
                 self.follow(member, None, None, memory);

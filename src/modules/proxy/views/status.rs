@@ -5,14 +5,14 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 use kube::ResourceExt;
 use tokio::time::sleep;
 
-use super::View;
+use super::{InvalidView, View, ViewMember};
 use crate::{
     api::{ClusterView, ClusterViewStatus, OnMemberFailure, ready_condition},
     k8s::{
         hub::Hub,
         store::{Decoded, Store},
     },
-    members::{Fleet, Health, Member, Registry},
+    members::{Fleet, Health, Registry},
     util::text::first_few,
 };
 
@@ -55,7 +55,7 @@ fn status_of(view: &ClusterView, fleet: Arc<Fleet>) -> ClusterViewStatus {
     let previous = view.status.clone().unwrap_or_default();
     let resolved = View::new(&view.spec, fleet);
     let all = || resolved.iter().flat_map(|view| &view.members);
-    let is_unavailable = |member: &&Arc<Member>| match member.backend.health() {
+    let is_unavailable = |member: &&ViewMember| match member.backend.health() {
         Health::Ready { .. } => false,
         Health::Down(_) => true,
         // A replica that has just started knows no better than the last one did.
@@ -67,7 +67,8 @@ fn status_of(view: &ClusterView, fleet: Arc<Fleet>) -> ClusterViewStatus {
     let served = format!("served at /views/{}", view.name_any());
     let down = first_few(&unavailable, ", ");
     let (is_ready, reason, message) = match &resolved {
-        Err(error) => (false, "InvalidSelector", error.to_string()),
+        Err(InvalidView::Selector(error)) => (false, "InvalidSelector", error.to_string()),
+        Err(error) => (false, "InvalidDeny", error.to_string()),
         Ok(_) if members.is_empty() => {
             (false, "NoMembers", "no MemberCluster that is in service matches spec.selector".to_owned())
         }

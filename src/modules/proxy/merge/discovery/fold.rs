@@ -1,6 +1,6 @@
 //! Making one document of the members': one copy of each edition is read, added to the union, and dropped.
 
-use std::{collections::HashMap, sync::Arc};
+use std::collections::HashMap;
 
 use bytes::Bytes;
 use futures::future::join_all;
@@ -8,12 +8,12 @@ use tokio::time::timeout;
 
 use super::survey::{DocumentRequest, Edition};
 use crate::{
-    members::Member,
     modules::proxy::{
         call::read_reply,
         forward::{REQUEST_TIMEOUT, no_answer},
         merge::fanout::{MemberAnswer, ask_member},
         slot::Slot,
+        views::ViewMember,
     },
     net::{
         kube_http::{ApiError, Response},
@@ -45,6 +45,11 @@ pub trait Union {
         false
     }
 
+    /// What the outcome depends on besides the documents.
+    fn variant(&self) -> String {
+        String::new()
+    }
+
     /// The media type and the text.
     fn finish(self) -> (&'static str, Vec<u8>);
 }
@@ -72,7 +77,7 @@ impl MergedDocument {
 /// The members that have one edition.
 struct Holders<'a> {
     edition: &'a Edition,
-    members: Vec<&'a Arc<Member>>,
+    members: Vec<&'a ViewMember>,
 }
 
 /// A fold while it runs.
@@ -128,7 +133,7 @@ fn by_edition(editions: &[MemberAnswer<Edition>]) -> Vec<Holders<'_>> {
     all
 }
 
-async fn open(request: &DocumentRequest<'_>, member: &Arc<Member>) -> Result<Response, ApiError> {
+async fn open(request: &DocumentRequest<'_>, member: &ViewMember) -> Result<Response, ApiError> {
     let fetch = |_| async { request.call.fetch(member, request.to(member, Slot::DOWNLOAD)?).await };
     Ok(ask_member(request.call, member, fetch).await?.value)
 }

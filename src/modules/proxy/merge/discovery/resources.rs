@@ -9,9 +9,15 @@ use std::{
 use bytes::Bytes;
 use serde_json::{Value, json};
 
-use super::fold::{Union, union_too_large};
+use super::{
+    fold::{Union, union_too_large},
+    guarded::remove_refused_verbs,
+};
 use crate::{
-    modules::proxy::call::{parse_object, tree_bytes},
+    modules::proxy::{
+        call::{parse_object, tree_bytes},
+        guard::Guard,
+    },
     net::kube_http::ApiError,
     util::tree::TreeSize,
 };
@@ -55,6 +61,14 @@ pub struct ResourceUnion {
     served: HashMap<(u64, u64), usize>,
     hasher: RandomState,
     has_mixed_forms: bool,
+    guard: Guard,
+}
+
+impl ResourceUnion {
+    /// A union without the verbs that `guard` refuses.
+    pub fn guarded(guard: &Guard) -> Self {
+        Self { guard: guard.clone(), ..Self::default() }
+    }
 }
 
 impl Union for ResourceUnion {
@@ -85,8 +99,15 @@ impl Union for ResourceUnion {
         self.has_mixed_forms
     }
 
+    fn variant(&self) -> String {
+        format!("{:?}", self.guard)
+    }
+
     fn finish(self) -> (&'static str, Vec<u8>) {
-        let Self { mut merged, served, hasher, .. } = self;
+        let Self { mut merged, served, hasher, guard, .. } = self;
+        if guard.is_set() {
+            remove_refused_verbs(&mut merged, &guard);
+        }
         // kubectl asks for the preferred version, and a member that lacks it would be left out without a word.
         for group in groups(&mut merged) {
             let name = hasher.hash_one(entry_key(group));

@@ -11,11 +11,11 @@ use http_body_util::BodyExt;
 use quick_cache::sync::Cache;
 
 use crate::{
-    members::Member,
     modules::proxy::{
         call::Call,
         merge::fanout::{Gathered, MemberAnswer, gather},
         slot::Slot,
+        views::ViewMember,
     },
     net::kube_http::{ApiError, Body, BodyError, Request, Response},
     util::{digest::hex, error::describe},
@@ -69,18 +69,18 @@ pub struct DocumentRequest<'a> {
 }
 
 impl DocumentRequest<'_> {
-    pub fn to(&self, member: &Member, slot: Slot) -> Result<Request, ApiError> {
+    pub fn to(&self, member: &ViewMember, slot: Slot) -> Result<Request, ApiError> {
         let mut request = self.call.new_request(member, Method::GET, self.path.to_owned(), &self.accept)?;
         slot.size_window(&mut request, &self.call.account);
         Ok(request)
     }
 
     /// The edition of each of `members` that answers the caller.
-    pub async fn survey(&self, members: &[Arc<Member>]) -> Result<Gathered<Edition>, ApiError> {
+    pub async fn survey(&self, members: &[ViewMember]) -> Result<Gathered<Edition>, ApiError> {
         gather(self.call, members, |member, _| async move { self.edition(&member).await }).await
     }
 
-    async fn edition(&self, member: &Member) -> Result<Edition, ApiError> {
+    async fn edition(&self, member: &ViewMember) -> Result<Edition, ApiError> {
         let LastEditions { by_hash, hasher } = &self.call.proxy.discovery.last_editions;
         let key = hasher.hash_one((&member.name, self.path, &self.accept));
         let last = by_hash.get(&key);
@@ -114,12 +114,12 @@ impl DocumentRequest<'_> {
         Ok(Edition::Digest(hex(digest.finish().as_ref())))
     }
 
-    /// What the union of these members' `editions` is cached under.
-    pub fn cache_key(&self, editions: &[MemberAnswer<Edition>]) -> String {
+    /// What one `variant` of the union of these members' `editions` is cached under.
+    pub fn cache_key(&self, editions: &[MemberAnswer<Edition>], variant: &str) -> String {
         let editions =
             editions.iter().flat_map(|answer| [answer.member.name.as_bytes(), answer.value.as_str().as_bytes()]);
         let mut digest = Context::new(&SHA256);
-        for part in [self.path.as_bytes(), self.accept.as_bytes()].into_iter().chain(editions) {
+        for part in [self.path.as_bytes(), self.accept.as_bytes(), variant.as_bytes()].into_iter().chain(editions) {
             digest.update(&part.len().to_le_bytes());
             digest.update(part);
         }

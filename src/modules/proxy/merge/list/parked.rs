@@ -39,6 +39,8 @@ struct Parked {
 #[derive(PartialEq)]
 struct NextPage {
     caller: Caller,
+    /// The groups of the caller's grants.
+    granted: Vec<String>,
     /// `Accept`, and the `--as` of a local proxy's owner.
     headers: Vec<(HeaderName, HeaderValue)>,
     scope: Scope,
@@ -55,8 +57,14 @@ impl NextPage {
         headers.sort_by(|(left, _), (right, _)| left.as_str().cmp(right.as_str()));
         Self {
             caller: call.caller.clone(),
+            granted: call
+                .grants
+                .iter()
+                .flat_map(|grant| &grant.bindings)
+                .map(|binding| binding.group.clone())
+                .collect(),
             headers,
-            scope: call.grant.scope.clone(),
+            scope: call.permission.scope.clone(),
             target: format!("{}{query}", call.api.path),
         }
     }
@@ -93,7 +101,7 @@ impl ParkedLists {
         let wanted = NextPage::of(&merge.call, merge.call.api.query.get("continue"));
         let prefetcher = self.remove(merge.call.account.owner(), |key| **key == wanted)?;
         let mut earlier: Vec<_> = prefetcher.source.members.values().cloned().collect();
-        earlier.sort_by(|left, right| left.name.cmp(&right.name));
+        earlier.sort_by(|left, right| left.order().cmp(&right.order()));
         (earlier == merge.members()).then_some(prefetcher)
     }
 

@@ -6,7 +6,6 @@ use http::StatusCode;
 
 use super::{MemberFreshness, VersionMatch};
 use crate::{
-    members::Member,
     modules::proxy::{
         call::{Call, from_member},
         merge::{
@@ -17,6 +16,7 @@ use crate::{
             version::{MemberKey, Position, expired},
         },
         slot::Slot,
+        views::ViewMember,
     },
     net::kube_http::{ApiError, Response, accept::JsonAccept},
 };
@@ -25,7 +25,7 @@ use crate::{
 pub struct PageSource {
     merge: Merge,
     pub accept: JsonAccept,
-    pub members: HashMap<MemberKey, Arc<Member>>,
+    pub members: HashMap<MemberKey, ViewMember>,
 }
 
 /// A member's reply that has begun, or what is malformed about it.
@@ -33,7 +33,7 @@ pub type Reply = Result<ListReader, ApiError>;
 
 impl PageSource {
     pub fn new(merge: &Merge, accept: JsonAccept) -> Arc<Self> {
-        let members = merge.members().into_iter().map(|member| (MemberKey::of(&member.name), member)).collect();
+        let members = merge.members().into_iter().map(|member| (MemberKey::of(&member.id()), member)).collect();
         Arc::new(Self { merge: Merge { call: Arc::new(merge.call.detached()), ..merge.clone() }, accept, members })
     }
 
@@ -42,22 +42,22 @@ impl PageSource {
         &self.merge.call
     }
 
-    pub fn member_at(&self, position: &Position) -> Result<&Arc<Member>, ApiError> {
+    pub fn member_at(&self, position: &Position) -> Result<&ViewMember, ApiError> {
         self.members.get(&position.origin.member).ok_or_else(|| expired("a member has left the view"))
     }
 
     pub async fn request(
         &self,
-        member: &Member,
+        member: &ViewMember,
         freshness: MemberFreshness<'_>,
         limit: u64,
         token: &str,
         slot: Slot,
     ) -> Result<Response, ApiError> {
-        let request = self.merge.collection_request(member, &self.accept.header, slot, |query| {
+        let response = self.merge.fetch_collection(member, &self.accept.header, slot, |query| {
             freshness.for_paging().apply(query, limit).set("continue", token)
-        })?;
-        self.call().fetch(member, request).await
+        });
+        response.await
     }
 
     /// Sends `fetch` to the member that is pinned at `position`. The set of members is fixed by now, so one that is

@@ -11,7 +11,6 @@ use super::{
     source::PageSource,
 };
 use crate::{
-    members::Member,
     modules::proxy::{
         json::Envelope,
         merge::{
@@ -23,6 +22,7 @@ use crate::{
             version::MemberKey,
         },
         slot::Slot,
+        views::ViewMember,
     },
     net::{
         kube_http::ApiError,
@@ -56,7 +56,7 @@ struct Survey<'a> {
     share: u64,
     max_kept_bytes: usize,
     /// The first member whose items are too far ahead to keep.
-    first_dropped: Option<&'a str>,
+    first_dropped: Option<&'a ViewMember>,
 }
 
 /// Pins the members of `merge`, for pages of `limit` items.
@@ -70,7 +70,7 @@ pub async fn survey(merge: &Merge, source: Arc<PageSource>, limit: u64) -> Resul
         forms: Forms::default(),
         share,
         max_kept_bytes: (MAX_KEPT_BYTES / members.len().max(1)).max(MIN_KEPT_BYTES),
-        first_dropped: members.get((horizon / share) as usize).map(|member| member.name.as_str()),
+        first_dropped: members.get((horizon / share) as usize),
     };
     let mut gathered = gather_with(&merge.call, &members, |member| survey.ask(member)).await?;
     keep_one_form(&mut gathered, |surveyed| &surveyed.form);
@@ -79,7 +79,7 @@ pub async fn survey(merge: &Merge, source: Arc<PageSource>, limit: u64) -> Resul
 
     let non_empty = gathered.answers.iter().filter(|answer| answer.value.pin.remaining != Some(0));
     tools::check_sources(merge, &non_empty.map(|answer| answer.member.clone()).collect::<Vec<_>>())?;
-    let left_out = gathered.left_out().map(|failure| MemberKey::of(&failure.member.name)).collect();
+    let left_out = gathered.left_out().map(|failure| MemberKey::of(&failure.member.id())).collect();
     let mut state = PagingState { left_out, ..PagingState::default() };
     let mut prefetcher = Prefetcher::new(source.clone());
     for (index, answer) in gathered.answers.into_iter().enumerate() {
@@ -94,7 +94,7 @@ pub async fn survey(merge: &Merge, source: Arc<PageSource>, limit: u64) -> Resul
 }
 
 impl Survey<'_> {
-    async fn ask(&self, member: &Arc<Member>) -> Result<MemberAnswer<Surveyed>, ApiError> {
+    async fn ask(&self, member: &ViewMember) -> Result<MemberAnswer<Surveyed>, ApiError> {
         let call = self.source.call();
         let slot = Slot::SMALL.holding(self.share as usize * expected_item_bytes(call));
         let open = |origin| async move {
@@ -103,7 +103,7 @@ impl Survey<'_> {
         };
         let MemberAnswer { member, origin, value: mut reader } = ask_member(call, member, open).await?;
 
-        let mut is_kept = self.first_dropped.is_none_or(|first| *member.name < *first);
+        let mut is_kept = self.first_dropped.is_none_or(|first| member.order() < first.order());
         // Custom resources' lists have their metadata last, and a list that ends here has to be counted.
         let has_told_all = !reader.version().is_empty() && !reader.continue_token().is_empty();
         let seen = if has_told_all && !reader.has_arrived() {

@@ -11,7 +11,6 @@ use parking_lot::Mutex;
 
 use super::{Chunks, Forms, Freshness, ListWriter, MemberFreshness, Part, admit, keep_one_form};
 use crate::{
-    members::Member,
     modules::proxy::{
         call::from_member,
         json::Envelope,
@@ -24,6 +23,7 @@ use crate::{
             version::{MemberOrigin, Position},
         },
         slot::Slot,
+        views::ViewMember,
     },
     net::kube_http::{ApiError, accept::JsonAccept},
 };
@@ -62,10 +62,10 @@ pub async fn serve(merge: Merge, accept: JsonAccept, limit: u64) -> Result<Chunk
     let call = &list.merge.call;
 
     // Warnings are headers, so even the members that there is no slot for yet have to be heard now.
-    let first_deferred = members.get(MAX_OPEN_LISTS).map(|member| &member.name);
+    let first_deferred = members.get(MAX_OPEN_LISTS);
     let forms = Forms::default();
-    let ask = async |member: Arc<Member>, origin| {
-        let is_deferred = first_deferred.is_some_and(|first| member.name >= *first);
+    let ask = async |member: ViewMember, origin| {
+        let is_deferred = first_deferred.is_some_and(|first| member.order() >= first.order());
         let freshness = list.freshness.on(origin)?;
         let mut reader = if is_deferred {
             list.open(&member, freshness.for_paging(), 1, "", Slot::SMALL).await?
@@ -109,23 +109,22 @@ pub async fn serve(merge: Merge, accept: JsonAccept, limit: u64) -> Result<Chunk
 impl WholeList {
     async fn open(
         &self,
-        member: &Member,
+        member: &ViewMember,
         freshness: MemberFreshness<'_>,
         limit: u64,
         token: &str,
         slot: Slot,
     ) -> Result<ListReader, ApiError> {
-        let Merge { call, .. } = &self.merge;
-        let request = self.merge.collection_request(member, &self.accept.header, slot, |query| {
+        let response = self.merge.fetch_collection(member, &self.accept.header, slot, |query| {
             freshness.apply(query, limit).set("continue", token)
-        })?;
-        ListReader::open_validated(call.fetch(member, request).await?, slot.allowance(&call.account)).await
+        });
+        ListReader::open_validated(response.await?, slot.allowance(&self.merge.call.account)).await
     }
 
     /// Opens a member's list after the headers have gone, from its start or from one of its own tokens.
     async fn open_later(
         &self,
-        member: &Arc<Member>,
+        member: &ViewMember,
         token: &str,
         slot: Slot,
     ) -> Result<(MemberOrigin, ListReader), ApiError> {
@@ -150,7 +149,7 @@ struct Sending {
 /// One member's part while it is being sent.
 struct RunningPart {
     sending: Arc<Sending>,
-    member: Arc<Member>,
+    member: ViewMember,
     origin: MemberOrigin,
     part: Part,
     turn: Turn,
@@ -161,7 +160,7 @@ impl Sending {
     /// The chunks of one member's items. `later` is how many members come after it.
     fn part(
         self: Arc<Self>,
-        member: Arc<Member>,
+        member: ViewMember,
         opened: Option<(MemberOrigin, ListReader)>,
         later: usize,
     ) -> BoxStream<'static, Result<Bytes, ApiError>> {
@@ -180,7 +179,7 @@ impl Sending {
         stream::once(begin).try_flatten().boxed()
     }
 
-    fn fit(&self, member: &Arc<Member>, reader: ListReader) -> Result<Part, ApiError> {
+    fn fit(&self, member: &ViewMember, reader: ListReader) -> Result<Part, ApiError> {
         let writer = self.writer.lock();
         if !writer.fits(reader.envelope()) {
             return Err(from_member(member)(ApiError::bad_gateway("its list has changed its form")));

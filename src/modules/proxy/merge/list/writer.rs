@@ -2,17 +2,15 @@
 //!
 //! The list's metadata comes last, since a member may not reveal its resourceVersion before its end.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use serde_json::json;
 
 use crate::{
-    members::Member,
     modules::proxy::{
         call::from_member,
         json::{AddedColumns, Columns, Envelope, Layout, SeenValues, Splice, Stamp, TypeMeta},
         merge::{encoding::BATCH_BYTES, reader::ListReader},
+        views::ViewMember,
     },
     net::{
         body::guarded,
@@ -69,7 +67,7 @@ impl ListWriter {
             .map_or(!envelope.is_table, |columns| envelope.is_table && columns.covers(&envelope.columns))
     }
 
-    pub fn part(&self, member: Arc<Member>, reader: ListReader, stamp: Stamp<'static>) -> Part {
+    pub fn part(&self, member: ViewMember, reader: ListReader, stamp: Stamp<'static>) -> Part {
         let layout = self.columns.as_ref().map(|columns| columns.layout(&reader.envelope().columns));
         let stamp = Stamp { adds_label: stamp.adds_label && (layout.is_some() || !stamp.labels_only_rows), ..stamp };
         Part { member, reader, layout, stamp, seen: SeenValues::default(), validates: false }
@@ -111,7 +109,7 @@ impl ListWriter {
 /// One member's share of a merged list.
 pub struct Part {
     pub reader: ListReader,
-    member: Arc<Member>,
+    member: ViewMember,
     layout: Option<Layout>,
     stamp: Stamp<'static>,
     seen: SeenValues,

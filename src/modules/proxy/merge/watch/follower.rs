@@ -23,7 +23,6 @@ use super::{
     merger::{Update, WatchItem},
 };
 use crate::{
-    members::Member,
     modules::proxy::{
         json::TypeMeta,
         merge::{
@@ -35,6 +34,7 @@ use crate::{
         },
         slot::Slot,
         streams::member_refuses,
+        views::ViewMember,
     },
     net::{
         kube_http::{ApiError, accept::JsonAccept},
@@ -88,7 +88,7 @@ impl FollowerContext {
     /// starts at its present one, with no initial events.
     pub async fn open(
         &self,
-        member: &Member,
+        member: &ViewMember,
         origin: MemberOrigin,
         position: Option<&Position>,
         from_now: bool,
@@ -106,11 +106,11 @@ impl FollowerContext {
         if matches!(version.as_str(), "" | "0") {
             return Err(ApiError::method_not_allowed("this resource has no versions, so it cannot be watched"));
         }
-        let request = self.merge.collection_request(member, &self.accept.header, Slot::NARROW, |query| {
+        let response = self.merge.fetch_collection(member, &self.accept.header, Slot::NARROW, |query| {
             query.set("watch", "true").set("allowWatchBookmarks", "true").set("resourceVersion", &version)
-        })?;
+        });
         let allowance = Slot::NARROW.allowance(&self.merge.call.account);
-        match self.merge.call.fetch(member, request).await {
+        match response.await {
             Ok(response) => Ok(Opened::Watch(origin.at(version), Box::new(EventReader::new(response, allowance)))),
             // The caller may hold objects whose deletion it never saw.
             Err(error) if error.code == StatusCode::NOT_FOUND => Err(expired("it no longer has the resource")),
@@ -119,12 +119,12 @@ impl FollowerContext {
     }
 
     /// Checks that a member answers a list, where there are too many to hold all their lists open.
-    pub async fn probe_list(&self, member: &Member) -> Result<(), ApiError> {
+    pub async fn probe_list(&self, member: &ViewMember) -> Result<(), ApiError> {
         self.list(member, "1", Slot::SMALL).await.map(drop)
     }
 
     /// Completes when a member that lacks the resource answers a list with anything but 404.
-    async fn until_it_may_have_resource(&self, member: &Arc<Member>) {
+    async fn until_it_may_have_resource(&self, member: &ViewMember) {
         let Merge { call, address, .. } = &self.merge;
         let still_lacks = || async {
             let answer = Box::pin(ask_member(call, member, |_| self.probe_list(member))).await;
@@ -148,7 +148,7 @@ impl FollowerContext {
     }
 
     /// Lists in the form that the caller watches in. An empty `limit` is none.
-    async fn list(&self, member: &Member, limit: &str, slot: Slot) -> Result<ListReader, ApiError> {
+    async fn list(&self, member: &ViewMember, limit: &str, slot: Slot) -> Result<ListReader, ApiError> {
         let as_list = |part: &str| {
             if part == "as=PartialObjectMetadata" { "as=PartialObjectMetadataList".to_owned() } else { part.to_owned() }
         };
@@ -158,12 +158,8 @@ impl FollowerContext {
             .collect::<Vec<_>>()
             .join(",");
         let accept = HeaderValue::try_from(accept).unwrap_or_else(|_| self.accept.header.clone());
-        let request = self.merge.collection_request(member, &accept, slot, |query| query.set("limit", limit))?;
-        ListReader::open_validated(
-            self.merge.call.fetch(member, request).await?,
-            slot.allowance(&self.merge.call.account),
-        )
-        .await
+        let response = self.merge.fetch_collection(member, &accept, slot, |query| query.set("limit", limit)).await?;
+        ListReader::open_validated(response, slot.allowance(&self.merge.call.account)).await
     }
 }
 
@@ -171,6 +167,7 @@ impl FollowerContext {
 pub struct Follower {
     pub context: Arc<FollowerContext>,
     pub name: String,
+    pub namespace: Option<String>,
     /// The member's index in the merger.
     pub index: usize,
     pub position: Option<Position>,
@@ -186,8 +183,7 @@ impl Follower {
     /// Follows the member until it is removed. `opened` is the outcome of a first attempt, if one was made.
     pub async fn run(mut self, mut opened: Option<Result<Opened, ApiError>>) {
         let mut backoff = RETRY;
-        // The member is looked up afresh each time, since its credentials and identity mapping may change.
-        while let Some(member) = self.context.merge.call.fleet().ok().and_then(|fleet| fleet.get(&self.name).cloned()) {
+        while let Some(member) = self.member() {
             let started = Instant::now();
             let mut health = member.backend.subscribe();
             let context = self.context.clone();
@@ -224,10 +220,16 @@ impl Follower {
         self.report(Update::Expired("it was removed".to_owned())).await;
     }
 
+    /// The member as it is now, since its credentials and identity mapping may change.
+    fn member(&self) -> Option<ViewMember> {
+        let member = self.context.merge.call.fleet().ok()?.get(&self.name)?.clone();
+        Some(ViewMember { member, namespace: self.namespace.clone() })
+    }
+
     /// Replays the member's list, or with a position relays one stream.
     async fn attempt(
         &mut self,
-        member: &Arc<Member>,
+        member: &ViewMember,
         opened: Option<Result<Opened, ApiError>>,
     ) -> Result<Ended, ApiError> {
         let open = || Box::pin(self.open(member));
@@ -245,7 +247,7 @@ impl Follower {
         }
     }
 
-    async fn open(&self, member: &Arc<Member>) -> Result<Opened, ApiError> {
+    async fn open(&self, member: &ViewMember) -> Result<Opened, ApiError> {
         let slot = if self.context.has_started.is_cancelled() { Slot::NARROW } else { self.context.replay_slot };
         let open = |origin| self.context.open(member, origin, self.position.as_ref(), false, slot);
         Ok(ask_member(&self.context.merge.call, member, open).await?.value)
@@ -281,9 +283,10 @@ impl Follower {
     }
 
     /// Reports the events of one stream. Returns when the stream should be opened again.
-    async fn relay(&mut self, member: &Member, from: Position, events: Box<EventReader>) -> Result<(), ApiError> {
+    async fn relay(&mut self, member: &ViewMember, from: Position, events: Box<EventReader>) -> Result<(), ApiError> {
         let context = self.context.clone();
         let origin = from.origin;
+        let resource = context.merge.address.resource_on(member);
         let mut events = Some(events);
         self.position = Some(from.clone());
         self.report(Update::Reached(from)).await;
@@ -297,6 +300,10 @@ impl Follower {
                 }
                 let position = origin.at(event.version);
                 let update = match event.change {
+                    // The watch of one Namespace starts with its present state, which the caller may have.
+                    Some(("ADDED", _)) if resource.name.is_some() && self.position.as_ref() == Some(&position) => {
+                        Update::Reached(position.clone())
+                    }
                     Some((kind, item)) => Update::Changed(kind, item, position.clone()),
                     None => Update::Reached(position.clone()),
                 };
@@ -322,7 +329,7 @@ impl Follower {
         tokio::select! {
             biased;
             () = member_changed => Ok(()),
-            error = member_refuses(&context.merge.call, member, Some(&context.merge.address.resource)) => Err(error),
+            error = member_refuses(&context.merge.call, member, Some(&resource)) => Err(error),
             ended = relay => ended,
         }
     }

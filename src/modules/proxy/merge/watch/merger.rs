@@ -101,6 +101,9 @@ enum Phase {
 /// What the merger knows about one member.
 struct MemberState {
     name: String,
+    /// Stands for the whole member, and `key` for as much of it as is followed.
+    whole: MemberKey,
+    key: MemberKey,
     phase: Phase,
     has_left: bool,
     /// Why the member is left out, while it is.
@@ -154,9 +157,11 @@ impl Merger {
     }
 
     /// Adds a member, and returns the index under which its updates are to be reported.
-    pub fn join(&mut self, name: &str) -> usize {
+    pub fn join(&mut self, name: &str, key: MemberKey) -> usize {
         self.members.push(MemberState {
             name: name.to_owned(),
+            whole: MemberKey::of(name),
+            key,
             phase: Phase::Starting,
             has_left: false,
             lost: None,
@@ -170,8 +175,8 @@ impl Merger {
     /// them.
     pub fn leave(&mut self, index: usize) -> Result<(), ApiError> {
         let member = &mut self.members[index];
-        if member.phase == Phase::Replaying || self.tracker.position(MemberKey::of(&member.name)).is_some() {
-            return Err(expired(&format!("member {:?} has left the view", member.name)));
+        if member.phase == Phase::Replaying || self.tracker.position(member.key).is_some() {
+            return Err(expired(&format!("member {:?}, or one of its namespaces, has left the view", member.name)));
         }
         self.is_bookmark_due |= member.lost.take().is_some();
         member.phase = Phase::Absent;
@@ -267,7 +272,8 @@ impl Merger {
         type_meta: Option<&TypeMeta>,
         out: &mut Vec<u8>,
     ) -> Result<(), ApiError> {
-        let version = self.tracker.version(Some(own), self.replaying == 0);
+        // A write with this version goes to the member, whichever namespace it was followed in.
+        let version = self.tracker.version(Some(&own.of_member(self.members[index].whole)), self.replaying == 0);
         let before = out.len();
         let member = &mut self.members[index];
         member.layout.width = self.columns.width();
@@ -339,6 +345,7 @@ impl Merger {
         let mut missing: Vec<&str> =
             self.members.iter().filter(|member| member.lost.is_some()).map(|member| &*member.name).collect();
         missing.sort_unstable();
+        missing.dedup();
         if !missing.is_empty() {
             annotations.insert(MISSING_MEMBERS.to_owned(), missing.join(",").into());
         }

@@ -10,6 +10,7 @@ use crate::{
     api::keys::CLUSTER_KEY,
     members::fleet_of,
     modules::proxy::merge::{Journals, journal::PositionMap, version::MergedVersion},
+    modules::proxy::views::ViewMember,
 };
 
 const NAMES: [&str; 3] = ["east", "north", "west"];
@@ -61,7 +62,7 @@ fn merger(positions: PositionMap, is_watch_list: bool, policy: OnMemberFailure) 
     let options = MergerOptions { stamp: Stamp::default(), form: Form::Objects, policy, bookmark_type, is_watch_list };
     let mut merger = Merger::new(options, PositionTracker::new(positions, Names::Plain, Journals::default()));
     for name in NAMES {
-        merger.join(name);
+        merger.join(name, MemberKey::of(name));
     }
     merger
 }
@@ -140,7 +141,7 @@ proptest! {
             prop_assert!(initial.eq(events.iter().filter(|event| event["type"] == "ADDED")));
         }
 
-        let members: Vec<_> = fleet_of(&NAMES).into_values().collect();
+        let members: Vec<_> = fleet_of(&NAMES).values().map(ViewMember::whole).collect();
         for (index, event) in events.iter().enumerate() {
             match Journals::default().resolve(version(event), &members, Names::Plain) {
                 Ok(positions) => {
