@@ -86,7 +86,9 @@ async fn idle_with_every_module(fleet: &Fleet) -> f64 {
     let settings = [
         azure.settings(),
         link.principal_settings(),
-        ["token_requestor", "gardener", "csr_approver", "importers"].map(|name| format!("{name}.enabled=true")).into(),
+        ["access", "token_requestor", "gardener", "csr_approver", "importers"]
+            .map(|name| format!("{name}.enabled=true"))
+            .into(),
         IMPORTERS.map(|name| format!("importers.{name}=[{{namespaces: [{IMPORTS}]}}]")).into(),
         vec![format!("csr_approver.proxmox={}", proxmox.config(true))],
     ];
@@ -127,6 +129,7 @@ async fn prepare_for_every_module(hub: &Cluster) {
     });
     hub.apply(&cluster_api.to_string()).await;
 
+    hub.apply(include_str!("../../manifests/components/access/rbac.yaml")).await;
     hub.create_namespace(IMPORTS).await;
     for importer in IMPORTERS {
         hub.bind(Some(IMPORTS), &format!("flagship-import-{importer}"), "User", DAEMON_ACCOUNT).await;

@@ -12,6 +12,7 @@ pub const MASTERS: &str = "system:masters";
 /// The names of the binding on a member that the hub dials, and on one with an agent.
 pub const DIRECT_BINDING: &str = "flagship-hub-admins";
 pub const AGENT_BINDING: &str = "flagship-agent-admins";
+pub const BINDINGS: [&str; 2] = [DIRECT_BINDING, AGENT_BINDING];
 
 /// The groups that a ClusterRoleBinding gives cluster-admin.
 pub fn groups_of(binding: &DynamicObject) -> impl Iterator<Item = &str> {
@@ -23,7 +24,7 @@ pub fn groups_of(binding: &DynamicObject) -> impl Iterator<Item = &str> {
 /// The hub's admin groups, given its ClusterRoleBindings.
 pub fn hub_groups<'a>(bindings: impl IntoIterator<Item = &'a DynamicObject>) -> Vec<String> {
     // A hub that is a member too has bindings of flagship's, which would keep a group an admin for good.
-    let is_own = |binding: &&DynamicObject| ![DIRECT_BINDING, AGENT_BINDING].contains(&&*binding.name_any());
+    let is_own = |binding: &&DynamicObject| !BINDINGS.contains(&&*binding.name_any());
     let is_person = |name: &&str| {
         !name.starts_with("hub:") && !name.starts_with(GRANT_GROUP_PREFIX) && *name != "system:authenticated"
     };

@@ -316,9 +316,10 @@ impl<K: Cached> Store<K> {
             tracing::warn!("waiting for {problem}");
         }
         self.status.send_if_modified(|status| {
-            status.is_behind = self.is_strict;
+            let was_behind = std::mem::replace(&mut status.is_behind, self.is_strict);
             status.is_forbidden = status.waiting_for.is_some() && list_failed_with(403);
             status.waiting_for.as_mut().map(|waiting_for| *waiting_for = problem).is_some()
+                || was_behind != self.is_strict
         });
     }
 }

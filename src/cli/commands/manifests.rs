@@ -206,7 +206,11 @@ impl Rights {
             objects.extend(access);
         }
         if !self.admin_groups.is_empty() {
-            let subjects = self.admin_groups.iter().map(|name| json!({"kind": "Group", "name": name})).collect();
+            let subjects = self
+                .admin_groups
+                .iter()
+                .map(|name| json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "Group", "name": name}))
+                .collect();
             objects.push(binding(account.admin_binding_name(), "cluster-admin", subjects));
         }
         Ok(objects)

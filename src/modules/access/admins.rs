@@ -10,7 +10,7 @@ use super::RBAC;
 use crate::{
     api::{
         MemberClusterSpec,
-        admins::{MASTERS, groups_of},
+        admins::{BINDINGS, MASTERS, groups_of},
         keys::{JOINED, JOINED_AS, MANAGED_BY},
     },
     k8s::{
@@ -26,46 +26,56 @@ use crate::{
 /// Whom a member's audit log shows as changing the binding.
 const USER: HeaderValue = HeaderValue::from_static("system:flagship:admins");
 
+const MAX_ACTING_GROUPS: usize = 4;
+
 /// The admins that one member should have. Names are as it sees them.
 #[derive(PartialEq)]
 pub struct Admins {
+    /// The name for a new binding.
     binding: &'static str,
     groups: BTreeSet<String>,
-    /// A group that stays an admin, in which flagship can act to change the others.
-    lasting_group: Option<String>,
+    /// The groups in which flagship tries to act, to change the others.
+    acting_groups: Vec<String>,
 }
 
 impl Admins {
     pub fn wanted(spec: &MemberClusterSpec, hub_groups: &[String], reserved_prefixes: &[String]) -> Self {
         let mapping = spec.identity.clone().unwrap_or_default();
         let on_member = |group: &str| mapping.group(group, reserved_prefixes).into_owned();
-        let groups = spec.admin_groups.as_deref().unwrap_or(hub_groups);
-        let lasting_group = groups.iter().find(|group| *group == MASTERS).or(groups.first());
+        let named = spec.admin_groups.iter().flatten().map(String::as_str).take(MAX_ACTING_GROUPS);
         Self {
             binding: spec.admin_binding(),
-            groups: groups.iter().map(|group| on_member(group)).collect(),
-            lasting_group: lasting_group.map(|group| on_member(group)),
+            groups: spec.admin_groups.as_deref().unwrap_or(hub_groups).iter().map(|group| on_member(group)).collect(),
+            acting_groups: named.chain([MASTERS]).map(on_member).collect(),
         }
     }
 
     /// Writes the binding with the account's own rights. Without those, it edits an existing one as an admin that the
     /// member has already accepted, so that the account needs no right to bind cluster-admin.
     pub async fn reconcile(&self, member: &Member, hub: &Hub) -> Result<(), CallError> {
-        let refusal = match self.write_as_account(member, hub).await {
-            Err(error) if error.is_forbidden() => error,
-            written => return written,
-        };
-        let group = self.lasting_group.as_deref().and_then(|group| HeaderValue::from_str(group).ok()).ok_or(refusal)?;
-        let headers = HeaderMap::from_iter([(IMPERSONATE_USER, USER), (IMPERSONATE_GROUP, group)]);
-        let api = bindings(&member.backend.client_with(headers));
-        api.edit(&Key::new("", self.binding), |binding| self.fill(binding, &member.name)).await.map(drop)
+        let mut outcome = self.write_as_account(member, hub).await;
+        for group in self.acting_groups.iter().filter_map(|group| HeaderValue::from_str(group).ok()) {
+            if !outcome.as_ref().is_err_and(CallError::is_forbidden) {
+                break;
+            }
+            let headers = HeaderMap::from_iter([(IMPERSONATE_USER, USER), (IMPERSONATE_GROUP, group)]);
+            outcome = self.edit(&bindings(&member.backend.client_with(headers)), member).await.map(drop);
+        }
+        outcome
+    }
+
+    /// Edits the bindings that exist, and returns whether there are any. A member that was joined both ways has two.
+    async fn edit(&self, api: &ObjectApi, member: &Member) -> Result<bool, CallError> {
+        let mut exists = false;
+        for name in BINDINGS {
+            exists |= api.edit(&Key::new("", name), |binding| self.fill(binding, &member.name)).await?.is_some();
+        }
+        Ok(exists)
     }
 
     async fn write_as_account(&self, member: &Member, hub: &Hub) -> Result<(), CallError> {
         let api = bindings(&member.backend.client());
-        let key = Key::new("", self.binding);
-        let fill = |binding: &mut Object| self.fill(binding, &member.name);
-        if api.edit(&key, fill).await?.is_some() || self.groups.is_empty() {
+        if self.edit(&api, member).await? || self.groups.is_empty() {
             return Ok(());
         }
         // `join` makes the binding wherever one is wanted, and an older one did not record that none is.
@@ -73,7 +83,7 @@ impl Admins {
         if cluster
             .is_some_and(|object| object.annotation(JOINED).is_none() || object.data["spec"]["adminGroups"].is_array())
         {
-            api.ensure(&key, fill).await?;
+            api.ensure(&Key::new("", self.binding), |binding| self.fill(binding, &member.name)).await?;
         }
         Ok(())
     }

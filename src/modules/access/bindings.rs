@@ -136,14 +136,16 @@ impl Pass<'_> {
     async fn ensure(&self, wanted: Object, existing: Option<Object>) -> Result<(), CallError> {
         let key = wanted.key();
         let api = self.api(&key);
-        match existing {
-            Some(existing)
-                if ["roleRef", "subjects"].iter().all(|&field| existing.data[field] == wanted.data[field]) =>
-            {
+        let is_same =
+            |existing: &Object| ["roleRef", "subjects"].iter().all(|&field| existing.data[field] == wanted.data[field]);
+        if let Some(existing) = existing {
+            if is_same(&existing) {
                 return Ok(());
             }
-            Some(existing) => api.delete(&existing).await?,
-            None => {}
+            api.delete(&existing).await?;
+        }
+        if !rights::may_bind(&self.client, wanted.text("/roleRef/name"), wanted.metadata.namespace.as_deref()).await? {
+            return Err(CallError::refused("it lacks the verb bind on that role"));
         }
         match api.create(wanted.clone()).await {
             // Somebody has taken our label off it.
@@ -170,9 +172,12 @@ impl Pass<'_> {
 
     fn failure(&self, grant: &Grant, error: &CallError) -> GrantProblem {
         let cause = truncate(&error.to_string(), MAX_CAUSE_BYTES);
-        if error.is_forbidden() {
+        if error.is_forbidden() || matches!(error, CallError::Refused(_)) {
             let role = &grant.object.spec.cluster_role;
-            let remedy = format!("run `flagship join {} --bind-role {role}`", self.member.name);
+            let remedy = format!(
+                "run `flagship join {}` again, and if its rights are narrowed, add --bind-role {role}",
+                self.member.name
+            );
             self.problem(Reason::Forbidden, format!("flagship may not bind {role} there ({cause}); {remedy}"))
         } else {
             self.problem(if error.is_unanswered() { Reason::Unreachable } else { Reason::Failed }, cause)

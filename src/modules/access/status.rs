@@ -132,6 +132,10 @@ fn status_of(object: &AccessGrant, fleet: &Fleet, outcomes: &HashMap<String, Out
         (_, Some(first)) => (false, first.reason.into(), first_few(described, "; ")),
         _ => (true, "Bound", "its subjects reach their members at /mine".to_owned()),
     };
+    // The proxy still reaches a suspended member, and has to go on leaving the groups out.
+    let is_suspended = |name| fleet.get(name).is_some_and(|member| member.is_suspended);
+    let unusable = previous.problems.iter().filter(|problem| problem.reason == GrantProblemReason::CannotImpersonate);
+    problems.extend(unusable.filter(|problem| is_suspended(&problem.member)).cloned());
     AccessGrantStatus {
         conditions: vec![ready_condition(&previous.conditions, generation, is_ready, reason, &message)],
         observed_generation: generation,

@@ -23,12 +23,14 @@ impl Proxy {
     /// Returns the grants that admit `caller`. There are none if it is the hub's RBAC that does.
     pub(super) async fn admit(&self, caller: &Caller, permission: &Permission) -> Result<Vec<Arc<Grant>>, ApiError> {
         let mut grants = self.grants_of(caller);
+        // In any scope, since their groups are added everywhere.
+        if !grants.is_empty() || permission.scope == Scope::Mine {
+            self.check_grants_are_current()?;
+        }
         match &permission.scope {
-            Scope::Mine => {
-                self.check_grants_are_current()?;
-                return if grants.is_empty() { Err(self.no_grant(caller)) } else { Ok(grants) };
-            }
-            Scope::Member(name) if !grants.is_empty() && self.check_grants_are_current().is_ok() => {
+            Scope::Mine if grants.is_empty() => return Err(self.no_grant(caller)),
+            Scope::Mine => {}
+            Scope::Member(name) if !grants.is_empty() => {
                 let fleet = self.registry.fleet().unwrap_or_default();
                 grants.retain(|grant| fleet.get(name).is_some_and(|member| grant.selects(member)));
             }

@@ -135,9 +135,15 @@ impl Audit {
                 self.creator = Some(call.account.clone());
             }
             Verb::Delete | Verb::DeleteCollection if !body.is_end_stream() => {
-                let (options, is_dry_run) = Box::pin(bodies::read_delete_options(call, body)).await?;
-                self.is_dry_run = is_dry_run.unwrap_or(self.is_dry_run);
-                return Ok(options);
+                let options = Box::pin(bodies::read(call, body)).await?;
+                // An API server goes by the query only if the body is empty.
+                self.is_dry_run = if options.is_empty() { self.is_dry_run } else { bodies::is_dry_delete(&options) };
+                return Ok(options.into());
+            }
+            Verb::Create if resource.group.is_empty() && resource.subresource.as_deref() == Some("eviction") => {
+                let eviction = Box::pin(bodies::read(call, body)).await?;
+                self.is_dry_run |= bodies::is_dry_eviction(&eviction);
+                return Ok(eviction.into());
             }
             _ => {}
         }

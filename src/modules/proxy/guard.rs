@@ -23,8 +23,8 @@ pub struct Guard {
 #[derive(Clone, Debug, PartialEq)]
 pub struct DeniedResource {
     name: String,
-    /// `None` for every group.
-    group: Option<String>,
+    /// What the rest of the entry may mean. Empty for every group.
+    groups: Vec<String>,
     /// `None` for the resource and all of them.
     subresource: Option<String>,
 }
@@ -45,7 +45,13 @@ impl FromStr for DeniedResource {
         };
         let (resource, subresource) = split(text, '/');
         let (name, group) = split(&resource, '.');
-        Ok(Self { name, group, subresource })
+        // kubectl also takes NAME.VERSION.GROUP.
+        let without_version = group.as_deref().map(|group| split(group, '.')).and_then(|(first, rest)| {
+            let is_version =
+                first.strip_prefix('v').is_some_and(|number| number.starts_with(|digit: char| digit.is_ascii_digit()));
+            (is_version || (first == "core" && rest.is_none())).then(|| rest.unwrap_or_default())
+        });
+        Ok(Self { name, groups: group.into_iter().chain(without_version).collect(), subresource })
     }
 }
 
@@ -62,7 +68,7 @@ impl DeniedResource {
         let is_in =
             |group: &str| [group, "*"].contains(&action.group) || (serves_events(group) && serves_events(action.group));
         (is_named || action.plural == "*")
-            && self.group.as_deref().is_none_or(is_in)
+            && (self.groups.is_empty() || self.groups.iter().any(|group| is_in(group)))
             && self.subresource.as_deref().is_none_or(|denied| [denied, "*"].contains(&action.subresource))
     }
 }
@@ -161,7 +167,8 @@ mod tests {
 
     #[test]
     fn deny_holds_on_every_path_to_a_resource() {
-        let denied = ["secrets", "networkpolicy", "deployments.apps", "pods/exec", "events.events.k8s.io"];
+        let denied =
+            ["secrets", "networkpolicy", "deployments.v1.apps", "limitranges.v1", "pods/exec", "events.events.k8s.io"];
         let guard = Guard { is_read_only: false, denied: denied.map(|entry| entry.parse().unwrap()).into() };
         for (request, is_allowed) in [
             ("GET /api/v1/watch/namespaces/a/%73ecrets/s", false),
@@ -170,6 +177,7 @@ mod tests {
             ("GET /apis/networking.k8s.io/v1/networkpolicies", false),
             ("PUT /apis/apps/v1/namespaces/a/deployments/d/scale", false),
             ("GET /api/v1/events", false),
+            ("GET /api/v1/limitranges", false),
             ("WS /api/v1/namespaces/a/pods/p/exec", false),
             ("GET /api/v1/namespaces/default/services/https:kubernetes:/proxy/api/v1/secrets", false),
             ("GET /apis/other.example/v1/deployments", true),

@@ -38,6 +38,7 @@ use super::{
     call::{Call, Payload},
     forward,
     json::{ClusterScopedKinds, Stamp},
+    route::Scope,
     slot::Slot,
     views::{View, ViewMember},
 };
@@ -128,7 +129,9 @@ impl Merge {
     /// The positions in a caller's `version`.
     fn positions(&self, version: &str) -> Result<PositionMap, ApiError> {
         let selected = self.members();
-        self.call.proxy.journals.resolve(version, self.view.members.iter().chain(&selected), self.view.names)
+        // In /mine, a member can stay in the view while this request's namespace leaves it.
+        let members = if self.call.permission.scope == Scope::Mine { &selected } else { &self.view.members };
+        self.call.proxy.journals.resolve(version, members, self.view.names)
     }
 
     async fn scopes(&self) -> Result<Arc<Scopes>, ApiError> {

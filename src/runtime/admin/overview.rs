@@ -177,7 +177,7 @@ impl Overview {
         }
         self.agents.sort_by_key(|agent| agent.connected);
         for rows in [&mut self.views, &mut self.grants] {
-            rows.sort_by_key(|row| (row.ready != Some(false), row.message.is_empty()));
+            rows.sort_by_key(|row| (row.ready != Some(false), row.ready.is_none(), row.message.is_empty()));
         }
         self.expiries.sort_by_key(|expiry| expiry.at);
     }

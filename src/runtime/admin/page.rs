@@ -285,10 +285,12 @@ mod tests {
                 "labels": {text: text},
             }],
             "agents": [{"name": text, "mode": text, "version": text, "replica": text}],
+            "views": [{"name": text, "reason": text, "message": text, "summary": text}],
+            "grants": [{"name": text, "reason": text, "message": text, "summary": text}],
             "expiries": [{"kind": text, "subject": {text: text}}],
         })));
         assert!(!page.contains("<hostile"));
-        assert_eq!(page.matches("&lt;hostile a=&quot;&amp;&quot;&gt;").count(), 19);
+        assert_eq!(page.matches("&lt;hostile a=&quot;&amp;&quot;&gt;").count(), 26);
     }
 
     #[test]

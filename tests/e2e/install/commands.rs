@@ -101,7 +101,7 @@ async fn doctor_names_each_cause_and_join_repairs_it() {
             "with no way to the proxy"
         );
         it.shell("kubectl delete clusterrolebinding flagship-principal").await.stdout();
-        it.doctor_says(&["may not get memberclusters, update memberclusters", "components/principal/rbac.yaml"]).await;
+        it.doctor_says(&["may not update memberclusters", "components/principal/rbac.yaml"]).await;
         it.shell("kubectl apply -k fleet").await.stdout();
 
         // Narrowing and labels outlast a join that does not repeat them.

@@ -23,7 +23,7 @@ async fn every_component_builds_into_a_restricted_pod_with_a_valid_config() {
         "csr_approver: {rules: {name_pattern: a, ip_prefixes: [10.0.0.0/8]}}\nprincipal: {redis: {address: 'a:1'}}\nimporters: {capi: [{namespaces: [a]}]}",
     );
     let kubectl = hub.kubectl("flagship-system");
-    let hubs = "principal argocd live-view self-registration token-requestor gardener acr-pull csr-approver importers api-service monitoring";
+    let hubs = "access principal argocd live-view self-registration token-requestor gardener acr-pull csr-approver importers api-service monitoring";
     let count = |directory: &str| std::fs::read_dir(format!("{ROOT}/manifests/{directory}")).unwrap().count();
     assert_eq!([count("components"), count("agent/components"), count("examples")], [hubs.split(' ').count(), 3, 3]);
 

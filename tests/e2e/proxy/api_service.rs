@@ -16,6 +16,7 @@ async fn users_reach_the_fleet_through_the_hub_with_their_usual_credentials() {
         stage.put(site, &["a"]).await;
     }
     hub.apply(include_str!("../../../manifests/components/access/rbac.yaml")).await;
+    hub.apply(include_str!("../../../manifests/base/roles.yaml")).await;
     let settings = ["proxy.member_timeout=20s", "proxy.api_service=true", "access.enabled=true", "access.admins=false"];
     let daemon = Daemon::spawn(flagship(), &hub.with_token(&token), "flagship-system", &settings);
     let shipped = include_str!("../../../manifests/components/api-service/api-service.yaml");

@@ -1,5 +1,7 @@
 //! Members' admins, narrowed members, and what `join` and `doctor` say about a team.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 use testbed::{Cluster, eventually, expect};
 
@@ -11,9 +13,9 @@ use crate::{
 
 async fn until_admins(member: &Cluster, binding: &str, wanted: &[&str]) {
     let names = |binding: &Value| {
-        binding["subjects"].as_array().into_iter().flatten().map(|it| text(&it["name"])).collect::<Vec<_>>()
+        binding["subjects"].as_array().into_iter().flatten().map(|it| text(&it["name"])).collect::<BTreeSet<_>>()
     };
-    member.until(&format!("{RBAC}/clusterrolebindings/{binding}"), |binding| names(binding) == wanted).await;
+    member.until(&format!("{RBAC}/clusterrolebindings/{binding}"), |binding| names(binding).iter().eq(wanted)).await;
 }
 
 impl Newcomer {
@@ -58,7 +60,7 @@ async fn admins_follow_the_hub_where_flagship_has_the_right_and_doctor_shows_the
         assert_eq!(it.hub.get(&format!("{MEMBERS}/east")).await.ok()["spec"]["adminGroups"], json!(["fleet-admins", "dba"]));
         it.hub.patch(&format!("{MEMBERS}/east"), &json!({"spec": {"adminGroups": ["fleet-admins"]}})).await;
         until_admins(&it.east, "flagship-hub-admins", &["fleet-admins"]).await;
-        // flagship acts in none but the groups that it is told to keep.
+        // flagship acts in no group that it is merely told to remove.
         it.hub.patch(&format!("{MEMBERS}/east"), &json!({"spec": {"adminGroups": ["other"]}})).await;
         it.until_doctor_prints("", &["FAIL  admins of east: still cluster-admin there, although they should not be: fleet-admins"]).await;
         it.shell("flagship join east --member-context east --hub-admins").await.stdout();

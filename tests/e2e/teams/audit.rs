@@ -37,7 +37,7 @@ async fn event_in(file: &Path, id: &str) -> Value {
 #[tokio::test]
 async fn one_id_reaches_the_caller_the_member_the_log_the_file_and_the_webhook() {
     let files = scratch("audit");
-    std::fs::write(files.join("policy"), "{apiVersion: audit.k8s.io/v1, kind: Policy, rules: [{level: Metadata}]}")
+    std::fs::write(files.join("policy"), "apiVersion: audit.k8s.io/v1\nkind: Policy\nrules: [{level: Metadata}]")
         .unwrap();
     let flags = ["policy-file={}/policy", "log-path={}/member"]
         .map(|flag| format!("--audit-{}", flag.replace("{}", files.to_str().unwrap())));
@@ -68,14 +68,14 @@ async fn one_id_reaches_the_caller_the_member_the_log_the_file_and_the_webhook()
     let name = world.add_member("audited", json!({"server": member.url()}), secret).await;
     world.reason(&name, "Connected").await;
 
-    let claiming = world.all.with_header("audit-id", "forged").with_header("user-agent", "tester/1");
+    let claiming = world.all.with_header("audit-id", "forged");
     let id = audit_id(&claiming.get(&world.path("configmaps?labelSelector=private")).await);
     let theirs = event_in(&files.join("member"), &id).await;
     assert_eq!((&theirs["impersonatedUser"]["username"], &theirs["verb"]), (&json!("admin"), &json!("list")));
     let line = line_where(&world.daemon, |line| line["audit_id"] == id).await;
     assert_eq!(
         [&line["user_agent"], &line["caller_audit_id"], &line["groups"]],
-        ["tester/1", "forged", "system:masters,fleet-admins,system:authenticated"]
+        ["testbed", "forged", "system:masters,fleet-admins,system:authenticated"]
     );
     let ours = event_in(&files.join("ours"), &id).await;
     for field in ["apiVersion", "kind", "level", "verb", "objectRef", "userAgent"] {
@@ -145,9 +145,9 @@ async fn the_line_tells_a_dry_run_from_a_write_and_names_what_was_created() {
 async fn a_webhook_that_hangs_holds_up_no_request() {
     let stuck = FakeServer::start(None, |_, _| std::future::pending()).await;
     let world = World::start(&[&format!("proxy.audit.webhook.url=http://127.0.0.1:{}", stuck.client.port)]).await;
-    let connection = world.proxy.anonymous().with_header("user-agent", &"x".repeat(300)).connect().await;
-    for _ in 0..3000 {
-        assert_eq!(connection.send("GET", &"/x".repeat(600), "").await.code, 401);
+    let connection = world.all.connect().await;
+    for _ in 0..3500 {
+        assert_eq!(connection.send("GET", &"/x".repeat(600), "").await.code, 404);
     }
     world.daemon.until_counted("flagship_audit_events_dropped_total{sink=\"audit-webhook\"}", 1.0).await;
 }

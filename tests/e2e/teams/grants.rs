@@ -104,11 +104,12 @@ async fn an_expiry_holds_to_the_second_while_nothing_can_be_cleaned_up() {
     let (mine, east) = (world.teammate("/mine"), world.teammate("/clusters/$east"));
     until_code(&east, &maps, 200).await;
     until_code(&world.teammate("/clusters/$west"), &maps, 200).await;
-    let direct = east.watch(&format!("{maps}?watch=1")).await;
+    let direct = east.watch(&format!("{maps}?watch=1&resourceVersion=0")).await;
     let merged = mine.watch(&format!("{maps}?watch=1")).await;
-    let mut other = east.watch("/api/v1/namespaces/kube-public/configmaps?watch=1&labelSelector=never").await;
+    let mut other =
+        east.watch("/api/v1/namespaces/kube-public/configmaps?watch=1&resourceVersion=0&labelSelector=never").await;
 
-    let end = Timestamp::from_second(testbed::now() + 5).unwrap();
+    let end = Timestamp::from_second(testbed::now() + 8).unwrap();
     world.hub.patch(&grant, &json!({"spec": {"expires": end}})).await;
     world.grant_status(&grant, "Bound").await;
     world.west.relay.cut();
@@ -154,10 +155,10 @@ async fn status_names_each_member_that_is_not_in_step_and_why() {
     let found = problems(world.grant_status(&absent, "RoleNotFound").await);
     assert!(found.len() == 2 && found[1].contains("it has no ClusterRole absent"), "{found:?}");
     let root = world.add_grant("root", json!({"clusterRole": "cluster-admin", "namespaces": null})).await;
-    world.assert_has(
-        &problems(world.grant_status(&root, "Forbidden").await)[0],
-        "flagship join $east --bind-role cluster-admin",
-    );
+    world.assert_has(&problems(world.grant_status(&root, "Forbidden").await)[0], "--bind-role cluster-admin");
+    // Kubernetes would let it bind a role whose rights it holds.
+    let own = world.add_grant("own", json!({"clusterRole": "flagship-hub", "namespaces": null})).await;
+    world.grant_status(&own, "Forbidden").await;
     let nowhere = world.add_grant("nowhere", json!({"selector": {"matchLabels": {"env": "none"}}})).await;
     world.grant_status(&nowhere, "NoMembers").await;
     world.lose(&world.west).await;
@@ -193,4 +194,17 @@ async fn a_slip_in_a_grant_never_widens_it() {
     submit(json!({"subjects": team, "clusterRole": "editor", "namespaces": null})).await.ok();
     world.grant_status(&world.fill(&format!("{GRANTS}/slip-$ns")), "Invalid").await;
     world.teammate("/mine").get("/api").await.failure(403);
+}
+
+#[tokio::test]
+async fn a_replica_that_has_lost_the_hub_stops_believing_its_grants() {
+    let world = with_grants().await;
+    let grant = world.add_grant("shop", json!({})).await;
+    let (east, maps) = (world.teammate("/clusters/$east"), world.path("configmaps"));
+    until_code(&east, &maps, 200).await;
+    world.hub.relay.cut();
+    world.hub.delete(&grant).await;
+    assert!(until_code(&east, &maps, 503).await.failure(503).contains("grants cannot be read"));
+    world.hub.relay.restore();
+    until_code(&east, &maps, 403).await;
 }

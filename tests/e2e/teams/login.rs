@@ -161,7 +161,7 @@ async fn tokens_mean_what_they_mean_to_an_api_server_with_the_same_file() {
     let changes = [
         ("aud", json!([["ci", "x"], ["x"], "x", [], 5])),
         ("exp", json!([now() - 2, now() as f64 + 999.5])),
-        ("nbf", json!([now() + 200, now() + 900, now() - 5])),
+        ("nbf", json!([now() + 30, now() + 250, now() - 5])),
         ("email", json!(["bob", 7, ["a"]])),
         ("email_verified", json!([true, false, "true", null])),
         ("groups", json!(["one", [], ["a", "b"], [1], {"a": 1}, null])),

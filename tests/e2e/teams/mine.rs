@@ -235,6 +235,23 @@ async fn watches_resume_and_follow_the_grant() {
     assert_eq!(maps.rest().await.last().unwrap()["object"]["code"], 410);
     let resumed = mine.watch(&format!("/api/v1/configmaps?watch=1&resourceVersion={listed}")).await.next().await;
     assert_eq!(resumed["object"]["code"], 410);
+
+    // A member that keeps another namespace is still in the view.
+    let in_one = world.fill("/api/v1/namespaces/$ns-1/configmaps");
+    let both = version(&mine.get(&in_one).await.ok());
+    world
+        .add_grant(
+            "east",
+            json!({"selector": {"matchLabels": {"member": world.east.name}}, "namespaces": [namespaces[1]]}),
+        )
+        .await;
+    world.hub.patch(&grant, &json!({"spec": {"namespaces": namespaces[2..]}})).await;
+    world.grant_status(&grant, "Bound").await;
+    assert_eq!(
+        mine.watch(&format!("{in_one}?watch=1&resourceVersion={both}")).await.next().await["object"]["code"],
+        410
+    );
+    world.hub.delete(&world.fill(&format!("{}/east-$ns", super::GRANTS))).await;
     world.hub.delete(&grant).await;
     until_code(&mine, "/api/v1/configmaps", 403).await;
 }

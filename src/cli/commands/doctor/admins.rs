@@ -7,7 +7,11 @@ use serde::Deserialize;
 
 use super::{Finding, members::join_command, proxy::ProxyClient};
 use crate::{
-    api::{admins::groups_of, installation::Installation},
+    api::{
+        admins,
+        admins::{MASTERS, groups_of},
+        installation::Installation,
+    },
     cli::commands::{member_clusters::ListedMember, request_json},
     k8s::object::Object,
 };
@@ -51,12 +55,16 @@ pub async fn check(
     };
     let bound: BTreeSet<&str> = bindings.iter().flat_map(groups_of).collect();
     let missing: Vec<&str> = wanted.iter().map(String::as_str).filter(|group| !bound.contains(group)).collect();
-    let ours = bindings.iter().filter(|binding| binding.name_any() == spec.admin_binding()).flat_map(groups_of);
+    let ours = bindings.iter().filter(|binding| admins::BINDINGS.contains(&&*binding.name_any())).flat_map(groups_of);
     let stale: Vec<&str> = ours.filter(|group| !wanted.contains(*group)).collect();
     let lacks = (!missing.is_empty()).then(|| format!("not cluster-admin there: {}", missing.join(", ")));
     if stale.is_empty() {
         return lacks.map(|detail| Finding::warning(check, detail, remedy));
     }
     let detail = format!("still cluster-admin there, although they should not be: {}", stale.join(", "));
-    Some(Finding::failed(check, [detail].into_iter().chain(lacks).collect::<Vec<_>>().join("; "), remedy))
+    let detail = [detail].into_iter().chain(lacks).collect::<Vec<_>>().join("; ");
+    // Groups without this one were named on purpose, to a `join` that did not record it.
+    let may_be_meant =
+        spec.admin_groups.is_none() && missing.contains(&&*mapping.group(MASTERS, &installation.reserved_prefixes));
+    Some(if may_be_meant { Finding::warning(check, detail, remedy) } else { Finding::failed(check, detail, remedy) })
 }

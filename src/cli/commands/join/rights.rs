@@ -61,7 +61,11 @@ impl Join<'_> {
     /// The admin groups are those that were named, now or before, and else the hub's as they are today.
     async fn choose_admins(&mut self, rights: &mut Rights, is_first_join: bool) -> anyhow::Result<()> {
         let in_spec = self.existing().and_then(|member| member.cluster.spec.admin_groups.as_ref());
-        let starts_afresh = is_first_join || self.options.follows_hub_admins;
+        // Without the field, such a daemon has the member follow the hub already.
+        let was_unset = rights.has_named_admins
+            && self.existing().is_some()
+            && self.installation.is_some_and(|hub| hub.has("access"));
+        let starts_afresh = is_first_join || was_unset || self.options.follows_hub_admins;
         if let Some(named) = self.options.admin_groups.as_ref().or(in_spec).filter(|_| !self.options.follows_hub_admins)
         {
             (rights.admin_groups, rights.has_named_admins) = (self.groups_on_member(named), true);
@@ -83,7 +87,15 @@ impl Join<'_> {
             // Not being able to see the hub's admins is no reason to remove the member's.
             Err(_) => return Ok(()),
         };
-        (rights.admin_groups, rights.has_named_admins) = (self.groups_on_member(&groups), false);
+        let on_member = self.groups_on_member(&groups);
+        let added: Vec<&str> =
+            on_member.iter().filter(|group| !rights.admin_groups.contains(group)).map(String::as_str).collect();
+        if !is_first_join && !added.is_empty() {
+            let warning =
+                format!("the hub's admin groups now include {}; --admin-group names others", added.join(", "));
+            self.outcome.warnings.push(warning);
+        }
+        (rights.admin_groups, rights.has_named_admins) = (on_member, false);
         if is_first_join && self.own_groups().await.is_some_and(|own| !own.iter().any(|group| groups.contains(group))) {
             let warning = "you are in none of the hub's admin groups, so you get no rights on it; \
                 name one of yours with --admin-group";

@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// How far the issuer's clock may be ahead.
-const NOT_BEFORE_LEEWAY_SECONDS: f64 = 300.0;
+const NOT_BEFORE_LEEWAY_SECONDS: f64 = 60.0;
 /// How often the file and the age of the keys are looked at.
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 

@@ -2,6 +2,7 @@
 
 use std::io::Read;
 
+use bytes::Bytes;
 use http::{HeaderMap, header};
 use serde::Deserialize;
 use tokio::time::timeout;
@@ -26,13 +27,13 @@ use crate::{
 const MAX_DELETE_OPTIONS_BYTES: usize = 3 << 20;
 /// How far into a reply the name is looked for. A custom resource has its annotations and managed fields before it.
 const MAX_SEARCHED_BYTES: usize = 512 << 10;
-/// The protobuf field of the envelope that holds the object, and that of DeleteOptions which holds `dryRun`.
+/// The protobuf field of the envelope that holds the object, that of an Eviction, and that of its DeleteOptions.
 const OBJECT: u64 = 2;
+const DELETE_OPTIONS: u64 = 2;
 const DRY_RUN: u64 = 5;
 
-/// Reads a delete's body, and returns it along with whether it asks for a dry run. An API server goes by the query only
-/// if the body is empty, which gives `None`.
-pub async fn read_delete_options(call: &Call, body: Body) -> Result<(Body, Option<bool>), ApiError> {
+/// Reads the body of a delete or an eviction.
+pub async fn read(call: &Call, body: Body) -> Result<Bytes, ApiError> {
     let mut allowance = Allowance::new(&call.account, 0);
     let read = timeout(REQUEST_TIMEOUT, read_body_within(body, MAX_DELETE_OPTIONS_BYTES, &mut allowance, 0)).await;
     let body =
@@ -40,25 +41,38 @@ pub async fn read_delete_options(call: &Call, body: Body) -> Result<(Body, Optio
             BodyError::Exhausted(error) => error.into(),
             _ => ApiError::bad_request(format!("the request's body cannot be read: {error}")),
         })?;
-    let is_dry_run = (!body.is_empty()).then(|| asks_for_dry_run(&body));
-    Ok((guarded(body, allowance).into(), is_dry_run))
+    Ok(guarded(body, allowance))
 }
 
-/// Whatever is in doubt counts as a real delete.
-fn asks_for_dry_run(options: &[u8]) -> bool {
+/// DeleteOptions that ask for a dry run. Whatever is in doubt counts as a real delete.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct DryOptions<'a> {
+    #[serde(borrow)]
+    dry_run: [&'a str; 1],
+}
+
+pub fn is_dry_delete(options: &[u8]) -> bool {
+    serde_json::from_slice::<DryOptions<'_>>(options).is_ok_and(|options| options.dry_run == ["All"])
+        || is_all_at(options, &[OBJECT, DRY_RUN])
+}
+
+pub fn is_dry_eviction(eviction: &[u8]) -> bool {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
-    struct DeleteOptions<'a> {
+    struct Eviction<'a> {
         #[serde(borrow)]
-        dry_run: [&'a str; 1],
+        delete_options: DryOptions<'a>,
     }
-    match options.strip_prefix(MAGIC) {
-        Some(envelope) => {
-            let object = protobuf::payload(envelope, OBJECT).ok().flatten().unwrap_or_default();
-            protobuf::payload(object, DRY_RUN) == Ok(Some(b"All"))
-        }
-        None => serde_json::from_slice::<DeleteOptions<'_>>(options).is_ok_and(|options| options.dry_run == ["All"]),
-    }
+    serde_json::from_slice::<Eviction<'_>>(eviction).is_ok_and(|eviction| eviction.delete_options.dry_run == ["All"])
+        || is_all_at(eviction, &[OBJECT, DELETE_OPTIONS, DRY_RUN])
+}
+
+/// Whether `body` is protobuf, and has `All` in the field that `numbers` lead to.
+fn is_all_at(body: &[u8], numbers: &[u64]) -> bool {
+    let descend =
+        |envelope| numbers.iter().try_fold(envelope, |message, &number| protobuf::payload(message, number).ok()?);
+    body.strip_prefix(MAGIC).and_then(descend) == Some(b"All")
 }
 
 /// Looks for `metadata.name` in a reply as it passes. With `generateName`, no request has it.
@@ -131,10 +145,13 @@ mod tests {
 
     #[test]
     fn only_a_clear_dry_run_is_logged_as_one() {
-        assert!(asks_for_dry_run(br#"{"dryRun":["All"]}"#));
-        assert!(asks_for_dry_run(&[MAGIC, &field(OBJECT, &field(DRY_RUN, b"All"))].concat()));
+        assert!(is_dry_delete(br#"{"dryRun":["All"]}"#));
+        assert!(is_dry_delete(&[MAGIC, &field(OBJECT, &field(DRY_RUN, b"All"))].concat()));
+        assert!(
+            is_dry_eviction(br#"{"deleteOptions":{"dryRun":["All"]}}"#) && !is_dry_eviction(br#"{"dryRun":["All"]}"#)
+        );
         for options in [r#"{"dryRun":[]}"#, r#"{"DryRun":["All"]}"#, r#"{"dryRun":["All"],"dryRun":null}"#, "{}"] {
-            assert!(!asks_for_dry_run(options.as_bytes()), "{options}");
+            assert!(!is_dry_delete(options.as_bytes()), "{options}");
         }
     }
 }

@@ -105,12 +105,7 @@ impl Journals {
     }
 
     /// The positions in a caller's version, all of which must belong to `members`.
-    pub fn resolve<'a>(
-        &self,
-        text: &str,
-        members: impl IntoIterator<Item = &'a ViewMember>,
-        names: Names,
-    ) -> Result<PositionMap, ApiError> {
+    pub fn resolve(&self, text: &str, members: &[ViewMember], names: Names) -> Result<PositionMap, ApiError> {
         let version =
             MergedVersion::decode(text).map_err(|_| expired("this resourceVersion was not issued by a view"))?;
         if version.names != names {
@@ -126,7 +121,7 @@ impl Journals {
                 known.ok_or_else(|| expired("this replica does not know this resourceVersion"))?
             }
         };
-        let keys: HashSet<_> = members.into_iter().map(|member| MemberKey::of(&member.id())).collect();
+        let keys: HashSet<_> = members.iter().map(|member| MemberKey::of(&member.id())).collect();
         if positions.keys().all(|key| keys.contains(key)) {
             Ok(positions)
         } else {

@@ -34,7 +34,7 @@ pub struct Keys {
     trust: Trust,
     current: ArcSwap<Vec<Key>>,
     /// Held during a read, so that concurrent requests share one.
-    last_fetch: Mutex<Option<Fetch>>,
+    fetches: Mutex<Fetches>,
 }
 
 struct Key {
@@ -42,10 +42,16 @@ struct Key {
     key: DecodingKey,
 }
 
-#[derive(Clone, Copy)]
-struct Fetch {
-    at: Instant,
-    has_succeeded: bool,
+/// When the keys were last asked for and last read. A caller who hangs up in between changes only the first.
+#[derive(Default)]
+struct Fetches {
+    attempted: Option<Instant>,
+    succeeded: Option<Instant>,
+    has_failed: bool,
+}
+
+fn is_within(time: Option<Instant>, age: Duration) -> bool {
+    time.is_some_and(|time| time.elapsed() < age)
 }
 
 impl Keys {
@@ -62,7 +68,7 @@ impl Keys {
             discovery_url,
             trust: roots.map_or(Trust::System, Trust::Roots),
             current: ArcSwap::default(),
-            last_fetch: Mutex::default(),
+            fetches: Mutex::default(),
         })
     }
 
@@ -76,7 +82,7 @@ impl Keys {
         if let Some(claims) = attempt() {
             return Ok(claims);
         }
-        let is_current = self.fetch_unless(|last| last.at.elapsed() < MIN_FETCH_INTERVAL).await;
+        let is_current = self.fetch_unless(|last| is_within(last.attempted, MIN_FETCH_INTERVAL)).await;
         attempt().ok_or_else(|| {
             if is_current {
                 refusal("none of its issuer's keys has signed it")
@@ -97,24 +103,24 @@ impl Keys {
     }
 
     pub async fn refresh_if_old(&self) {
-        self.fetch_unless(|last| last.has_succeeded && last.at.elapsed() < MAX_AGE).await;
+        self.fetch_unless(|last| is_within(last.succeeded, MAX_AGE)).await;
     }
 
     /// Reads the keys, unless the last read `suffices`. Returns whether the latest has succeeded.
-    async fn fetch_unless(&self, suffices: impl Fn(&Fetch) -> bool) -> bool {
-        let mut last_fetch = self.last_fetch.lock().await;
-        if let Some(last) = last_fetch.filter(suffices) {
-            return last.has_succeeded;
+    async fn fetch_unless(&self, suffices: impl Fn(&Fetches) -> bool) -> bool {
+        let mut last = self.fetches.lock().await;
+        if !suffices(&last) {
+            last.attempted = Some(Instant::now());
+            let fetched = self.fetch().await.map(|keys| self.current.store(Arc::new(keys)));
+            (last.attempted, last.has_failed) = (Some(Instant::now()), fetched.is_err());
+            match fetched {
+                Ok(()) => last.succeeded = last.attempted,
+                Err(error) => {
+                    tracing::warn!(issuer = self.issuer, problem = describe(&*error), "cannot read an issuer's keys");
+                }
+            }
         }
-        // A caller who hangs up must not get around the limit.
-        let has_succeeded = last_fetch.is_some_and(|last| last.has_succeeded);
-        *last_fetch = Some(Fetch { at: Instant::now(), has_succeeded });
-        let fetched = self.fetch().await.map(|keys| self.current.store(Arc::new(keys)));
-        if let Err(error) = &fetched {
-            tracing::warn!(issuer = self.issuer, problem = describe(&**error), "cannot read an issuer's keys");
-        }
-        *last_fetch = Some(Fetch { at: Instant::now(), has_succeeded: fetched.is_ok() });
-        fetched.is_ok()
+        last.succeeded.is_some() && !last.has_failed
     }
 
     async fn fetch(&self) -> anyhow::Result<Vec<Key>> {

@@ -106,6 +106,12 @@ impl FollowerContext {
         if matches!(version.as_str(), "" | "0") {
             return Err(ApiError::method_not_allowed("this resource has no versions, so it cannot be watched"));
         }
+        // The watch of one Namespace cannot tell what has happened since its position.
+        if self.merge.address.resource_on(member).name.is_some()
+            && self.list(member, "", Slot::SMALL).await?.version() != version
+        {
+            return Err(expired("one of its namespaces has changed"));
+        }
         let response = self.merge.fetch_collection(member, &self.accept.header, Slot::NARROW, |query| {
             query.set("watch", "true").set("allowWatchBookmarks", "true").set("resourceVersion", &version)
         });
