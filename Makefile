@@ -15,6 +15,7 @@ test-upgrade:
 
 test-node: tools
 	@scripts/tools.sh node >/dev/null
+	@scripts/tools.sh aws >/dev/null
 	cargo --config "target.'cfg(unix)'.runner = '$(CURDIR)/scripts/each-in-sandbox.sh'" test --locked --test e2e
 
 test-peers:

@@ -3,6 +3,7 @@
 #
 #   tools.sh          kube-apiserver, etcd and kubectl
 #   tools.sh node     kubelet, helm, k9s and stern, from conda-forge only
+#   tools.sh aws      the AWS CLI, from conda-forge only
 #   tools.sh extras   curl, openssl and redis-server, from conda-forge only, for a machine that lacks them
 #
 # The first set comes from $KUBEBUILDER_ASSETS, else conda-forge, else the projects' own releases. Progress goes to
@@ -73,9 +74,11 @@ if [ ! -d "$target" ]; then
         control-plane:*) from_conda "kubernetes-server=$kubernetes" "kubernetes-client=$kubernetes" etcd ;;
         node:) die "the node tests take kubelet, helm, k9s and stern from conda-forge; install micromamba" ;;
         node:*) from_conda "kubernetes-node=$kubernetes" kubernetes-helm k9s stern ;;
+        aws:) die "the test of credential providers takes the AWS CLI from conda-forge; install micromamba" ;;
+        aws:*) from_conda 'awscli>=2' ;;
         extras:) die "install curl, openssl and redis-server, or micromamba" ;;
         extras:*) from_conda curl openssl redis-server ;;
-        *) die "usage: tools.sh [node | extras]" ;;
+        *) die "usage: tools.sh [node | aws | extras]" ;;
     esac
     [ -d "$target" ] || mv "$work" "$target"
 fi

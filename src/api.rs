@@ -7,6 +7,7 @@ mod condition;
 mod enrolment;
 pub mod installation;
 pub mod keys;
+pub mod lifetime;
 mod member_cluster;
 pub mod reach;
 
@@ -26,6 +27,7 @@ use kube::CustomResourceExt;
 use kube::core::{Selector, SelectorExt};
 pub use member_cluster::{
     AgentMode, AgentStatus, ClusterIdentity, IdentityMapping, MemberCluster, MemberClusterSpec, MemberClusterStatus,
+    ProviderRef,
 };
 
 pub const GROUP: &str = "flagship.dev";

@@ -124,12 +124,13 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
         };
         crate::modules::access::spawn(&config.access, host, &mut supervisor, &leadership);
     }
-    spawn_reconcilers(&config, &hub, &registry, &mut supervisor, &leadership).await?;
+    spawn_reconcilers(&config, &hub, &registry, &mut supervisor, &leadership)?;
     let sources =
         overview::Sources { namespace: hub.namespace.clone(), clusters: member_clusters.clone(), views, grants };
     admin.report_with(overview::reporter(&registry, sources, &leadership));
     // After the modules, so that those which observe the store see its first list.
-    HubSource::new(&hub, member_clusters, &config.members, &registry, tunnels).spawn(&mut supervisor, &leadership);
+    HubSource::new(&hub, member_clusters, &config.members, &registry, tunnels, publisher.installation.has("proxy"))
+        .spawn(&mut supervisor, &leadership);
     let publisher = Arc::new(publisher);
     supervisor.spawn_on_leader("publisher", &leadership, move || publisher.clone().run());
     // A connection of its own, which the workers' load cannot delay.
@@ -144,7 +145,7 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
 }
 
 /// Starts the enabled modules that need no more than the hub and the registry.
-async fn spawn_reconcilers(
+fn spawn_reconcilers(
     config: &Config,
     hub: &Hub,
     registry: &Registry,
@@ -161,7 +162,7 @@ async fn spawn_reconcilers(
     }
     #[cfg(feature = "gardener")]
     if config.gardener.enabled {
-        crate::modules::gardener::spawn(&config.gardener, hub, supervisor, leadership).await?;
+        crate::modules::gardener::spawn(&config.gardener, hub, supervisor, leadership)?;
     }
     #[cfg(feature = "importers")]
     if config.importers.enabled {

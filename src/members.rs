@@ -7,6 +7,8 @@ mod backend;
 mod duplicates;
 pub mod grants;
 mod health;
+pub mod impersonation;
+mod providers;
 pub mod runner;
 pub mod sources;
 mod status;
@@ -14,13 +16,13 @@ mod status;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 pub use backend::Backend;
-pub use health::Health;
+pub use health::{CANNOT_IMPERSONATE, Health};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use crate::{
-    api::IdentityMapping,
+    api::{IdentityMapping, lifetime},
     net::dial::DialConfig,
     runtime::metrics::Series,
     util::config::{Invalid, duration, require},
@@ -37,12 +39,18 @@ pub struct Config {
     pub probe_timeout: Duration,
     /// Addresses that are never dialled, whatever a member's name resolves to.
     pub denied_networks: Vec<IpNet>,
+    pub credential_providers: BTreeMap<String, providers::Provider>,
 }
 
 impl Default for Config {
     fn default() -> Self {
         let DialConfig { ping_interval, timeout, denied_networks } = DialConfig::default();
-        Self { probe_interval: ping_interval, probe_timeout: timeout, denied_networks }
+        Self {
+            probe_interval: ping_interval,
+            probe_timeout: timeout,
+            denied_networks,
+            credential_providers: BTreeMap::new(),
+        }
     }
 }
 
@@ -57,6 +65,7 @@ impl Config {
     }
 
     pub fn validate(&self) -> Result<(), Invalid> {
+        self.credential_providers.iter().try_for_each(|(name, provider)| provider.validate(name))?;
         require(self.probe_interval.as_millis() >= 100, "members.probe_interval", "must be at least 100ms")?;
         require(self.probe_timeout.as_millis() >= 100, "members.probe_timeout", "must be at least 100ms")
     }
@@ -78,6 +87,8 @@ pub struct Member {
     pub duplicate_of: Option<String>,
     /// The Secret in `hub.namespace` that holds flagship's credential for it.
     pub secret: Option<String>,
+    /// Whether that Secret asks the token requestor for its own successor.
+    pub renews_itself: bool,
     pub backend: Arc<Backend>,
 }
 
@@ -137,12 +148,16 @@ impl Registry {
         let mut series = Vec::new();
         for member in self.fleet().unwrap_or_default().values().filter(|member| member.is_routable) {
             let labels = [("member", member.name.as_str())];
-            let is_up = matches!(member.backend.health(), Health::Ready { .. });
+            let is_up = member.backend.health().is_usable();
             // Maintenance is nothing to alert on.
             series.extend((!member.is_suspended).then(|| Series::new("flagship_member_up", &labels, is_up.into())));
             if let Some(expires) = member.backend.credential_expires() {
                 let seconds = expires.as_second() as f64;
                 series.push(Series::new("flagship_member_credential_expiry_timestamp_seconds", &labels, seconds));
+                let granted = member.backend.credential_lifetime();
+                let notice =
+                    granted.map_or(lifetime::MAX_NOTICE, |granted| lifetime::notice(granted, member.renews_itself));
+                series.push(Series::new("flagship_member_credential_notice_seconds", &labels, notice.as_secs() as f64));
             }
         }
         series
@@ -162,6 +177,7 @@ pub fn fleet_of(names: &[&str]) -> Fleet {
         is_suspended: false,
         duplicate_of: None,
         secret: None,
+        renews_itself: false,
         backend: Backend::new(String::new(), Box::new(TransportError::new(Reason::Unreachable, "it is made up"))),
     };
     names.iter().map(|&name| (name.to_owned(), Arc::new(member(name)))).collect()

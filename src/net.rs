@@ -7,6 +7,7 @@ pub mod dial;
 pub mod direct;
 pub mod endpoint;
 pub mod error;
+pub mod forward_proxy;
 pub mod http2;
 pub mod kube_http;
 pub mod listener;

@@ -108,6 +108,9 @@ tests:
       - {series: 'flagship_member_credential_expiry_timestamp_seconds{member="long"}', values: 2000000x90}
       - {series: 'flagship_member_credential_expiry_timestamp_seconds{member="fixed"}', values: 200000x90}
       - {series: 'flagship_member_credential_expiry_timestamp_seconds{member="short"}', values: 3600x14 4500x75}
+      - {series: 'flagship_member_credential_notice_seconds{member="long"}', values: 604800x90}
+      - {series: 'flagship_member_credential_notice_seconds{member="fixed"}', values: 604800x90}
+      - {series: 'flagship_member_credential_notice_seconds{member="short"}', values: 1800x90}
     alert_rule_test:
       - alertname: FlagshipMemberCredentialExpiring
         eval_time: 30m
@@ -116,7 +119,7 @@ tests:
             exp_labels: {severity: warning, member: fixed}
             exp_annotations: {summary: "The credential for fixed is running out."}
       - alertname: FlagshipMemberCredentialExpiring
-        eval_time: 74m
+        eval_time: 50m
         exp_alerts:
           - *fixed
           - exp_labels: {severity: warning, member: short}

@@ -99,6 +99,24 @@ spec:
                     - autonomous
                     type: string
                 type: object
+              credentialProvider:
+                description: >-
+                  Gets the credential from a provider in the daemon's config. The Secret, if
+                  there is one, gives only the CA.
+                nullable: true
+                properties:
+                  cluster:
+                    description: >-
+                      What `{cluster}` stands for in the provider's arguments. Left out, the member's
+                      name.
+                    nullable: true
+                    type: string
+                  name:
+                    description: A key of `members.credential_providers`.
+                    type: string
+                required:
+                - name
+                type: object
               identity:
                 description: How callers' identities are presented to this cluster.
                 nullable: true
@@ -164,9 +182,9 @@ spec:
             type: object
             x-kubernetes-validations:
             - message: >-
-                set secretRef, with server unless the Secret holds a kubeconfig; or set agent
-                alone
-              rule: has(self.secretRef) || (has(self.agent) && !has(self.server))
+                set secretRef, with server unless the Secret holds a kubeconfig; or server and
+                credentialProvider; or agent alone
+              rule: "has(self.secretRef) || (has(self.server) ? has(self.credentialProvider) : has(self.agent))"
           status:
             nullable: true
             properties:

@@ -21,8 +21,6 @@ spec:
             matchLabels: {app.kubernetes.io/name: flagship}
       securityContext:
         runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: flagship

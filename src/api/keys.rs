@@ -49,12 +49,20 @@ pub const JOINED_AS: &str = "flagship.dev/joined-as";
 /// The annotation on a member's account, and on an agent's MemberCluster, that records the rights which `join` gave.
 /// Repeating `join` without its flags then never widens them.
 pub const RIGHTS: &str = "flagship.dev/rights";
+/// The annotation on a member's own Secret that records how long the member lets a token last, such as `24h`.
+pub const TOKEN_LIFETIME: &str = "flagship.dev/token-lifetime";
 /// The annotation on a MemberCluster that keeps the address which its agent dials, for a later `join`.
 pub const AGENT_SERVER: &str = "flagship.dev/agent-server";
 /// The annotation on a MemberCluster that keeps its agent's image, for a later `join`.
 pub const AGENT_IMAGE: &str = "flagship.dev/agent-image";
 /// The annotation on an agent's pods that changes with its config, and so restarts them.
 pub const AGENT_CONFIG_DIGEST: &str = "flagship.dev/config";
+
+// Credential providers
+
+/// The annotations on an Argo CD cluster Secret that give the `name` and `cluster` of its member's credential provider.
+pub const CREDENTIAL_PROVIDER: &str = "flagship.dev/credential-provider";
+pub const PROVIDER_CLUSTER: &str = "flagship.dev/provider-cluster";
 
 // Access
 

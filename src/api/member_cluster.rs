@@ -29,8 +29,8 @@ use super::name_on_member;
     printcolumn = r#"{"name":"Message","type":"string","priority":1,"jsonPath":".status.conditions[?(@.type==\"Ready\")].message"}"#,
     printcolumn = r#"{"name":"Suspended","type":"boolean","priority":1,"jsonPath":".spec.suspended"}"#
 )]
-#[x_kube(validation = Rule::new("has(self.secretRef) || (has(self.agent) && !has(self.server))")
-    .message("set secretRef, with server unless the Secret holds a kubeconfig; or set agent alone"))]
+#[x_kube(validation = Rule::new("has(self.secretRef) || (has(self.server) ? has(self.credentialProvider) : has(self.agent))")
+    .message("set secretRef, with server unless the Secret holds a kubeconfig; or server and credentialProvider; or agent alone"))]
 #[serde(rename_all = "camelCase")]
 pub struct MemberClusterSpec {
     /// The API server's URL, which may end in a path. Overrides the server of a kubeconfig in the Secret.
@@ -39,6 +39,9 @@ pub struct MemberClusterSpec {
     /// A Secret in flagship's namespace with the keys `token` and `ca.crt`, or `kubeconfig`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret_ref: Option<SecretRef>,
+    /// Gets the credential from a provider in the daemon's config. The Secret, if there is one, gives only the CA.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub credential_provider: Option<ProviderRef>,
     /// Declares that the cluster runs an agent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub agent: Option<Agent>,
@@ -88,6 +91,15 @@ impl MemberCluster {
 #[derive(Clone, Debug, Deserialize, JsonSchema, Serialize)]
 pub struct SecretRef {
     pub name: String,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct ProviderRef {
+    /// A key of `members.credential_providers`.
+    pub name: String,
+    /// What `{cluster}` stands for in the provider's arguments. Left out, the member's name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<String>,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema, Serialize)]

@@ -13,14 +13,11 @@ mod member_clusters;
 pub mod proxy_client;
 pub mod status;
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use anyhow::{Context, anyhow};
 use http::{Method, header};
-use kube::{
-    Client,
-    config::{AuthInfo, Cluster, Kubeconfig},
-};
+use kube::Client;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -31,15 +28,17 @@ use crate::{
         installation::{DOCUMENT, INFO, Installation},
     },
     k8s::{
-        client::config_from_kubeconfig,
+        client::client_over_transport,
         error::{CallError, call},
         kubeconfig::{
-            embedded,
-            files::{context_namespace, read_kubeconfig},
+            files::read_kubeconfig,
+            login::connect,
+            model::{self, Cluster, Kubeconfig, User},
         },
         object::{Key, Object, ObjectExt},
         object_api::{ObjectApi, resource},
     },
+    net::{dial::DialConfig, transport::Transport},
 };
 
 const WHO_AM_I: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
@@ -48,11 +47,12 @@ const WHO_AM_I: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 pub type Reporter<'a> = &'a (dyn Fn(&str) + Sync);
 
 /// A client for one context of a kubeconfig.
+#[derive(Clone)]
 pub struct ContextClient {
     pub context: String,
     /// The `cluster` entry of the context: its server and CA.
     pub endpoint: Cluster,
-    pub user: AuthInfo,
+    pub user: User,
     /// The namespace of the context, if it has one.
     pub namespace: Option<String>,
     pub client: Client,
@@ -61,14 +61,9 @@ pub struct ContextClient {
 impl ContextClient {
     /// Opens `context`, or else the current one.
     pub async fn open(kubeconfig: &Kubeconfig, context: Option<&str>) -> anyhow::Result<Self> {
-        let context = context
-            .or(kubeconfig.current_context.as_deref())
-            .context("the kubeconfig has no current context; name one")?;
-        let (cluster, user) = embedded::context(kubeconfig, context)?;
-        let client =
-            build_client(&cluster, &user).await.with_context(|| format!("cannot use the context {context:?}"))?;
-        let namespace = context_namespace(kubeconfig, context).map(str::to_owned);
-        Ok(Self { context: context.to_owned(), endpoint: cluster, user, namespace, client })
+        let model::Context { name, cluster, user, namespace } = kubeconfig.context(context)?;
+        let client = build_client(&cluster, &user).await.with_context(|| format!("cannot use the context {name:?}"))?;
+        Ok(Self { context: name, endpoint: cluster, user, namespace, client })
     }
 
     pub fn api(&self, api_version: &str, kind: &str) -> ObjectApi {
@@ -83,13 +78,11 @@ impl ContextClient {
     }
 }
 
-/// A client of `cluster` that authenticates as `user`.
-async fn build_client(cluster: &Cluster, user: &AuthInfo) -> anyhow::Result<Client> {
-    let kubeconfig = contexts::kubeconfig([("only".to_owned(), cluster.clone())], "only", user, None);
-    let mut config = config_from_kubeconfig(Ok(serde_json::from_value(kubeconfig)?)).await?;
-    // A member that is down answers 503, which is worth reporting and not minutes of retries.
-    config.default_retry = false;
-    Ok(Client::try_from(config)?)
+/// A client of `cluster` that has logged in as `user`, so that a slow login is no part of any request's deadline.
+async fn build_client(cluster: &Cluster, user: &User) -> anyhow::Result<Client> {
+    let transport = connect(cluster, user, Arc::new(DialConfig::unrestricted()))?;
+    transport.log_in().await?;
+    Ok(client_over_transport(Arc::new(transport)))
 }
 
 /// A user of the hub to act as, as with `kubectl --as` and `--as-group`.

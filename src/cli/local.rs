@@ -9,7 +9,12 @@ use std::{
 use anyhow::ensure;
 use clap::Args;
 
-use super::{ConfigSources, commands::each::Target, each::Pacing, output::Format};
+use super::{
+    ConfigSources,
+    commands::each::Target,
+    each::Pacing,
+    output::{Format, printable},
+};
 use crate::{
     daemon::{
         Config, Signals,
@@ -102,7 +107,7 @@ fn announce(kubeconfig: &Path, members: &[LocalMember]) {
     let width = members.iter().map(|member| member.name.len()).fold("MEMBER".len(), usize::max);
     eprintln!("{:width$}   CONTEXT", "MEMBER");
     for member in members {
-        eprintln!("{:width$}   {}", member.name, member.context);
+        eprintln!("{:width$}   {}", member.name, printable(&member.context));
     }
     eprintln!("\nServing until Ctrl-C. The contexts `all` and `all-qualified` merge these. In another terminal:\n");
     let quoted = kubeconfig.display().to_string().replace('\'', r"'\''");

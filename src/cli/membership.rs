@@ -45,22 +45,28 @@ pub struct JoinArguments {
     #[arg(long, value_name = "MODULE", value_delimiter = ',')]
     with: Vec<Module>,
     /// A hub group to bind to cluster-admin on the member; may be repeated [default: those that have it on the hub]
-    #[arg(long, value_name = "GROUP")]
+    #[arg(long, value_name = "GROUP", value_parser = identity_name)]
     admin_group: Vec<String>,
-    /// Bind no group to cluster-admin
-    #[arg(long, conflicts_with = "admin_group")]
+    /// A hub user to bind to cluster-admin on the member, beside the groups; may be repeated
+    #[arg(long, value_name = "USER", value_parser = identity_name)]
+    admin_user: Vec<String>,
+    /// Bind nobody to cluster-admin
+    #[arg(long, conflicts_with_all = ["admin_group", "admin_user"])]
     no_admin_binding: bool,
     /// Follow the hub's admin groups again, after --admin-group or --no-admin-binding
     #[arg(long, conflicts_with_all = ["admin_group", "no_admin_binding"])]
     hub_admins: bool,
     /// Let the hub act only as these users; may be repeated [default: anybody, which is root on the member]
-    #[arg(long, value_name = "USER")]
+    #[arg(long, value_name = "USER", value_parser = identity_name)]
     impersonate_user: Vec<String>,
     /// The groups that those users may be in, besides the admin groups; may be repeated
-    #[arg(long, value_name = "GROUP", requires = "impersonate_user")]
+    #[arg(long, value_name = "GROUP", value_parser = identity_name, requires = "impersonate_user")]
     impersonate_group: Vec<String>,
+    /// A key of callers' extra attributes to send along, such as oid for AKS with Azure RBAC; may be repeated
+    #[arg(long, value_name = "KEY", value_parser = extra_key, value_delimiter = ',')]
+    impersonate_extra: Vec<String>,
     /// A ClusterRole that AccessGrants may give there; may be repeated, and implies --with access
-    #[arg(long, value_name = "ROLE", value_delimiter = ',')]
+    #[arg(long, value_name = "ROLE", value_parser = role_name, value_delimiter = ',')]
     bind_role: Vec<String>,
     /// Let the hub impersonate only to read; needs Kubernetes 1.36, and --read-only=false undoes it
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
@@ -72,10 +78,10 @@ pub struct JoinArguments {
     #[arg(long, requires = "agent")]
     mode: Option<AgentMode>,
     /// The agent's image [default: the hub's]
-    #[arg(long, requires = "agent")]
+    #[arg(long, requires = "agent", value_parser = image)]
     image: Option<String>,
     /// Install nothing, and give a stock argocd-agent the Secrets that it logs in with
-    #[arg(long, requires = "agent", conflicts_with_all = ["with", "admin_group", "impersonate_user", "bind_role", "read_only", "image"])]
+    #[arg(long, requires = "agent", conflicts_with_all = ["with", "admin_group", "admin_user", "impersonate_extra", "impersonate_user", "bind_role", "read_only", "image"])]
     stock: bool,
     /// How long a stock agent's certificate lasts
     #[arg(long, value_name = "DURATION", default_value = "8760h", value_parser = duration, requires = "stock")]
@@ -122,6 +128,33 @@ fn label(text: &str) -> Result<(String, String), MalformedLabel> {
     Ok((key.to_owned(), value.to_owned()))
 }
 
+/// A flag's value that the member would refuse, or take for something else.
+#[derive(Debug, thiserror::Error)]
+#[error("it must be {0}")]
+struct Malformed(&'static str);
+
+fn checked(text: &str, is_valid: bool, expected: &'static str) -> Result<String, Malformed> {
+    if is_valid && !text.is_empty() { Ok(text.to_owned()) } else { Err(Malformed(expected)) }
+}
+
+fn identity_name(text: &str) -> Result<String, Malformed> {
+    checked(text, text.trim() == text && !text.contains(char::is_control), "a name, with no space at either end")
+}
+
+fn extra_key(text: &str) -> Result<String, Malformed> {
+    let is_valid =
+        text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-_./".contains(&byte));
+    checked(text, is_valid, "a key in lower case, such as oid or example.com/team")
+}
+
+fn role_name(text: &str) -> Result<String, Malformed> {
+    checked(text, !text.contains(['/', '%', '*']) && !text.contains(char::is_whitespace), "the name of one ClusterRole")
+}
+
+fn image(text: &str) -> Result<String, Malformed> {
+    checked(text, text.bytes().all(|byte| byte.is_ascii_graphic()), "an image, such as registry.example/flagship:1.0")
+}
+
 fn duration(text: &str) -> serde_json::Result<Duration> {
     crate::util::config::duration::deserialize(json!(text))
 }
@@ -137,9 +170,11 @@ pub fn join(arguments: JoinArguments) -> anyhow::Result<ExitCode> {
         labels: arguments.label.into_iter().collect(),
         modules: arguments.with,
         admin_groups: names_admins.then_some(arguments.admin_group),
+        admin_users: (arguments.no_admin_binding || !arguments.admin_user.is_empty()).then_some(arguments.admin_user),
         follows_hub_admins: arguments.hub_admins,
         users: arguments.impersonate_user,
         groups: arguments.impersonate_group,
+        extras: arguments.impersonate_extra,
         roles: arguments.bind_role,
         read_only: arguments.read_only,
         agent: arguments.agent.then_some(AgentOptions { mode, image, token_lifetime, stock_certificate_lifetime }),

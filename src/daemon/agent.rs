@@ -20,7 +20,7 @@ pub fn load(layers: &Layers) -> Result<Config, ConfigError> {
 pub async fn run(config: Config) -> anyhow::Result<()> {
     let signals = Signals::listen()?;
     let mut supervisor = Supervisor::default();
-    let client = client_from_path(config.kubeconfig.as_deref(), "kubeconfig").await?;
+    let client = client_from_path(config.kubeconfig.as_deref(), "kubeconfig")?;
     let budget = config.memory.budget();
     let control = ControlPlane::start()?;
     let admin = Admin::install(&config.admin, supervisor.health().clone(), vec![memory::collector(&budget)], &control)?;

@@ -84,6 +84,8 @@ impl Config {
         self.csr_approver.validate("csr_approver")?;
         self.gardener.validate("gardener")?;
         self.importers.validate("importers")?;
+        #[cfg(feature = "importers")]
+        self.importers.validate_providers("importers", |name| self.members.credential_providers.contains_key(name))?;
         self.token_requestor.validate("token_requestor")?;
         self.principal.validate("principal")?;
         self.proxy.validate("proxy")

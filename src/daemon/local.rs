@@ -12,7 +12,6 @@ use std::{
 
 use anyhow::{Context, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use kube::config::Kubeconfig;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir};
@@ -22,7 +21,7 @@ use wildmatch::WildMatch;
 use super::{Config, Signals};
 use crate::{
     api::QUALIFIED_VIEW,
-    k8s::kubeconfig::files::{context_namespace, read_kubeconfig},
+    k8s::kubeconfig::{files::read_kubeconfig, model::Kubeconfig},
     members::{
         Registry,
         sources::kubeconfig::{KubeconfigSource, LocalMember},
@@ -55,16 +54,19 @@ pub struct LocalProxy {
 impl LocalProxy {
     pub async fn start(config: &Config, options: Options) -> anyhow::Result<Self> {
         let kubeconfig = read_kubeconfig(options.kubeconfig.as_deref())?;
-        ensure!(!kubeconfig.contexts.is_empty(), "the kubeconfig has no contexts; choose another with --kubeconfig");
+        ensure!(
+            !kubeconfig.context_names().is_empty(),
+            "the kubeconfig has no contexts; choose another with --kubeconfig"
+        );
         let matched = RefCell::new(HashSet::new());
-        let matches = |globs: &[String], names: [&str; 2]| {
+        let matches = |globs: &[String], names: &[&str]| {
             let is_match = |glob: &&String| names.iter().any(|name| WildMatch::new(glob).matches(name));
             let matching: Vec<String> = globs.iter().filter(is_match).cloned().collect();
             matched.borrow_mut().extend(matching.clone());
             !matching.is_empty()
         };
-        let wanted = |names: [&str; 2]| options.contexts.is_empty() || matches(&options.contexts, names);
-        let excluded = |names: [&str; 2]| matches(&options.excluded, names);
+        let wanted = |names: &[&str]| options.contexts.is_empty() || matches(&options.contexts, names);
+        let excluded = |names: &[&str]| matches(&options.excluded, names);
         let registry = Registry::default();
         let mut source = KubeconfigSource::publish(
             &kubeconfig,
@@ -84,12 +86,18 @@ impl LocalProxy {
         ensure!(!source.members.is_empty(), "--exclude leaves no context");
 
         let mut supervisor = Supervisor::default();
-        let access =
-            proxy::spawn_local(&config.proxy, options.guard, &registry, &config.memory.budget(), &mut supervisor)
-                .await?;
-        let namespace = kubeconfig.current_context.as_deref().and_then(|name| context_namespace(&kubeconfig, name));
+        let access = proxy::spawn_local(
+            &config.proxy,
+            options.guard,
+            &registry,
+            source.duplicates.clone(),
+            &config.memory.budget(),
+            &mut supervisor,
+        )
+        .await?;
+        let namespace = kubeconfig.current_context.as_deref().and_then(|name| kubeconfig.namespace(name));
         let members = std::mem::take(&mut source.members);
-        let written = PrivateFile::write(options.write_kubeconfig, &render(&access, &members, namespace))?;
+        let written = PrivateFile::write(options.write_kubeconfig, &render(&access, &members, namespace.as_deref()))?;
         supervisor.spawn("members", move || source.monitor());
         Ok(Self { members, kubeconfig: written, cache: TempDir::with_prefix("flagship-cache-")?, supervisor })
     }
@@ -145,9 +153,10 @@ pub async fn run_command(
 fn render(access: &LocalAccess, members: &[LocalMember], current: Option<&str>) -> String {
     let views =
         [(ALL, "/clusters/*".to_owned(), current), (QUALIFIED_VIEW, format!("/views/{QUALIFIED_VIEW}"), current)];
-    let members = members
-        .iter()
-        .map(|member| (member.name.as_str(), format!("/clusters/{}", member.name), member.namespace.as_deref()));
+    let members = members.iter().flat_map(|member| {
+        let names = [&member.name].into_iter().chain(&member.alias);
+        names.map(|name| (name.as_str(), format!("/clusters/{name}"), member.namespace.as_deref()))
+    });
     let entries = views.into_iter().chain(members).map(|(name, path, namespace)| {
         let server = format!("https://{}{path}", access.address);
         let cluster = json!({"server": server, "certificate-authority-data": BASE64_STANDARD.encode(&access.ca_pem)});
@@ -179,10 +188,10 @@ impl PrivateFile {
             .with_context(|| format!("cannot write a kubeconfig in {}", directory.display()))?;
         file.write_all(text.as_bytes())?;
         let Some(path) = path else { return Ok(Self::RemovedOnDrop(file)) };
-        let is_ours = |old: Kubeconfig| matches!(old.auth_infos.as_slice(), [only] if only.name == USER);
+        let is_ours = |old: Kubeconfig| old.user_names() == [USER];
         let is_free = path.metadata().map_or(true, |old| old.is_file() && old.len() == 0);
         ensure!(
-            is_free || Kubeconfig::read_from(&path).is_ok_and(is_ours),
+            is_free || read_kubeconfig(Some(&path)).is_ok_and(is_ours),
             "{} was not written by flagship, and would be lost; give --write-kubeconfig a new path",
             path.display()
         );

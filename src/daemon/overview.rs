@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use crate::{
     api::{ClusterView, MemberCluster},
     k8s::store::{Decoded, Store},
-    members::{Fleet, Health, Member, Registry, grants::Grants},
+    members::{CANNOT_IMPERSONATE, Fleet, Health, Member, Registry, grants::Grants},
     runtime::{
         admin::{AgentRow, MemberRow, ObjectRow, Overview, Reporter},
         leadership::Leadership,
@@ -61,7 +61,10 @@ fn member_row(member: &Member, health: Health, cluster: Option<&MemberCluster>) 
         (Some(message), _) => (Some(false), "Duplicate", message),
         _ if member.is_suspended => (None, "Suspended", String::new()),
         (_, Health::Unknown) => (None, "Probing", String::new()),
-        (_, Health::Ready { .. }) => (Some(true), "Connected", String::new()),
+        (_, health @ Health::Ready { .. }) => match health.impersonation_problem() {
+            Some(problem) => (Some(false), CANNOT_IMPERSONATE, problem),
+            None => (Some(true), "Connected", String::new()),
+        },
         // With no way to its API server, its agent is all that there is to judge.
         (_, Health::Down(_)) if is_tunnelled && !member.is_routable => {
             match status.and_then(|status| status.agent.as_ref()) {

@@ -13,7 +13,7 @@ pub const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum CallError {
     /// The server answered with an error.
-    #[error("{}", .0.message.trim())]
+    #[error("{}", message(.0))]
     Api(Box<Status>),
     /// The request could not be sent, or its reply could not be read.
     #[error("{message}")]
@@ -111,8 +111,16 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
 pub fn describe_kube(error: &(dyn Error + 'static)) -> String {
     let mut chain = std::iter::successors(Some(error), |&error| error.source());
     match chain.find_map(|error| error.downcast_ref()) {
-        Some(kube::Error::Api(status)) => status.message.trim().to_owned(),
+        Some(kube::Error::Api(status)) => message(status).to_owned(),
         _ => describe(error),
+    }
+}
+
+/// What the server said. To a credential that it rejects, an API server says just one word.
+fn message(status: &Status) -> &str {
+    match status.message.trim() {
+        "Unauthorized" => "the server rejects the credential (Unauthorized); log in again, or replace it",
+        message => message,
     }
 }
 

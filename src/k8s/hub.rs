@@ -10,7 +10,7 @@ use kube::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
-    client::{client_config, own_client},
+    client::{client_over_transport, transport_from_path},
     error::call,
     object_api::{ObjectApi, resource},
     store::{Decoded, Store},
@@ -56,9 +56,9 @@ pub struct Hub {
 impl Hub {
     /// Reads the credentials. The API server need not be up.
     pub async fn connect(config: &Config) -> anyhow::Result<Self> {
-        let access = client_config(config.kubeconfig.as_deref(), "hub.kubeconfig").await?;
-        let ca = crate::net::tls::to_pem(access.root_cert.iter().flatten());
-        let client = own_client(&access, config.kubeconfig.as_deref())?;
+        let transport = transport_from_path(config.kubeconfig.as_deref(), "hub.kubeconfig")?;
+        let ca = transport.ca().await?;
+        let client = client_over_transport(transport);
         Ok(Self { client, ca, namespace: config.namespace.clone(), selector: config.selector.to_string() })
     }
 

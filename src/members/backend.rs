@@ -12,11 +12,11 @@ use bytes::Bytes;
 use hyper::body::{Frame, SizeHint};
 use tokio::{
     sync::{Notify, watch},
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
-use super::{Config, Health, health::probe};
+use super::{Config, Health, health::probe, impersonation};
 use crate::{
     k8s::client::client_over,
     net::{
@@ -33,11 +33,15 @@ use crate::{
 /// Keeps a flood of failing requests from becoming a flood of probes.
 const MIN_PROBE_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_PROBE_INTERVAL_WHILE_DOWN: Duration = Duration::from_secs(5);
+/// How long impersonation that has worked is taken to work.
+const IMPERSONATION_INTERVAL: Duration = Duration::from_mins(5);
 
 /// When a backend is probed.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Probing {
-    Always,
+    Always {
+        checks_impersonation: bool,
+    },
     /// From its first use on, and only after a request has failed, because a probe may make the user log in.
     OnDemand,
 }
@@ -47,6 +51,8 @@ pub struct Backend {
     transport: ArcSwap<Box<dyn Transport>>,
     health: watch::Sender<Health>,
     latency: parking_lot::Mutex<Option<Duration>>,
+    /// When the present transport was last seen to impersonate.
+    impersonated: parking_lot::Mutex<Option<Instant>>,
     probe_requested: Notify,
     woken: Notify,
     closed: CancellationToken,
@@ -66,6 +72,7 @@ impl Backend {
             transport: ArcSwap::from_pointee(transport),
             health: watch::Sender::new(Health::Unknown),
             latency: Default::default(),
+            impersonated: Default::default(),
             probe_requested: Notify::new(),
             woken: Notify::new(),
             closed: CancellationToken::new(),
@@ -133,6 +140,10 @@ impl Backend {
         self.transport.load().expires()
     }
 
+    pub fn credential_lifetime(&self) -> Option<Duration> {
+        self.transport.load().lifetime()
+    }
+
     /// A client that acts as flagship's own account on the member.
     pub fn client(self: &Arc<Self>) -> kube::Client {
         self.client_with(http::HeaderMap::new())
@@ -175,6 +186,7 @@ impl Backend {
     /// Sends new requests another way. Open ones finish on the old transport.
     pub(super) fn replace_transport(&self, transport: Box<dyn Transport>) {
         self.transport.store(Arc::new(transport));
+        *self.impersonated.lock() = None;
         self.wake();
     }
 
@@ -190,7 +202,12 @@ impl Backend {
             }
             let mut retry = Backoff::new(MIN_PROBE_INTERVAL, MAX_PROBE_INTERVAL_WHILE_DOWN.min(config.probe_interval));
             loop {
-                let health = self.probe(config.probe_timeout).await;
+                let mut health = self.probe(config.probe_timeout).await;
+                if let Health::Ready { impersonation_refusal, .. } = &mut health
+                    && probing == (Probing::Always { checks_impersonation: true })
+                {
+                    *impersonation_refusal = self.impersonation_refusal(config.probe_timeout).await;
+                }
                 if *self.health.borrow() != health {
                     self.health.send_replace(health.clone());
                     changed(&health);
@@ -204,7 +221,7 @@ impl Backend {
                     () = self.probe_requested.notified(), if !is_down => {}
                     () = self.woken.notified() => retry.reset(),
                     () = retry.sleep(), if is_down => {}
-                    () = sleep(jitter(config.probe_interval)), if probing == Probing::Always => {}
+                    () = sleep(jitter(config.probe_interval)), if probing != Probing::OnDemand => {}
                 }
             }
         };
@@ -216,14 +233,14 @@ impl Backend {
         let attempt = async {
             transport.log_in().await?;
             let silent = |_| TransportError::new(Reason::Unreachable, format!("no answer within {limit:?}"));
-            let started = tokio::time::Instant::now();
+            let started = Instant::now();
             let health = timeout(limit, probe(&**transport)).await.map_err(silent)?;
             health.inspect(|_| *self.latency.lock() = Some(started.elapsed()))
         };
         match (attempt.await, self.health()) {
             // A throttled probe must not make the cluster look like another one.
-            (Ok(Health::Ready { version, cluster_uid: None }), Health::Ready { cluster_uid, .. }) => {
-                Health::Ready { version, cluster_uid }
+            (Ok(Health::Ready { version, cluster_uid: None, .. }), Health::Ready { cluster_uid, .. }) => {
+                Health::Ready { version, cluster_uid, impersonation_refusal: None }
             }
             // The replica or agent in between had no memory for it, which says nothing about the member.
             (Err(TransportError { reason: Reason::Overloaded, .. }), known @ Health::Ready { .. }) => known,
@@ -235,6 +252,23 @@ impl Backend {
                 Health::Down(TransportError::new(Reason::CredentialExpired, problem))
             }
             (outcome, _) => outcome.unwrap_or_else(Health::Down),
+        }
+    }
+
+    /// A check that gets no answer leaves the last verdict as it is.
+    async fn impersonation_refusal(&self, limit: Duration) -> Option<Arc<str>> {
+        if self.impersonated.lock().is_some_and(|at| at.elapsed() < IMPERSONATION_INTERVAL) {
+            return None;
+        }
+        let transport = self.transport.load_full();
+        match (timeout(limit, impersonation::refusal(&**transport)).await, self.health()) {
+            (Ok(Ok(refusal)), _) => {
+                let holds = refusal.is_none() && Arc::ptr_eq(&transport, &self.transport.load());
+                *self.impersonated.lock() = holds.then(Instant::now);
+                refusal.map(Arc::from)
+            }
+            (_, Health::Ready { impersonation_refusal, .. }) => impersonation_refusal,
+            _ => None,
         }
     }
 }

@@ -154,7 +154,11 @@ mod tests {
     #[test]
     fn the_record_holds_until_a_probe_or_another_server_says_otherwise() {
         let status = serde_json::from_value(json!({"cluster": {"uid": "old", "server": "https://a"}})).unwrap();
-        let ready = |uid: Option<&str>| Health::Ready { version: "v1".into(), cluster_uid: uid.map(Arc::from) };
+        let ready = |uid: Option<&str>| Health::Ready {
+            version: "v1".into(),
+            cluster_uid: uid.map(Arc::from),
+            impersonation_refusal: None,
+        };
         for health in [Health::Unknown, Health::Down(TransportError::unauthorized()), ready(None)] {
             assert_eq!(cluster_uid(health.clone(), "https://a", Some(&status)).as_deref(), Some("old"));
             assert_eq!(cluster_uid(health, "https://b", Some(&status)), None);

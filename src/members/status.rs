@@ -4,7 +4,7 @@ use std::{convert::Infallible, time::Duration};
 
 use tokio::time::sleep;
 
-use super::{Health, Registry};
+use super::{CANNOT_IMPERSONATE, Health, Registry};
 use crate::{
     api::{MemberCluster, MemberClusterStatus, ready_condition},
     k8s::{
@@ -43,13 +43,18 @@ pub async fn keep_current(
 
 fn status_of(cluster: &MemberCluster, health: &Health) -> Option<MemberClusterStatus> {
     let previous = cluster.status.clone().unwrap_or_default();
+    let impersonation_problem = health.impersonation_problem();
     let generation = cluster.metadata.generation;
     let ready =
         |is_ready, reason, message| ready_condition(&previous.conditions, generation, is_ready, reason, message);
     let (condition, kubernetes_version) = match health {
         Health::Unknown => return None,
         Health::Ready { version, .. } => {
-            (ready(true, "Connected", "the API server answers"), Some(version.to_string()))
+            let condition = match &impersonation_problem {
+                Some(problem) => ready(false, CANNOT_IMPERSONATE, problem),
+                None => ready(true, "Connected", "the API server answers"),
+            };
+            (condition, Some(version.to_string()))
         }
         Health::Down(_) if !cluster.is_routable() => match &previous.agent {
             Some(agent) if agent.connected => (ready(true, "AgentConnected", "its agent is connected"), None),

@@ -54,13 +54,8 @@ struct Gardener {
     expiries: Mutex<HashMap<String, Series>>,
 }
 
-pub async fn spawn(
-    config: &Config,
-    hub: &Hub,
-    supervisor: &mut Supervisor,
-    leadership: &Leadership,
-) -> anyhow::Result<()> {
-    let managers = Arc::new(FleetManagers::connect(config, hub).await?);
+pub fn spawn(config: &Config, hub: &Hub, supervisor: &mut Supervisor, leadership: &Leadership) -> anyhow::Result<()> {
+    let managers = Arc::new(FleetManagers::connect(config, hub)?);
     let config = config.clone();
     let hub = hub.clone();
     supervisor.spawn_on_leader("gardener", leadership, move || Gardener::new(&config, &hub, &managers).run());

@@ -40,6 +40,7 @@ const MAX_CONCURRENT_RECONCILES: usize = 8;
 struct Importers {
     /// `hub.namespace`, which also tells installations apart.
     namespace: String,
+    hub_ca: String,
     feeds: HashMap<(Tool, String), Feed>,
     /// The MemberClusters that an importer made.
     members: Store,
@@ -66,6 +67,7 @@ impl Importers {
             .map(|(tool, namespace, rule)| ((tool, namespace.clone()), Feed::new(&hub.client, tool, namespace, rule)));
         Self {
             namespace: hub.namespace.clone(),
+            hub_ca: hub.ca.clone(),
             feeds: feeds.collect(),
             members: imported(API_VERSION, "MemberCluster", ""),
             copies: imported("v1", "Secret", &hub.namespace),

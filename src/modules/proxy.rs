@@ -46,7 +46,7 @@ use crate::{
         hub::Hub,
         store::{Decoded, Store},
     },
-    members::{Registry, grants::Grants},
+    members::{Registry, grants::Grants, sources::kubeconfig::DuplicateContexts},
     net::{listener::Listener, memory::MemoryBudget},
     runtime::{
         certificates::{
@@ -77,6 +77,8 @@ struct Proxy {
     grants: Grants,
     /// What a local proxy takes away in every scope.
     guard: Guard,
+    /// Set in a local proxy, whose members are told apart only when a view is first used.
+    duplicates: Option<Arc<DuplicateContexts>>,
     audit_sinks: Sinks,
     journals: Journals,
     parked_lists: ParkedLists,
@@ -98,6 +100,7 @@ impl Proxy {
             views,
             grants: Grants::default(),
             guard: Guard::default(),
+            duplicates: None,
             audit_sinks: Sinks::default(),
             journals: Journals::default(),
             parked_lists: ParkedLists::default(),
@@ -163,6 +166,7 @@ pub async fn spawn_local(
     config: &Config,
     guard: Guard,
     registry: &Registry,
+    duplicates: Arc<DuplicateContexts>,
     budget: &MemoryBudget,
     supervisor: &mut Supervisor,
 ) -> anyhow::Result<LocalAccess> {
@@ -176,6 +180,6 @@ pub async fn spawn_local(
 
     let address = listener.address();
     let proxy = Proxy::new(config, AccessControl::Token(token.clone()), registry, Views::BuiltIn, budget);
-    Proxy { guard, ..proxy }.serve(listener, certificate.acceptor()?, supervisor);
+    Proxy { guard, duplicates: Some(duplicates), ..proxy }.serve(listener, certificate.acceptor()?, supervisor);
     Ok(LocalAccess { address, ca_pem: authority.certificate_pem().to_owned(), token })
 }

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use http::Uri;
-use hyper_util::client::proxy::matcher::Matcher;
 use rustls::sign::CertifiedKey;
 
 use super::{
     dial::{DialConfig, Dialer, Protocol},
     direct::Direct,
-    endpoint::{Credential, Endpoint, host, is_loopback},
+    endpoint::{Credential, Endpoint, host},
     error::{Reason, TransportError},
+    forward_proxy,
     tls::Trust,
     transport::{Io, Transport},
 };
@@ -41,10 +41,9 @@ pub async fn connect(
     certificate: Option<Arc<CertifiedKey>>,
     protocol: Protocol,
 ) -> Result<Box<dyn Io>, TransportError> {
-    let is_proxied = url.scheme_str() == Some("https") && !is_loopback(url);
-    let proxy = Matcher::from_env().intercept(url).filter(|_| is_proxied);
+    let proxy = forward_proxy::from_environment(url).filter(|_| url.scheme_str() == Some("https"));
     let tls_name = host(url).to_owned().try_into().map_err(|_| unusable())?;
     let endpoint = Endpoint { server: url.clone(), tls_name, trust: trust.clone(), proxy };
-    let config = Arc::new(DialConfig { denied_networks: Vec::new(), ..DialConfig::default() });
+    let config = Arc::new(DialConfig::unrestricted());
     Ok(Dialer { endpoint, certificate, config }.dial(protocol).await?.0)
 }

@@ -18,7 +18,7 @@ use tower::{ServiceExt, service_fn};
 
 use super::{
     coalesced_reads::CoalescedReads,
-    endpoint::{Endpoint, host},
+    endpoint::{Endpoint, host, port},
     error::TransportError,
     tls,
     tls::Trust,
@@ -46,6 +46,13 @@ impl Default for DialConfig {
             timeout: Duration::from_secs(5),
             denied_networks: denied.iter().filter_map(|network| network.parse().ok()).collect(),
         }
+    }
+}
+
+impl DialConfig {
+    /// For an address that the operator chose, as opposed to one from an object.
+    pub fn unrestricted() -> Self {
+        Self { denied_networks: Vec::new(), ..Self::default() }
     }
 }
 
@@ -104,44 +111,51 @@ impl Dialer {
         if let Ok(address) = host(server).parse() {
             check_address(address, &self.config.denied_networks)?;
         }
+        let (config, trust) = (self.config.clone(), self.endpoint.trust.clone());
+        let connector = service_fn(move |proxy: Uri| connect_to_proxy(proxy, trust.clone(), config.clone()));
+        if self.endpoint.forwarding_proxy().is_some() {
+            return Ok(connector.oneshot(via.uri().clone()).await?.into_inner());
+        }
         let destination = format!("https://{}:{}", server.host().unwrap_or_default(), port(server));
         let destination: Uri =
             destination.parse().map_err(|error| TransportError::unreachable("the server URL", error))?;
-        let config = self.config.clone();
-        let connector = service_fn(move |proxy: Uri| connect_to_proxy(proxy, config.clone()));
+        let step = format!("through the proxy {}:{}", host(via.uri()), port(via.uri()));
         let tunnel = if via.uri().scheme_str().is_some_and(|scheme| scheme.starts_with("socks5")) {
             let mut socks = SocksV5::new(via.uri().clone(), connector);
             if let Some((user, password)) = via.raw_auth() {
                 socks = socks.with_auth(user.to_owned(), password.to_owned());
             }
-            socks.oneshot(destination).await.map_err(|error| TransportError::unreachable("through proxy-url", error))
+            socks.oneshot(destination).await.map_err(|error| TransportError::unreachable(&step, error))
         } else {
             let mut connect = Tunnel::new(via.uri().clone(), connector);
             if let Some(authorization) = via.basic_auth() {
                 connect = connect.with_auth(authorization.clone());
             }
-            connect.oneshot(destination).await.map_err(|error| TransportError::unreachable("through proxy-url", error))
+            connect.oneshot(destination).await.map_err(|error| TransportError::unreachable(&step, error))
         };
         Ok(tunnel?.into_inner())
     }
 }
 
-async fn connect_to_proxy(proxy: Uri, config: Arc<DialConfig>) -> Result<TokioIo<Box<dyn Io>>, TransportError> {
-    let mut stream = connect_tcp(&proxy, &config.denied_networks).await?;
-    if proxy.scheme_str() == Some("https") {
-        let name =
-            ServerName::try_from(host(&proxy).to_owned()).map_err(|error| TransportError::unreachable("TLS", error))?;
-        stream = Box::new(handshake(stream, name, &Trust::System, None, &[]).await?);
+/// kubectl verifies an HTTPS proxy as it does the cluster. One with a public certificate is taken too.
+async fn connect_to_proxy(
+    proxy: Uri,
+    trust: Trust,
+    config: Arc<DialConfig>,
+) -> Result<TokioIo<Box<dyn Io>>, TransportError> {
+    let connect = || connect_tcp(&proxy, &config.denied_networks);
+    if proxy.scheme_str() != Some("https") {
+        return connect().await.map(TokioIo::new);
     }
-    Ok(TokioIo::new(stream))
-}
-
-fn port(url: &Uri) -> u16 {
-    url.port_u16().unwrap_or(match url.scheme_str() {
-        Some("https") => 443,
-        Some("http") => 80,
-        _ => 1080,
-    })
+    let name =
+        ServerName::try_from(host(&proxy).to_owned()).map_err(|error| TransportError::unreachable("TLS", error))?;
+    let stream = match handshake(connect().await?, name.clone(), &trust, None, &[]).await {
+        Err(error) if error.reason == Reason::UntrustedCertificate && trust != Trust::System => {
+            handshake(connect().await?, name, &Trust::System, None, &[]).await?
+        }
+        outcome => outcome?,
+    };
+    Ok(TokioIo::new(Box::new(stream)))
 }
 
 /// Resolves once and dials the very addresses that were checked, so a name cannot change its answer in between.
@@ -194,16 +208,7 @@ async fn handshake(
         else {
             return TransportError::unreachable("TLS handshake", error);
         };
-        // rustls's own text for these has the current time in it, which would rewrite the status at every probe.
-        let problem = match problem {
-            rustls::CertificateError::ExpiredContext { .. } => "it has expired".to_owned(),
-            rustls::CertificateError::NotValidYetContext { .. } => "it is not valid yet".to_owned(),
-            other => other.to_string(),
-        };
-        TransportError::new(
-            Reason::UntrustedCertificate,
-            format!("its certificate fails verification ({problem}); check the CA and server name"),
-        )
+        TransportError::new(Reason::UntrustedCertificate, format!("its certificate {}", tls::explain(problem)))
     })
 }
 

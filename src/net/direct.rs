@@ -1,6 +1,6 @@
 //! The transport for members that the hub can dial, itself or through a proxy.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 use futures::future::BoxFuture;
@@ -28,6 +28,10 @@ pub trait Login: Send + Sync {
     fn expires(&self) -> Option<jiff::Timestamp> {
         None
     }
+
+    fn lifetime(&self) -> Option<Duration> {
+        None
+    }
 }
 
 impl Login for Arc<Credential> {
@@ -41,6 +45,17 @@ impl Login for Arc<Credential> {
             None => tls::expiry(self.certificate.as_ref()?.cert.first()?),
         }
     }
+
+    fn lifetime(&self) -> Option<Duration> {
+        match self.headers.get(header::AUTHORIZATION) {
+            Some(bearer) => crate::util::jwt::lifetime(bearer.to_str().ok()?),
+            None => self
+                .expires()?
+                .duration_since(tls::not_before(self.certificate.as_ref()?.cert.first()?)?)
+                .try_into()
+                .ok(),
+        }
+    }
 }
 
 pub struct Direct<L> {
@@ -51,6 +66,11 @@ pub struct Direct<L> {
 impl<L: Login> Direct<L> {
     pub fn new(endpoint: Endpoint, login: L, config: Arc<DialConfig>) -> Self {
         Self { login, pool: ArcSwap::from_pointee(Pool::new(Dialer { endpoint, certificate: None, config })) }
+    }
+
+    /// The server's URL.
+    pub fn server(&self) -> String {
+        self.pool.load().dialer.endpoint.server.to_string()
     }
 
     /// Addresses and signs `request`, and returns the pool whose connections present the matching certificate.
@@ -125,5 +145,9 @@ impl<L: Login> Transport for Direct<L> {
 
     fn expires(&self) -> Option<jiff::Timestamp> {
         self.login.expires()
+    }
+
+    fn lifetime(&self) -> Option<Duration> {
+        self.login.lifetime()
     }
 }

@@ -22,6 +22,11 @@ impl Endpoint {
     pub fn is_tls(&self) -> bool {
         self.server.scheme_str() == Some("https")
     }
+
+    /// The HTTP proxy that is given each request to send on. Only plain HTTP goes that way; all else is tunnelled.
+    pub fn forwarding_proxy(&self) -> Option<&Intercept> {
+        self.proxy.as_ref().filter(|via| !self.is_tls() && matches!(via.uri().scheme_str(), Some("http" | "https")))
+    }
 }
 
 /// The headers and the client certificate that authenticate a request.
@@ -34,6 +39,15 @@ pub struct Credential {
 /// The host of `url`, without the brackets of an IPv6 address.
 pub fn host(url: &Uri) -> &str {
     url.host().unwrap_or_default().trim_matches(['[', ']'])
+}
+
+pub fn port(url: &Uri) -> u16 {
+    url.port_u16().unwrap_or(match url.scheme_str() {
+        Some("https") => 443,
+        Some("http") => 80,
+        // That of SOCKS.
+        _ => 1080,
+    })
 }
 
 pub fn is_loopback(url: &Uri) -> bool {

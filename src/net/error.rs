@@ -34,7 +34,7 @@ pub enum Reason {
     InvalidCredential,
     /// The credential is of a kind that flagship refuses to use.
     UnsupportedCredential,
-    /// An exec plugin gave no credential.
+    /// An exec plugin, a credential provider or an OIDC issuer gave no credential.
     LoginFailed,
     /// The member's Secret does not exist.
     SecretNotFound,

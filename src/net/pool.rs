@@ -117,12 +117,21 @@ impl Pool {
 
     pub async fn upgrade(&self, request: Request) -> Result<Upgrade, TransportError> {
         let (io, _) = self.dialer.dial(Protocol::Http1).await?;
-        let mut response = handshake_http1(io).await?.send_request(origin_form(request)).await.map_err(lost)?;
+        let mut response = handshake_http1(io).await?.send_request(self.for_http1(request)).await.map_err(lost)?;
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
             return Ok(Upgrade::Refused(response.map(Body::new)));
         }
         let io = hyper::upgrade::on(&mut response).await.map_err(lost)?;
         Ok(Upgrade::Switched(response.into_parts().0.headers, Box::new(TokioIo::new(io))))
+    }
+
+    fn for_http1(&self, request: Request) -> Request {
+        let Some(proxy) = self.dialer.endpoint.forwarding_proxy() else { return origin_form(request) };
+        let url = request.uri().clone();
+        let mut request = origin_form(request);
+        *request.uri_mut() = url;
+        request.headers_mut().extend(proxy.basic_auth().map(|value| (header::PROXY_AUTHORIZATION, value.clone())));
+        request
     }
 
     /// Sends a request once.
@@ -138,7 +147,7 @@ impl Pool {
             }
             Checkout::Http1(mut sender) => {
                 let memory = reserve_connection(request.extensions().get(), Some(HTTP1_CONNECTION_BYTES)).await?;
-                let response = sender.try_send_request(origin_form(request)).await.map_err(|mut error| {
+                let response = sender.try_send_request(self.for_http1(request)).await.map_err(|mut error| {
                     let is_unprocessed = error.take_message().is_some();
                     Failure { error: lost(error.into_error()), is_unprocessed }
                 })?;

@@ -1,6 +1,6 @@
 //! What carries requests to an API server, whichever way that is reached.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -46,6 +46,11 @@ pub trait Transport: Send + Sync {
 
     /// When flagship's credential ends, if it says.
     fn expires(&self) -> Option<jiff::Timestamp> {
+        None
+    }
+
+    /// How long that credential was issued for, if it says.
+    fn lifetime(&self) -> Option<Duration> {
         None
     }
 }

@@ -14,6 +14,7 @@ mod each;
 mod gardener;
 mod importers;
 mod install;
+mod kubeconfigs;
 mod members;
 mod monitoring;
 mod proxy;

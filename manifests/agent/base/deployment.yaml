@@ -17,8 +17,6 @@ spec:
       serviceAccountName: flagship-agent
       securityContext:
         runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: flagship

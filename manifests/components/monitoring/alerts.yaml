@@ -53,11 +53,10 @@ spec:
           labels: {severity: warning}
           annotations: {summary: "Member {{ $labels.member }} is not ready."}
         - alert: FlagshipMemberCredentialExpiring
-          # Only while it is not renewed: a short credential is always near its end.
+          # The notice follows the credential's lifetime, so a short one that is renewed in time is never near its end.
           expr: >-
-            min by (member) (flagship_member_credential_expiry_timestamp_seconds) - time() < 3 * 86400
-            unless max by (member) (changes(flagship_member_credential_expiry_timestamp_seconds[1d])) > 0
-            or min by (member) (flagship_member_credential_expiry_timestamp_seconds) - time() < 300
+            min by (member) (flagship_member_credential_expiry_timestamp_seconds) - time()
+            < max by (member) (flagship_member_credential_notice_seconds)
           for: 2m
           labels: {severity: warning}
           annotations: {summary: "The credential for {{ $labels.member }} is running out."}

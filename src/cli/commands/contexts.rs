@@ -2,10 +2,7 @@
 
 use anyhow::Context;
 use base64::{Engine, prelude::BASE64_STANDARD};
-use kube::{
-    Client,
-    config::{AuthInfo, Cluster},
-};
+use kube::Client;
 use serde_json::{Value, json};
 
 use super::{HubClient, Impersonation, request_json};
@@ -14,7 +11,11 @@ use crate::{
         installation::Installation,
         reach::{MINE, REACH_PATH, Reach},
     },
-    k8s::{error::CallError, object::set},
+    k8s::{
+        error::CallError,
+        kubeconfig::model::{Cluster, User, written},
+        object::set,
+    },
 };
 
 const API_SERVICE_PATH: &str = "/apis/proxy.flagship.dev/v1alpha1";
@@ -26,18 +27,18 @@ pub const ALL_MEMBERS: &str = "clusters/*";
 pub fn kubeconfig(
     clusters: impl IntoIterator<Item = (String, Cluster)>,
     user_name: &str,
-    user: &AuthInfo,
+    user: &User,
     namespace: Option<&str>,
 ) -> Value {
     let entries = |(name, cluster): (String, Cluster)| {
         let mut context = json!({"cluster": name, "user": user_name});
         set(&mut context, &["namespace"], namespace);
-        (json!({"name": name, "cluster": cluster}), json!({"name": name, "context": context}))
+        (json!({"name": name, "cluster": written(&cluster)}), json!({"name": name, "context": context}))
     };
     let (clusters, contexts): (Vec<Value>, Vec<Value>) = clusters.into_iter().map(entries).unzip();
     json!({
         "apiVersion": "v1", "kind": "Config", "current-context": contexts.first().map(|context| &context["name"]),
-        "clusters": clusters, "contexts": contexts, "users": [{"name": user_name, "user": user}],
+        "clusters": clusters, "contexts": contexts, "users": [{"name": user_name, "user": written(user)}],
     })
 }
 
@@ -54,9 +55,10 @@ impl ProxyRoute {
     /// Chooses `server` if there is one, else the public URL, else the hub's APIService.
     pub async fn find(hub: &HubClient, installation: &Installation, server: Option<&str>) -> Option<Self> {
         if let Some(server) = server.or(installation.proxy.url.as_deref()) {
-            let ca = installation.proxy.trust.as_ref().map(|trust| &trust.ca).filter(|ca| !ca.is_empty());
-            let ca = ca.map(|ca| BASE64_STANDARD.encode(ca));
-            let server = Some(server.trim_end_matches('/').to_owned());
+            let ca =
+                installation.proxy.trust.as_ref().map(|trust| BASE64_STANDARD.encode(&trust.ca)).unwrap_or_default();
+            let scheme = if server.contains("://") { "" } else { "https://" };
+            let server = format!("{scheme}{}", server.trim_end_matches('/'));
             return Some(Self {
                 cluster: Cluster { server, certificate_authority_data: ca, ..Cluster::default() },
                 is_through_hub: false,
@@ -79,7 +81,7 @@ impl ProxyRoute {
 
     /// The route and the scope of a `cluster` whose server is a view.
     pub fn of_view(cluster: &Cluster) -> Option<(Self, String)> {
-        let server = cluster.server.as_deref()?.trim_end_matches('/');
+        let server = cluster.server.trim_end_matches('/');
         let split = |url: &str| {
             let (rest, name) = url.rsplit_once('/')?;
             match (rest.rsplit_once('/')?, name) {
@@ -98,14 +100,13 @@ impl ProxyRoute {
         });
         let is_through_hub = under_api.is_some();
         let (root, scope) = under_api.or_else(|| split(server))?;
-        let cluster = Cluster { server: Some(root), ..cluster.clone() };
+        let cluster = Cluster { server: root, ..cluster.clone() };
         Some((Self { cluster, is_through_hub, is_by_grant: scope == MINE }, scope))
     }
 
     /// The `cluster` entry of a context for `scope`.
     pub fn cluster_for(&self, scope: &str) -> Cluster {
-        let server =
-            self.cluster.server.as_ref().map(|root| format!("{}{}", root.trim_end_matches('/'), self.path(scope)));
+        let server = format!("{}{}", self.cluster.server.trim_end_matches('/'), self.path(scope));
         Cluster { server, ..self.cluster.clone() }
     }
 
@@ -141,8 +142,8 @@ pub fn both(first: &str, second: &str) -> String {
 #[test]
 fn a_view_is_recognised_by_any_of_its_urls() {
     let member_url = |server: &str| {
-        let (route, scope) = ProxyRoute::of_view(&Cluster { server: Some(server.to_owned()), ..Cluster::default() })?;
-        Some(format!("{scope} {}", route.cluster_for("clusters/east").server?))
+        let (route, scope) = ProxyRoute::of_view(&Cluster { server: server.to_owned(), ..Cluster::default() })?;
+        Some(format!("{scope} {}", route.cluster_for("clusters/east").server))
     };
     let through_hub = format!("https://a{API_SERVICE_PATH}/clusters/east/proxy");
     assert_eq!(member_url("https://a/b/views/proxy/").unwrap(), "views/proxy https://a/b/clusters/east");

@@ -98,7 +98,9 @@ pub async fn run(
     });
     findings.extend(rights::check(hub, &installation).await?);
     match hub.published(STATUS).await {
-        Ok(overview) => findings.extend(overview.map(check_overview).unwrap_or_default()),
+        Ok(overview) => {
+            findings.extend(overview.map(|overview| check_overview(overview, &installation)).unwrap_or_default());
+        }
         Err(error) => findings.push(Finding::unchecked("modules", error)),
     }
     for (module, endpoint) in [("proxy", &installation.proxy), ("principal", &installation.principal)] {
@@ -149,7 +151,7 @@ async fn check_crds(hub: &HubClient, crds: &str, installation: &Installation) ->
 }
 
 /// Checks the warnings, the modules and the expiries that the leader reports.
-fn check_overview(overview: Overview) -> Vec<Finding> {
+fn check_overview(overview: Overview, installation: &Installation) -> Vec<Finding> {
     let unhealthy = overview.modules.iter().filter(|module| !module.is_healthy()).map(|module| {
         let detail = if module.running {
             format!("it waits for {}", module.waiting_for.join("; "))
@@ -160,6 +162,9 @@ fn check_overview(overview: Overview) -> Vec<Finding> {
     });
     let expiring = overview.expiries.iter().map(|expiry| {
         let remedy = match &*expiry.kind {
+            "member_credential" if installation.has("token_requestor") => {
+                "it is not being renewed; see the Events of its Secret, or run `flagship join` for it"
+            }
             "member_credential" => "enable token_requestor so that it renews itself, or run `flagship join` again",
             "tls_certificate" => "replace the file in tls.cert_file",
             _ => "see the Events of its Secret or binding",

@@ -1,7 +1,9 @@
 //! `flagship join`. Every step is idempotent, so a join that broke off is simply run again.
 
+mod address;
 mod agent;
 mod credential;
+mod proof;
 mod read_only;
 mod rights;
 mod stock_agent;
@@ -11,7 +13,7 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 use anyhow::{Context, bail, ensure};
 pub use credential::secret_name;
 use futures::{StreamExt, stream};
-use kube::{ResourceExt, config::Kubeconfig};
+use kube::ResourceExt;
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -30,8 +32,11 @@ use crate::{
         is_dns_label,
         keys::{JOINED, JOINED_AS, JOINED_THROUGH, LAST_APPLIED, SHOOT},
     },
-    k8s::object::{Key, Object, ObjectExt, set},
-    members::sources::context_names::member_names,
+    k8s::{
+        kubeconfig::model::Kubeconfig,
+        object::{Key, Object, ObjectExt, set},
+    },
+    members::sources::context_names::{MemberName, member_names},
     util::error::describe,
 };
 
@@ -49,10 +54,14 @@ pub struct JoinOptions {
     /// The groups to bind to cluster-admin. `None` keeps those that were named before, or else takes the hub's. All
     /// names here are as on the hub.
     pub admin_groups: Option<Vec<String>>,
-    /// Forgets those that were named before.
+    /// The users to bind to cluster-admin. `None` keeps those that were named before.
+    pub admin_users: Option<Vec<String>>,
+    /// Forgets the groups that were named before.
     pub follows_hub_admins: bool,
     pub users: Vec<String>,
     pub groups: Vec<String>,
+    /// The keys to add to `spec.identity.extras`.
+    pub extras: Vec<String>,
     /// The ClusterRoles that the hub may bind for AccessGrants.
     pub roles: Vec<String>,
     /// `None` keeps it as it was.
@@ -80,6 +89,11 @@ pub struct JoinOutcome {
     pub ready: bool,
     pub error: Option<String>,
     pub warnings: Vec<String>,
+    /// How long the member lets a token last, and how long an outage of the hub that survives.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token_lifetime_seconds: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub survivable_outage_seconds: Option<u64>,
     /// What is left for the user to apply to the member, or in a dry run would be written there.
     #[serde(skip)]
     pub objects: Vec<Value>,
@@ -107,7 +121,7 @@ struct Join<'a> {
 
 /// One member to join.
 struct JoinTarget {
-    name: String,
+    name: MemberName,
     /// The context that reaches it. `None` for an agent whose manifests are only returned.
     context: Option<String>,
 }
@@ -119,7 +133,7 @@ pub async fn run(hub: &HubClient, options: &JoinOptions, report: Reporter<'_>) -
     let known = hub.members("").await?;
     let installation = hub.installation().await?;
     let claimed = Mutex::default();
-    let join_one = async |JoinTarget { name, context }: JoinTarget| {
+    let join_one = async |JoinTarget { name: MemberName { name, alias }, context }: JoinTarget| {
         let outcome = JoinOutcome { name: name.clone(), ..JoinOutcome::default() };
         let mut join = Join {
             hub,
@@ -136,6 +150,7 @@ pub async fn run(hub: &HubClient, options: &JoinOptions, report: Reporter<'_>) -
         let joined = async {
             if let Some(context) = context {
                 join.member = Some(ContextClient::open(&kubeconfig, Some(&context)).await?);
+                join.keep_name(alias).await?;
             }
             join.run().await
         };
@@ -151,15 +166,15 @@ fn targets(kubeconfig: &Kubeconfig, options: &JoinOptions) -> anyhow::Result<Vec
         name.as_deref().is_none_or(is_dns_label),
         "the name must be up to 63 lower-case letters, digits and dashes"
     );
+    let name = name.map(|name| MemberName { name, alias: None });
     let Some(glob) = &options.member_context else {
         return Ok(vec![JoinTarget { name: name.context("name the member")?, context: None }]);
     };
-    let mut all: Vec<&str> = kubeconfig.contexts.iter().map(|context| &*context.name).collect();
-    all.sort_unstable();
-    all.dedup();
+    let mut all = kubeconfig.context_names();
     let pattern = wildmatch::WildMatch::new(glob);
     let is_exact = all.contains(&glob.as_str());
     let is_wanted = |context: &str| if is_exact { context == glob } else { pattern.matches(context) };
+    all.sort_by_key(|context| !is_wanted(context));
     let named = member_names(&all, &[]).into_iter().zip(&all).filter(|(_, context)| is_wanted(context));
     let found: Vec<_> = named
         .map(|(derived, context)| JoinTarget {
@@ -193,6 +208,18 @@ impl Join<'_> {
 
     fn account(&self) -> MemberAccount {
         if self.options.agent.is_some() { MemberAccount::Agent } else { MemberAccount::Direct }
+    }
+
+    /// Takes `alias` for the name, if this cluster has already been joined as that.
+    async fn keep_name(&mut self, alias: Option<String>) -> anyhow::Result<()> {
+        let known = self.known.iter().find(|known| Some(known.name()) == alias);
+        if let Some((known, member)) = known.zip(self.member.as_ref()) {
+            let uid = member.cluster_uid().await?;
+            if known.cluster_uid().is_none_or(|recorded| recorded == uid) {
+                (self.name, self.outcome.name) = (known.name(), known.name());
+            }
+        }
+        Ok(())
     }
 
     async fn run(&mut self) -> anyhow::Result<()> {
@@ -229,7 +256,7 @@ impl Join<'_> {
                 !existing.has_undecodable_agent(),
                 "this version cannot read its spec.agent; see `kubectl edit membercluster {name}`"
             );
-            let is_tunnelled = self.existing_enrolment().is_some() && existing.cluster.spec.secret_ref.is_none();
+            let is_tunnelled = self.existing_enrolment().is_some() && existing.cluster.spec.is_agent_only();
             ensure!(
                 self.options.agent.is_some() || !is_tunnelled,
                 "it is joined through an agent; add --agent, or run `flagship leave {name}` first"
@@ -278,7 +305,7 @@ impl Join<'_> {
         let Some(member) = self.member.as_ref().filter(|_| !self.options.dry_run) else { return Ok(()) };
         let bindings = member.api("rbac.authorization.k8s.io/v1", "ClusterRoleBinding");
         for (name, is_unwanted) in [
-            (self.account().admin_binding_name(), rights.admin_groups.is_empty()),
+            (self.account().admin_binding_name(), !rights.has_admins()),
             (&self.account().access_role_name(), rights.derived.roles.is_empty() && rights.is_narrowed()),
         ] {
             if is_unwanted && let Some(binding) = bindings.fetch(&Key::new("", name)).await? {
@@ -294,7 +321,11 @@ impl Join<'_> {
         let labels = &self.options.labels;
         let context = self.member.as_ref().map(|member| member.context.as_str());
         let (admin_groups, follows_hub_admins) = (&self.named_admins, self.options.follows_hub_admins);
+        let extras = Some(self.extras()).filter(|_| !self.options.extras.is_empty());
         let edit = |member: &mut Object| {
+            if let Some(extras) = &extras {
+                set(&mut member.data, &["spec", "identity", "extras"], json!(extras));
+            }
             if admin_groups.is_some() || follows_hub_admins {
                 set(&mut member.data, &["spec", "adminGroups"], json!(admin_groups));
             }

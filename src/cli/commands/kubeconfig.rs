@@ -77,7 +77,7 @@ pub async fn run(hub: &HubClient, options: &KubeconfigOptions, warn: Reporter<'_
     let granted = grants.iter().find_map(|grant| grant.namespaces.as_ref()?.first()).filter(|_| scopes[0] == MINE);
     let chosen = hub.cluster.namespace.as_ref().filter(|name| *name != "default");
     let namespace = chosen.or(granted).or(hub.cluster.namespace.as_ref());
-    Ok(kubeconfig(contexts, &user_name, &hub.cluster.user, namespace.map(String::as_str)))
+    Ok(kubeconfig(contexts, &user_name, &hub.cluster.user.with_saved_tokens(), namespace.map(String::as_str)))
 }
 
 /// What the context for `scope` is called, among those for all of `scopes`.

@@ -101,6 +101,9 @@ pub struct Rights {
     /// Whether those were named, and so do not follow the hub's.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub has_named_admins: bool,
+    /// The users that are bound to cluster-admin.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub admin_users: Vec<String>,
     /// The users that the hub may impersonate. Empty allows anybody, in any group.
     pub users: Vec<String>,
     /// The groups that those users may be in, besides the admin groups.
@@ -122,6 +125,8 @@ pub struct DerivedRights {
     pub roles: BTreeSet<String>,
     /// The groups of the AccessGrants that select the member.
     pub grant_groups: Vec<String>,
+    /// The keys of the callers' extra attributes that the hub sends.
+    pub extras: Vec<String>,
     /// For a read-only member: the resources of each API group.
     pub resources: BTreeMap<String, BTreeSet<String>>,
 }
@@ -132,6 +137,10 @@ pub const USUAL_ROLES: [&str; 3] = ["admin", "edit", "view"];
 /// The documents of a YAML file.
 pub fn parse(yaml: &str) -> anyhow::Result<Vec<Value>> {
     Ok(serde_saphyr::from_multiple(yaml)?)
+}
+
+fn allows_impersonation(rule: &Value) -> bool {
+    rule["verbs"] == json!(["impersonate"])
 }
 
 fn rbac(kind: &str, name: &str) -> Value {
@@ -176,6 +185,10 @@ impl Rights {
         !self.users.is_empty() || self.is_read_only
     }
 
+    pub fn has_admins(&self) -> bool {
+        !self.admin_groups.is_empty() || !self.admin_users.is_empty()
+    }
+
     /// Everything that gives `account` these rights, in an order that can be applied.
     pub fn objects(&self, account: MemberAccount) -> anyhow::Result<Vec<Value>> {
         let mut objects = match account {
@@ -189,8 +202,11 @@ impl Rights {
             if object["kind"] == "ServiceAccount" {
                 object["metadata"]["annotations"] = json!({RIGHTS: json!(self).to_string()});
             }
-            if let Some(rules) = object.get_mut("rules").and_then(Value::as_array_mut) {
+            if let Some(rules) = object.get_mut("rules").and_then(Value::as_array_mut)
+                && rules.iter().any(allows_impersonation)
+            {
                 self.narrow_impersonation(rules);
+                rules.extend(self.extras_rule());
             }
         }
         for module in &self.modules {
@@ -205,11 +221,13 @@ impl Rights {
             }
             objects.extend(access);
         }
-        if !self.admin_groups.is_empty() {
+        if self.has_admins() {
+            let of_kind = |kind: &'static str| move |name| json!({"apiGroup": "rbac.authorization.k8s.io", "kind": kind, "name": name});
             let subjects = self
                 .admin_groups
                 .iter()
-                .map(|name| json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "Group", "name": name}))
+                .map(of_kind("Group"))
+                .chain(self.admin_users.iter().map(of_kind("User")))
                 .collect();
             objects.push(binding(account.admin_binding_name(), "cluster-admin", subjects));
         }
@@ -221,14 +239,12 @@ impl Rights {
         if !self.is_narrowed() {
             return;
         }
-        let removed = rules.extract_if(.., |rule| rule["verbs"] == json!(["impersonate"])).count();
-        if removed == 0 {
-            return;
-        }
-        let (api_group, verb) =
-            if self.is_read_only { ("authentication.k8s.io", "impersonate:user-info") } else { ("", "impersonate") };
+        rules.retain(|rule| !allows_impersonation(rule));
+        let api_group = if self.is_read_only { "authentication.k8s.io" } else { "" };
+        let verb = self.impersonation_verb();
+        let users = [&self.users[..], &self.admin_users].concat();
         let groups = [&self.groups[..], &self.admin_groups, &self.derived.grant_groups].concat();
-        for (resource, names) in [("users", &self.users), ("groups", &groups)] {
+        for (resource, names) in [("users", &users), ("groups", &groups)] {
             let mut rule = json!({"apiGroups": [api_group], "resources": [resource], "verbs": [verb]});
             if !self.users.is_empty() {
                 // A rule with no names would allow them all.
@@ -242,6 +258,17 @@ impl Rights {
         if self.is_read_only {
             rules.extend(self.reading_rules());
         }
+    }
+
+    fn impersonation_verb(&self) -> &'static str {
+        if self.is_read_only { "impersonate:user-info" } else { "impersonate" }
+    }
+
+    fn extras_rule(&self) -> Option<Value> {
+        let resources: Vec<_> =
+            self.derived.extras.iter().map(|key| format!("userextras/{}", key.to_lowercase())).collect();
+        let rule = json!({"apiGroups": ["authentication.k8s.io"], "resources": resources, "verbs": [self.impersonation_verb()]});
+        (!resources.is_empty()).then_some(rule)
     }
 
     /// What constrained impersonation lets the hub do as somebody else.

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use crate::{
     api::{AgentStatus, MemberCluster},
     k8s::object::Object,
+    members::CANNOT_IMPERSONATE,
     net::error::Reason,
 };
 
@@ -95,6 +96,8 @@ pub enum ReadyReason {
     Connected,
     /// An older member is the same cluster.
     Duplicate,
+    /// The API server answers, but the proxy cannot ask it as callers.
+    CannotImpersonate,
     /// No daemon has reported on the present spec.
     Unknown,
     /// Requests do not reach the member.
@@ -107,6 +110,7 @@ impl ReadyReason {
         match reason {
             "Connected" => Self::Connected,
             "Duplicate" => Self::Duplicate,
+            CANNOT_IMPERSONATE => Self::CannotImpersonate,
             "Unknown" => Self::Unknown,
             _ => reason.parse().map_or(Self::Other, Self::Transport),
         }

@@ -2,17 +2,17 @@
 
 use anyhow::Context;
 use http::{StatusCode, header};
-use kube::{Client, config::AuthInfo};
+use kube::Client;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::{build_client, contexts::ProxyRoute};
-use crate::{api::VIEW_MEMBERS_PATH, util::error::describe};
+use crate::{api::VIEW_MEMBERS_PATH, k8s::kubeconfig::model::User, util::error::describe};
 
 /// A client of the proxy. It sets no deadline, since the proxy has its own, and a login may take minutes.
 pub struct ProxyClient {
     pub route: ProxyRoute,
-    pub user: AuthInfo,
+    pub user: User,
     client: Client,
     user_agent: &'static str,
 }
@@ -37,7 +37,7 @@ impl ReadError {
 }
 
 impl ProxyClient {
-    pub async fn new(route: ProxyRoute, user: AuthInfo, user_agent: &'static str) -> anyhow::Result<Self> {
+    pub async fn new(route: ProxyRoute, user: User, user_agent: &'static str) -> anyhow::Result<Self> {
         let client = build_client(&route.cluster, &user).await.context("cannot make a client for the proxy")?;
         Ok(Self { route, user, client, user_agent })
     }

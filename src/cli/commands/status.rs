@@ -47,7 +47,7 @@ pub async fn run(hub: &HubClient) -> anyhow::Result<Overview> {
 fn member_row(member: &ListedMember) -> MemberRow {
     let Readiness { is_ready, kind, reason, message } = member.readiness();
     let cluster = &member.cluster;
-    let transport = if cluster.spec.secret_ref.is_some() {
+    let transport = if !cluster.spec.is_agent_only() {
         "direct"
     } else if cluster.has_tunnel() {
         "tunnel"

@@ -1,19 +1,21 @@
 //! A kubeconfig as a plain document, for editing or copying it. No error quotes it.
 //!
-//! kube's `Kubeconfig` refuses a whole file for one entry that it cannot read. These belong to other programs, so only
-//! the entries of one context are looked at, and everything else is written back as it was.
+//! These belong to other programs, so only the entries of one context are looked at, and everything else is written
+//! back as it was.
 
+use serde::de::DeserializeOwned;
 use serde_json::Value;
+use serde_saphyr::DuplicateKeyPolicy;
 
-use crate::{k8s::object, util::text::decode};
+use crate::k8s::object;
 
 /// Why a kubeconfig is unusable. The parser's own error is dropped, since it may quote a credential.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub enum ParseError {
-    #[error("it is not UTF-8 text")]
-    NotText,
-    #[error("it is not valid YAML")]
-    NotYaml,
+    #[error("it is not valid YAML{}", line.map(|line| format!(" at line {line}")).unwrap_or_default())]
+    NotYaml { line: Option<u64> },
+    #[error("it is not a kubeconfig, which has the kind Config and lists of clusters, users and contexts")]
+    NotKubeconfig,
     #[error("its current-context names no context")]
     NoContext,
     #[error("its current context's cluster is not among its clusters")]
@@ -22,9 +24,22 @@ pub enum ParseError {
     NoUser,
 }
 
+/// Reads YAML or JSON as Kubernetes' programs do: the first document, in which the last of two equal keys wins.
+pub fn first_document<T: Default + DeserializeOwned>(mut bytes: &[u8]) -> Result<T, ParseError> {
+    let options = serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::LastWins };
+    let first = serde_saphyr::read_with_options(&mut bytes, options).next().transpose();
+    first
+        .map(Option::unwrap_or_default)
+        .map_err(|error| ParseError::NotYaml { line: error.location().map(|at| at.line()) })
+}
+
 pub fn parse_document(bytes: &[u8]) -> Result<Value, ParseError> {
-    let text = decode(bytes).map_err(|_| ParseError::NotText)?;
-    serde_saphyr::from_str(&text).map_err(|_| ParseError::NotYaml)
+    let document: Value = first_document(bytes)?;
+    let is_list = |section: &str| document[section].is_null() || document[section].is_array();
+    let is_kubeconfig = (document.is_object() || document.is_null())
+        && matches!(document["kind"].as_str(), None | Some("" | "Config"))
+        && ["clusters", "users", "contexts"].into_iter().all(is_list);
+    is_kubeconfig.then_some(document).ok_or(ParseError::NotKubeconfig)
 }
 
 /// The index of the entry called `name` in `contexts`, `clusters` or `users`.
@@ -51,7 +66,7 @@ impl ContextEntries {
 
 /// A kubeconfig whose current context has a cluster and a user, which can be read and changed.
 #[derive(Clone, PartialEq)]
-pub struct Kubeconfig {
+pub struct Document {
     document: Value,
     /// A JSON pointer to the current context's cluster, which is an object.
     cluster: String,
@@ -59,7 +74,7 @@ pub struct Kubeconfig {
     user: String,
 }
 
-impl Kubeconfig {
+impl Document {
     pub fn parse(bytes: &[u8]) -> Result<Self, ParseError> {
         let mut document = parse_document(bytes)?;
         let context = find_entry(&document, "contexts", &document["current-context"]).ok_or(ParseError::NoContext)?;
@@ -132,16 +147,16 @@ mod tests {
 
         #[test]
         fn any_token_goes_to_the_current_user_and_survives_saving(token in "(\\PC{1,200}|null|no|0o7|1e3| a\n)") {
-            let mut kubeconfig = Kubeconfig::parse(TWO_CONTEXTS.as_bytes()).unwrap();
+            let mut kubeconfig = Document::parse(TWO_CONTEXTS.as_bytes()).unwrap();
             kubeconfig.set_user("token", &token);
-            let saved = Kubeconfig::parse(kubeconfig.to_yaml().as_bytes()).unwrap();
+            let saved = Document::parse(kubeconfig.to_yaml().as_bytes()).unwrap();
             prop_assert!(saved == kubeconfig && saved.token() == token && saved.cluster("server") == "right");
         }
 
         #[test]
         fn no_damage_causes_a_panic(cut: prop::sample::Index, junk in "[\\[\\]{}:, a1]{0,3}") {
             let (before, after) = TWO_CONTEXTS.split_at(cut.index(TWO_CONTEXTS.len()));
-            if let Ok(mut kubeconfig) = Kubeconfig::parse(format!("{before}{junk}{}", &after[1..]).as_bytes()) {
+            if let Ok(mut kubeconfig) = Document::parse(format!("{before}{junk}{}", &after[1..]).as_bytes()) {
                 kubeconfig.set_user("token", "t");
                 prop_assert_eq!(kubeconfig.token(), "t");
             }

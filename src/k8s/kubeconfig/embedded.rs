@@ -6,18 +6,20 @@ use std::collections::BTreeMap;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{HeaderMap, HeaderValue, Uri, header};
-use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use k8s_openapi::ByteString;
-use kube::config::{AuthInfo, Cluster, Kubeconfig};
 use rustls::pki_types::ServerName;
-use secrecy::ExposeSecret;
 
+use super::{
+    document::parse_document,
+    invalid,
+    model::{Cluster, Context, Kubeconfig, User},
+};
 use crate::{
     api::{INVALID_KEY, UNSUPPORTED_KEY},
     net::{
         endpoint::{Credential, Endpoint, host, is_loopback},
         error::{Reason, TransportError},
-        tls,
+        forward_proxy, tls,
         tls::Trust,
     },
     util::text::decode_lossy,
@@ -25,140 +27,122 @@ use crate::{
 
 pub const SECRET_KEYS: [&str; 5] = ["token", "ca.crt", "kubeconfig", UNSUPPORTED_KEY, INVALID_KEY];
 
-fn invalid(message: impl Into<String>) -> TransportError {
-    TransportError::new(Reason::InvalidCredential, message)
-}
+pub type SecretData = BTreeMap<String, ByteString>;
 
 /// `server` is the MemberCluster's own, which wins over a kubeconfig's.
-pub fn from_secret(
-    server: Option<&str>,
-    data: &BTreeMap<String, ByteString>,
-) -> Result<(Endpoint, Credential), TransportError> {
+pub fn from_secret(server: Option<&str>, data: &SecretData) -> Result<(Endpoint, Credential), TransportError> {
+    let (cluster, user) = read_secret(server, data)?;
+    let credential = Credential::from_user(&user)?;
+    if credential.headers.is_empty() && credential.certificate.is_none() {
+        return Err(invalid(if data.contains_key("kubeconfig") {
+            "its kubeconfig's user has neither a token nor a client certificate"
+        } else {
+            "it needs the keys token and ca.crt, or kubeconfig"
+        }));
+    }
+    Ok((Endpoint::for_member(&cluster)?, credential))
+}
+
+/// The cluster and the user that a member's Secret describes.
+pub fn read_secret(server: Option<&str>, data: &SecretData) -> Result<(Cluster, User), TransportError> {
     let text = |key: &str| data.get(key).map(|bytes| decode_lossy(&bytes.0)).filter(|text| !text.trim().is_empty());
     if let Some(kubeconfig) = text("kubeconfig") {
-        let kubeconfig = Kubeconfig::from_yaml(&kubeconfig)
-            .map_err(|_| invalid("its kubeconfig does not parse; check it with `kubectl config view`"))?;
-        refuse_local_references(&kubeconfig)?;
-        let (mut cluster, user) = context(&kubeconfig, default_context(&kubeconfig)?)?;
-        cluster.server = server.map(str::to_owned).or(cluster.server);
-        let credential = Credential::from_user(&user)?;
-        if credential.headers.is_empty() && credential.certificate.is_none() {
-            return Err(invalid("its kubeconfig's user has neither a token nor a client certificate"));
-        }
-        return Ok((Endpoint::from_cluster(&cluster)?, credential));
+        let document = parse_document(kubeconfig.as_bytes())
+            .map_err(|problem| invalid(format!("its kubeconfig does not parse: {problem}")))?;
+        let kubeconfig = Kubeconfig::new(&document, None);
+        let only = Some(kubeconfig.context_names()).filter(|all| all.len() == 1).map(|all| all[0]);
+        let name = kubeconfig.current_context.as_deref().or(only);
+        let name = name.ok_or_else(|| invalid("its kubeconfig needs a current-context"))?;
+        let Context { cluster, user, .. } = kubeconfig.context(Some(name))?;
+        refuse_local_references(&cluster, &user)?;
+        return Ok((Cluster { server: server.map_or(cluster.server, str::to_owned), ..cluster }, user));
     }
     let unsupported = text(UNSUPPORTED_KEY).map(|problem| TransportError::new(Reason::UnsupportedCredential, problem));
     if let Some(failure) = unsupported.or_else(|| text(INVALID_KEY).map(invalid)) {
         return Err(failure);
     }
-    let token = text("token").ok_or_else(|| invalid("it needs the keys token and ca.crt, or kubeconfig"))?;
-    let server = server.ok_or_else(|| invalid("it holds a token but no address; set spec.server"))?;
     let cluster = Cluster {
-        server: Some(server.to_owned()),
-        certificate_authority_data: text("ca.crt").map(|pem| BASE64_STANDARD.encode(&*pem)),
+        server: server.ok_or_else(|| invalid("it holds no kubeconfig, and so no address; set spec.server"))?.to_owned(),
+        certificate_authority_data: BASE64_STANDARD.encode(&*text("ca.crt").unwrap_or_default()),
         ..Cluster::default()
     };
-    Ok((Endpoint::from_cluster(&cluster)?, Credential::from_token(&token)?))
+    Ok((cluster, User { token: text("token").unwrap_or_default().into(), ..User::default() }))
 }
 
 /// Whoever can write a Secret must not thereby run programs in the daemon or read its files.
-fn refuse_local_references(kubeconfig: &Kubeconfig) -> Result<(), TransportError> {
-    let users = kubeconfig.auth_infos.iter().filter_map(|named| named.auth_info.as_ref());
-    let clusters = kubeconfig.clusters.iter().filter_map(|named| named.cluster.as_ref());
-    let is_set = |value: &Option<String>| value.as_ref().is_some_and(|value| !value.is_empty());
-    let mut uses = users
-        .flat_map(|user| {
-            [
-                ("exec", user.exec.is_some()),
-                ("auth-provider", user.auth_provider.is_some()),
-                ("tokenFile", is_set(&user.token_file)),
-                ("client-certificate", is_set(&user.client_certificate)),
-                ("client-key", is_set(&user.client_key)),
-                ("as", is_set(&user.impersonate)),
-            ]
-        })
-        .chain(clusters.map(|cluster| ("certificate-authority", is_set(&cluster.certificate_authority))));
-    match uses.find(|(_, is_used)| *is_used) {
+fn refuse_local_references(cluster: &Cluster, user: &User) -> Result<(), TransportError> {
+    let uses = [
+        ("exec", user.exec.is_some()),
+        ("auth-provider", user.auth_provider.is_some()),
+        ("tokenFile", !user.token_file.is_empty()),
+        ("client-certificate", !user.client_certificate.is_empty()),
+        ("client-key", !user.client_key.is_empty()),
+        ("as", !user.as_user.is_empty()),
+        ("certificate-authority", !cluster.certificate_authority.is_empty()),
+    ];
+    match uses.into_iter().find(|(_, is_used)| *is_used) {
         None => Ok(()),
         Some((field, _)) => Err(TransportError::new(
             Reason::UnsupportedCredential,
             format!(
                 "its kubeconfig uses {field}, which is refused; embed a token or client certificate and the CA \
-                 (`kubectl config view --minify --flatten`)"
+                 (`kubectl config view --minify --flatten`), or use a credential provider"
             ),
         )),
     }
 }
 
-fn default_context(kubeconfig: &Kubeconfig) -> Result<&str, TransportError> {
-    match (kubeconfig.current_context.as_deref(), kubeconfig.contexts.as_slice()) {
-        (None | Some(""), [only]) => Ok(&only.name),
-        (None | Some(""), _) => Err(invalid("its kubeconfig needs a current-context")),
-        (Some(current), _) => Ok(current),
-    }
-}
-
-pub fn context(kubeconfig: &Kubeconfig, name: &str) -> Result<(Cluster, AuthInfo), TransportError> {
-    let missing = |kind: &str, name: &str| invalid(format!("the kubeconfig has no {kind} named {name:?}"));
-    let context = kubeconfig.contexts.iter().find(|named| named.name == name).and_then(|named| named.context.as_ref());
-    let context = context.ok_or_else(|| missing("context", name))?;
-    let cluster =
-        kubeconfig.clusters.iter().find(|named| named.name == context.cluster).and_then(|named| named.cluster.clone());
-    let user = match context.user.as_deref() {
-        None | Some("") => None,
-        Some(name) => kubeconfig
-            .auth_infos
-            .iter()
-            .find(|named| named.name == name)
-            .ok_or_else(|| missing("user", name))?
-            .auth_info
-            .clone(),
-    };
-    Ok((cluster.ok_or_else(|| missing("cluster", &context.cluster))?, user.unwrap_or_default()))
-}
-
 impl Endpoint {
-    pub fn from_cluster(cluster: &Cluster) -> Result<Self, TransportError> {
-        let server = server_url(cluster.server.as_deref().unwrap_or_default())?;
-        let tls_name = cluster.tls_server_name.as_deref().filter(|name| !name.is_empty()).unwrap_or(host(&server));
+    /// The endpoint of a member, whose credential goes with every request and so needs TLS beyond loopback.
+    pub fn for_member(cluster: &Cluster) -> Result<Self, TransportError> {
+        let endpoint = Self::new(server_url(&cluster.server, "https")?, cluster)?;
+        if endpoint.is_tls() || is_loopback(&endpoint.server) { Ok(endpoint) } else { Err(invalid_server()) }
+    }
+
+    pub(super) fn from_cluster(cluster: &Cluster) -> Result<Self, TransportError> {
+        Self::new(server_url(&cluster.server, if cluster.is_plain_http() { "http" } else { "https" })?, cluster)
+    }
+
+    fn new(server: Uri, cluster: &Cluster) -> Result<Self, TransportError> {
+        let tls_name = if cluster.tls_server_name.is_empty() { host(&server) } else { &cluster.tls_server_name };
         let tls_name = ServerName::try_from(tls_name.to_owned())
             .map_err(|_| invalid(format!("{tls_name:?} is neither a DNS name nor an IP address")))?;
-        let trust = match decode("certificate-authority-data", cluster.certificate_authority_data.as_deref())? {
-            Some(pem) => Trust::Roots(tls::certificates(&pem).map_err(|error| invalid(format!("its CA: {error}")))?),
-            None if cluster.insecure_skip_tls_verify == Some(true) => Trust::Anyone,
+        let trust = match decode("certificate-authority-data", &cluster.certificate_authority_data)? {
+            _ if server.scheme_str() == Some("http") => Trust::System,
+            Some(pem) => Trust::Roots(tls::bundle(&pem).map_err(|error| invalid(format!("its CA: {error}")))?),
+            None if cluster.insecure_skip_tls_verify => Trust::Anyone,
             None => Trust::System,
         };
-        let proxy = cluster.proxy_url.as_deref().filter(|url| !url.is_empty()).map(|url| {
-            let is_usable =
-                |via: &Intercept| matches!(via.uri().scheme_str(), Some("http" | "https" | "socks5" | "socks5h"));
-            let via = Matcher::builder().all(url).build().intercept(&server).filter(is_usable);
-            via.ok_or_else(|| invalid("proxy-url must be an http, https or socks5 URL"))
-        });
-        Ok(Self { server, tls_name, trust, proxy: proxy.transpose()? })
+        let proxy = match &*cluster.proxy_url {
+            "" => forward_proxy::from_environment(&server),
+            url => Some(
+                forward_proxy::parse(url).ok_or_else(|| invalid("proxy-url must be an http, https or socks5 URL"))?,
+            ),
+        };
+        Ok(Self { server, tls_name, trust, proxy })
     }
 }
 
-fn server_url(text: &str) -> Result<Uri, TransportError> {
-    let text = text.trim().trim_end_matches('/');
-    let url = if text.contains("://") { text.parse::<Uri>() } else { format!("https://{text}").parse() };
+fn server_url(text: &str, default_scheme: &str) -> Result<Uri, TransportError> {
+    let text = text.trim().split(['?', '#']).next().unwrap_or_default().trim_end_matches('/');
+    let url = if text.contains("://") { text.parse::<Uri>() } else { format!("{default_scheme}://{text}").parse() };
     let is_usable = |url: &Uri| {
-        let is_private = url.scheme_str() == Some("https") || (url.scheme_str() == Some("http") && is_loopback(url));
-        let port_is_valid =
-            |authority: &http::uri::Authority| authority.port_u16().is_some() || authority.as_str() == authority.host();
-        is_private && !host(url).is_empty() && url.query().is_none() && url.authority().is_some_and(port_is_valid)
+        let is_host_and_port = |authority: &http::uri::Authority| {
+            !authority.as_str().contains('@') && (authority.port_u16().is_some() || authority == authority.host())
+        };
+        matches!(url.scheme_str(), Some("https" | "http"))
+            && !host(url).is_empty()
+            && url.authority().is_some_and(is_host_and_port)
     };
-    url.ok()
-        .filter(|url| is_usable(url) && !url.authority().is_some_and(|authority| authority.as_str().contains('@')))
-        .ok_or_else(|| {
-            TransportError::new(
-                Reason::InvalidServer,
-                "the server must be https://HOST[:PORT][/PATH], with no user name or query",
-            )
-        })
+    url.ok().filter(is_usable).ok_or_else(invalid_server)
 }
 
-fn decode(field: &str, encoded: Option<&str>) -> Result<Option<Vec<u8>>, TransportError> {
-    let encoded: String = encoded.unwrap_or_default().split_whitespace().collect();
+fn invalid_server() -> TransportError {
+    TransportError::new(Reason::InvalidServer, "the server must be https://HOST[:PORT][/PATH], with no user name")
+}
+
+pub(super) fn decode(field: &str, encoded: &str) -> Result<Option<Vec<u8>>, TransportError> {
+    let encoded: String = encoded.split_whitespace().collect();
     let decoded = BASE64_STANDARD.decode(encoded).map_err(|_| invalid(format!("{field} is not base64")))?;
     Ok(Some(decoded).filter(|bytes| !bytes.is_empty()))
 }
@@ -180,22 +164,20 @@ impl Credential {
         Ok(Self { certificate: Some(pair), ..self })
     }
 
-    /// Reads only what is embedded in the user entry.
-    pub fn from_user(user: &AuthInfo) -> Result<Self, TransportError> {
-        let token = user.token.as_ref().map(ExposeSecret::expose_secret).filter(|token| !token.trim().is_empty());
-        let credential = match (token, &user.username, &user.password) {
-            (Some(token), ..) => Self::from_token(token)?,
-            (None, Some(name), Some(password)) => {
-                let pair = format!("{name}:{}", password.expose_secret());
-                Self::from_authorization(format!("Basic {}", BASE64_STANDARD.encode(pair)))?
-            }
-            _ => Self::default(),
+    /// Reads only what is embedded in the user entry. A key without a certificate is ignored.
+    pub(super) fn from_user(user: &User) -> Result<Self, TransportError> {
+        let credential = if !user.token.trim().is_empty() {
+            Self::from_token(&user.token)?
+        } else if !user.username.is_empty() {
+            let pair = format!("{}:{}", user.username, user.password);
+            Self::from_authorization(format!("Basic {}", BASE64_STANDARD.encode(pair)))?
+        } else {
+            Self::default()
         };
-        let chain = decode("client-certificate-data", user.client_certificate_data.as_deref())?;
-        let key = decode("client-key-data", user.client_key_data.as_ref().map(ExposeSecret::expose_secret))?;
-        match (chain, key) {
-            (None, None) => Ok(credential),
-            (chain, key) => credential.with_certificate(&chain.unwrap_or_default(), &key.unwrap_or_default()),
+        let key = decode("client-key-data", &user.client_key_data)?.unwrap_or_default();
+        match decode("client-certificate-data", &user.client_certificate_data)? {
+            Some(chain) => credential.with_certificate(&chain, &key),
+            None => Ok(credential),
         }
     }
 }
@@ -217,9 +199,7 @@ mod tests {
 
     #[test]
     fn unusable_servers_are_refused_without_being_quoted() {
-        for server in
-            ["", "http://a.example", "https://u:hunter2@a.example", "https://a?x", "ftp://a", "https://a:99999"]
-        {
+        for server in ["", "http://a.example", "https://u:hunter2@a.example", "ftp://a", "https://a:99999"] {
             let failure = from_secret(Some(server), &secret("token", "t")).err().unwrap();
             assert_eq!(failure.reason, Reason::InvalidServer, "{server}");
             assert!(!failure.message.contains("hunter2"));
@@ -230,6 +210,6 @@ mod tests {
     #[test]
     fn a_broken_kubeconfig_is_not_quoted() {
         let failure = from_secret(None, &secret("kubeconfig", "users: [{user: {token: hunter2")).err().unwrap();
-        assert_eq!(failure.message, "its kubeconfig does not parse; check it with `kubectl config view`");
+        assert_eq!(failure.message, "its kubeconfig does not parse: it is not valid YAML at line 1");
     }
 }

@@ -1,173 +1,206 @@
-//! Running a kubeconfig's exec plugin. Only the user's own kubeconfig ever gets here; one from a Secret is refused.
+//! Running a program that prints a credential. Only a kubeconfig file or the daemon's config can name one.
 
-use std::{io::IsTerminal, process::Stdio, sync::Arc, time::Duration};
-
-use kube::config::{Cluster, ExecConfig, ExecInteractiveMode};
-use serde_json::{Value, json};
-use tokio::{
-    process::Command,
-    sync::{Mutex, Semaphore},
-    time::{Instant, timeout},
+use std::{
+    collections::BTreeMap,
+    io::IsTerminal,
+    process::{ExitStatus, Stdio},
+    sync::Arc,
+    time::Duration,
 };
 
+use serde_json::{Value, json};
+use tokio::{
+    io::AsyncReadExt,
+    process::Command,
+    sync::{Mutex, Semaphore},
+    time::timeout,
+};
+
+use super::{
+    document::first_document,
+    kuberc,
+    model::{Cluster, EXEC_EXTENSION, Exec, written},
+    renewal::Fetched,
+};
 use crate::net::{
     endpoint::Credential,
     error::{Reason, TransportError},
 };
 
-const LOGIN_TIMEOUT: Duration = Duration::from_mins(10);
-/// How long a plugin that failed, or whose credentials keep being rejected, is left alone, so that it does not open
-/// a browser for every request.
-const RETRY_DELAY: Duration = Duration::from_secs(30);
-/// The shortest life of a credential. It has to outlive the request that it was fetched for, whatever the plugin's
-/// clock says.
-const MIN_LIFETIME: Duration = Duration::from_secs(1);
+pub const API_V1: &str = "client.authentication.k8s.io/v1";
+pub const API_V1BETA1: &str = "client.authentication.k8s.io/v1beta1";
 
-/// Limits the plugins that run at once. They are often large interpreters, and a fleet has many.
-static RUNNING: Semaphore = Semaphore::const_new(4);
-/// Held by an interactive plugin, since a person can answer one login at a time.
+const MAX_OUTPUT_BYTES: u64 = 1 << 20;
+/// How long a person may take to log in, and how long a program may take on its own.
+const ATTENDED_TIMEOUT: Duration = Duration::from_mins(10);
+const UNATTENDED_TIMEOUT: Duration = Duration::from_mins(1);
+
+/// Limit the plugins that run at once, which are often large interpreters. A pod has less room than a workstation.
+static ATTENDED: Semaphore = Semaphore::const_new(16);
+static UNATTENDED: Semaphore = Semaphore::const_new(2);
+/// Held by a plugin that reads the terminal, since a person can answer one login at a time.
 static TERMINAL: Mutex<()> = Mutex::const_new(());
+/// By command: whether it has run before.
+static HAS_RUN: parking_lot::Mutex<BTreeMap<String, Arc<Mutex<bool>>>> = parking_lot::Mutex::new(BTreeMap::new());
 
 pub struct ExecPlugin {
-    config: ExecConfig,
+    exec: Exec,
     /// What the plugin is told about the cluster, if it asks.
     cluster: Option<Value>,
-    state: Arc<Mutex<State>>,
+    /// The name of the credential provider that this is. `None` for a kubeconfig's plugin.
+    provider: Option<String>,
 }
 
 /// What a plugin did wrong. Its output is never quoted, since it may hold a credential.
 #[derive(Debug, thiserror::Error)]
 enum PluginError {
+    #[error(transparent)]
+    Policy(#[from] kuberc::Refusal),
+    #[error("needs a terminal (interactiveMode: Always), and standard input is not one")]
+    NoTerminal,
     #[error("cannot be started: {source}. {hint}")]
     Start { source: std::io::Error, hint: String },
-    #[error("did not finish in 10 minutes")]
-    Timeout,
-    #[error("was interrupted")]
-    Interrupted,
+    #[error("did not finish in {} s", .0.as_secs())]
+    Timeout(Duration),
     #[error("failed: {0}")]
-    Wait(#[source] std::io::Error),
-    #[error("failed ({0})")]
-    Exit(std::process::ExitStatus),
-    #[error("printed something other than an ExecCredential")]
+    Io(#[from] std::io::Error),
+    #[error("failed ({0}); run it by hand to see why")]
+    Exit(ExitStatus),
+    #[error("printed more than 1 MiB")]
+    TooMuch,
+    #[error("printed something other than an ExecCredential; any other text belongs on its standard error")]
     Malformed,
-    #[error("printed neither a token nor a certificate and key")]
-    Empty,
+    #[error("printed another apiVersion than {0}; make the two agree")]
+    OtherVersion(String),
+    #[error("printed neither a token nor a certificate and key, or only one of those two")]
+    Incomplete,
     #[error("printed an unusable credential: {0}")]
     Unusable(#[source] TransportError),
 }
 
-type Outcome = Result<Arc<Credential>, TransportError>;
-
-#[derive(Default)]
-struct State {
-    /// The last outcome, and until when it holds.
-    outcome: Option<(Outcome, Option<Instant>)>,
-    last_rejection: Option<Instant>,
-}
-
 impl ExecPlugin {
-    pub fn new(config: ExecConfig, cluster: &Cluster) -> Self {
-        let extension =
-            cluster.extensions.iter().flatten().find(|named| named.name == "client.authentication.k8s.io/exec");
-        let cluster = config.provide_cluster_info.then(|| {
-            json!({
-                "server": cluster.server, "tls-server-name": cluster.tls_server_name, "proxy-url": cluster.proxy_url,
-                "certificate-authority-data": cluster.certificate_authority_data,
-                "insecure-skip-tls-verify": cluster.insecure_skip_tls_verify,
-                "config": extension.map(|named| &named.extension),
-            })
+    /// The plugin of a kubeconfig's user.
+    pub fn of_user(exec: &Exec, cluster: &Cluster) -> Self {
+        let cluster = exec.provide_cluster_info.then(|| {
+            let mut info = written(&Cluster { extensions: Vec::new(), ..cluster.clone() });
+            let extension = cluster.extensions.iter().find(|named| named["name"] == EXEC_EXTENSION);
+            info["config"] = json!(extension.map(|named| &named["extension"]));
+            info
         });
-        Self { config, cluster, state: Arc::default() }
+        Self { exec: exec.clone(), cluster, provider: None }
     }
 
-    /// The plugin's identity. Plugins with equal keys give equal credentials, so contexts can share one login.
-    pub fn key(&self) -> String {
-        json!([self.config, self.cluster]).to_string()
+    /// The credential provider `name`. It gets no terminal, and may print either version of ExecCredential.
+    pub fn of_provider(name: &str, exec: Exec) -> Self {
+        let exec = Exec { api_version: API_V1.to_owned(), interactive_mode: "Never".to_owned(), ..exec };
+        Self { exec, cluster: None, provider: Some(name.to_owned()) }
     }
 
-    pub async fn credential(self: &Arc<Self>) -> Result<Arc<Credential>, TransportError> {
-        let mut state = self.state.clone().lock_owned().await;
-        if let Some((outcome, until)) = &state.outcome
-            && until.is_none_or(|until| Instant::now() < until)
-        {
-            return outcome.clone();
-        }
-        // In a task of its own, so that a client which gives up does not abort a login that is half done.
-        let plugin = self.clone();
-        let login = tokio::spawn(async move {
-            let (outcome, life) = match plugin.run().await {
-                Ok((credential, life)) => (Ok(Arc::new(credential)), life),
-                Err(problem) => (Err(plugin.failure(problem)), Some(RETRY_DELAY)),
+    pub(super) fn key(&self) -> String {
+        json!([self.exec, self.cluster, self.provider]).to_string()
+    }
+
+    pub(super) fn is_unattended(&self) -> bool {
+        self.provider.is_some()
+    }
+
+    pub(super) async fn fetch(&self) -> Result<Fetched, TransportError> {
+        self.log_in().await.map_err(|error| {
+            let message = match &self.provider {
+                Some(name) => format!("its credential provider {name} {error}"),
+                None => format!("its exec plugin {} {error}", self.exec.command),
             };
-            state.outcome = Some((outcome.clone(), life.and_then(|life| Instant::now().checked_add(life))));
-            outcome
-        });
-        login.await.unwrap_or_else(|_| Err(self.failure(PluginError::Interrupted)))
+            TransportError::new(Reason::LoginFailed, message).caused_by(error)
+        })
     }
 
-    pub fn rejected(&self) {
-        // If it is locked, a new credential is on its way already.
-        if let Ok(mut state) = self.state.try_lock()
-            && state.last_rejection.is_none_or(|at| at.elapsed() >= RETRY_DELAY)
-        {
-            *state = State { outcome: None, last_rejection: Some(Instant::now()) };
+    /// Most plugins that may use the terminal do not need it, so each gets it only after failing without.
+    async fn log_in(&self) -> Result<Fetched, PluginError> {
+        if self.is_unattended() {
+            return self.run(false).await;
+        }
+        kuberc::permits(&self.exec.command)?;
+        match (&*self.exec.interactive_mode, std::io::stdin().is_terminal()) {
+            ("Always", false) => Err(PluginError::NoTerminal),
+            ("Always", true) => self.run(true).await,
+            ("Never", _) | (_, false) => self.run(false).await,
+            (_, true) => {
+                // A command's first run may open a browser, and leaves a session that the others then find.
+                let has_run = HAS_RUN.lock().entry(self.exec.command.clone()).or_default().clone();
+                let mut first_run = Some(has_run.lock().await).filter(|has_run| !**has_run);
+                let outcome = match self.run(false).await {
+                    Err(PluginError::Exit(status)) if status.code().is_some() => self.run(true).await,
+                    Err(PluginError::Malformed) => self.run(true).await,
+                    outcome => outcome,
+                };
+                if let Some(has_run) = &mut first_run {
+                    **has_run = true;
+                }
+                outcome
+            }
         }
     }
 
-    fn failure(&self, error: PluginError) -> TransportError {
-        let command = self.config.command.as_deref().unwrap_or_default();
-        TransportError::new(Reason::LoginFailed, format!("its exec plugin {command} {error}")).caused_by(error)
+    async fn run(&self, is_interactive: bool) -> Result<Fetched, PluginError> {
+        let (slots, limit) =
+            if self.is_unattended() { (&UNATTENDED, UNATTENDED_TIMEOUT) } else { (&ATTENDED, ATTENDED_TIMEOUT) };
+        let _terminal = if is_interactive { Some(TERMINAL.lock().await) } else { None };
+        let _slot = slots.acquire().await;
+        let mut child = self.command(is_interactive).spawn().map_err(|source| {
+            let hint = if self.exec.install_hint.is_empty() { "Is it installed?" } else { &self.exec.install_hint };
+            PluginError::Start { source, hint: hint.to_owned() }
+        })?;
+        let finish = async {
+            let mut output = Vec::new();
+            if let Some(stdout) = child.stdout.take()
+                && stdout.take(MAX_OUTPUT_BYTES + 1).read_to_end(&mut output).await? as u64 > MAX_OUTPUT_BYTES
+            {
+                return Err(PluginError::TooMuch);
+            }
+            let status = child.wait().await?;
+            if status.success() { self.read_credential(&output) } else { Err(PluginError::Exit(status)) }
+        };
+        timeout(limit, finish).await.map_err(|_| PluginError::Timeout(limit))?
     }
 
-    /// Returns a credential, and how long it lasts if the plugin says.
-    async fn run(&self) -> Result<(Credential, Option<Duration>), PluginError> {
-        let mode = self.config.interactive_mode.as_ref();
-        let has_terminal = mode != Some(&ExecInteractiveMode::Never) && std::io::stdin().is_terminal();
-        let needs_a_terminal = has_terminal || mode == Some(&ExecInteractiveMode::Always);
-        let _terminal = if needs_a_terminal { Some(TERMINAL.lock().await) } else { None };
-        let _running = RUNNING.acquire().await;
-
-        let spec = json!({"interactive": has_terminal});
-        let mut info = json!({"apiVersion": self.config.api_version, "kind": "ExecCredential", "spec": spec});
+    fn command(&self, is_interactive: bool) -> Command {
+        let spec = json!({"interactive": is_interactive});
+        let mut info = json!({"apiVersion": self.exec.api_version, "kind": "ExecCredential", "spec": spec});
         if let Some(cluster) = &self.cluster {
             info["spec"]["cluster"] = cluster.clone();
         }
-        let variables =
-            self.config.env.iter().flatten().filter_map(|entry| Some((entry.get("name")?, entry.get("value")?)));
-        let child = Command::new(self.config.command.as_deref().unwrap_or_default())
-            .args(self.config.args.iter().flatten())
-            .envs(variables)
+        let mut command = Command::new(&self.exec.command);
+        command
+            .args(&self.exec.args)
+            .envs(self.exec.env.iter().map(|variable| (&variable.name, &variable.value)))
             .env("KUBERNETES_EXEC_INFO", info.to_string())
-            .stdin(if has_terminal { Stdio::inherit() } else { Stdio::null() })
+            .stdin(if is_interactive { Stdio::inherit() } else { Stdio::null() })
             .stdout(Stdio::piped())
-            .kill_on_drop(true)
-            .spawn()
-            .map_err(|source| {
-                let hint = self.config.install_hint.as_deref().unwrap_or("Is it installed?").to_owned();
-                PluginError::Start { source, hint }
-            })?;
-        let output = timeout(LOGIN_TIMEOUT, child.wait_with_output()).await.map_err(|_| PluginError::Timeout)?;
-        let output = output.map_err(PluginError::Wait)?;
-        if !output.status.success() {
-            return Err(PluginError::Exit(output.status));
-        }
-        read_credential(&output.stdout)
+            // The daemon's standard error is its log, which must not get what a plugin lets slip.
+            .stderr(if self.is_unattended() { Stdio::null() } else { Stdio::inherit() })
+            .kill_on_drop(true);
+        command
     }
-}
 
-fn read_credential(output: &[u8]) -> Result<(Credential, Option<Duration>), PluginError> {
-    let printed: Value = serde_json::from_slice(output).map_err(|_| PluginError::Malformed)?;
-    let field = |name: &str| printed["status"][name].as_str().filter(|value| !value.is_empty());
-    let credential = field("token").map_or_else(|| Ok(Credential::default()), Credential::from_token);
-    let credential = match field("clientCertificateData").zip(field("clientKeyData")) {
-        Some((chain, key)) => {
-            credential.and_then(|credential| credential.with_certificate(chain.as_bytes(), key.as_bytes()))
+    fn read_credential(&self, output: &[u8]) -> Result<Fetched, PluginError> {
+        let printed: Value = first_document(output).map_err(|_| PluginError::Malformed)?;
+        if !printed["status"].is_object() {
+            return Err(PluginError::Malformed);
         }
-        None if field("token").is_none() => return Err(PluginError::Empty),
-        None => credential,
-    };
-    let expires = field("expirationTimestamp").and_then(|text| text.parse::<jiff::Timestamp>().ok());
-    let life = expires
-        .map(|at| Duration::try_from(at.duration_since(jiff::Timestamp::now())).unwrap_or_default().max(MIN_LIFETIME));
-    Ok((credential.map_err(PluginError::Unusable)?, life))
+        if !self.is_unattended() && printed["apiVersion"] != self.exec.api_version {
+            return Err(PluginError::OtherVersion(self.exec.api_version.clone()));
+        }
+        let field = |name: &str| printed["status"][name].as_str().filter(|value| !value.is_empty());
+        let token = field("token").map(Credential::from_token).transpose().map_err(PluginError::Unusable)?;
+        let credential = match (token, field("clientCertificateData"), field("clientKeyData")) {
+            (token, Some(chain), Some(key)) => token
+                .unwrap_or_default()
+                .with_certificate(chain.as_bytes(), key.as_bytes())
+                .map_err(PluginError::Unusable)?,
+            (Some(token), None, None) => token,
+            _ => return Err(PluginError::Incomplete),
+        };
+        let expires = field("expirationTimestamp").map(str::parse).transpose().map_err(|_| PluginError::Malformed)?;
+        Ok(Fetched { credential, expires })
+    }
 }

@@ -1,69 +1,77 @@
-//! Reading the user's kubeconfig files as forgivingly as kubectl does.
+//! Finding, reading and rewriting the user's kubeconfig files as kubectl does.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs::{self, File},
+    io::Write,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
-use anyhow::{Context, anyhow};
-use kube::config::Kubeconfig;
-use serde::de::DeserializeOwned;
+use anyhow::Context;
 use serde_json::Value;
+use tempfile::{NamedTempFile, TempPath};
 
-use crate::util::text::read_file;
+use super::{
+    document::{parse_document, yaml},
+    model::{Kubeconfig, User},
+};
 
-/// `chosen`, else the files in `KUBECONFIG` that exist, else `~/.kube/config`. The first entry of a name wins.
+/// How long another program may hold a file's lock, which it does only while it writes.
+const LOCK_ATTEMPTS: u32 = 40;
+const LOCK_PAUSE: Duration = Duration::from_millis(50);
+
+/// `chosen`, else the files in `KUBECONFIG` that exist, else `~/.kube/config`.
 pub fn read_kubeconfig(chosen: Option<&Path>) -> anyhow::Result<Kubeconfig> {
     let paths: Vec<PathBuf> = match (chosen, std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty())) {
         (Some(path), _) => vec![path.to_owned()],
         (None, Some(list)) => std::env::split_paths(&list).filter(|path| path.exists()).collect(),
         (None, None) => vec![std::env::home_dir().unwrap_or_default().join(".kube/config")],
     };
-    let mut merged = Kubeconfig::default();
-    for path in paths {
-        let mut file = read(&path).with_context(|| format!("cannot read the kubeconfig {}", path.display()))?;
-        let directory = std::path::absolute(&path)?.parent().map(Path::to_owned).unwrap_or_default();
-        let current = file["current-context"].as_str().filter(|name| !name.is_empty());
-        merged.current_context = merged.current_context.or(current.map(str::to_owned));
-        merged.clusters.extend(entries(&mut file["clusters"], &directory));
-        merged.auth_infos.extend(entries(&mut file["users"], &directory));
-        merged.contexts.extend(entries(&mut file["contexts"], &directory));
-    }
-    Ok(merged)
-}
-
-/// The namespace of the context called `name`, if it has one.
-pub fn context_namespace<'a>(kubeconfig: &'a Kubeconfig, name: &str) -> Option<&'a str> {
-    let context = kubeconfig.contexts.iter().find(|context| context.name == name)?;
-    context.context.as_ref()?.namespace.as_deref().filter(|namespace| !namespace.is_empty())
+    paths.iter().try_fold(Kubeconfig::default(), |merged, path| {
+        let document = read(path).with_context(|| format!("cannot read the kubeconfig {}", path.display()))?;
+        Ok(merged.merge(Kubeconfig::new(&document, Some(&std::path::absolute(path)?))))
+    })
 }
 
 fn read(path: &Path) -> anyhow::Result<Value> {
-    let text = read_file(path)?;
-    // The parser's own message quotes the file, which holds credentials.
-    let file = serde_saphyr::from_str::<Value>(&text).ok();
-    file.filter(|file| file.is_object() || file.is_null())
-        .ok_or_else(|| anyhow!("it is not valid; `kubectl config view` shows why"))
+    Ok(parse_document(&fs::read(path)?)?)
 }
 
-/// An entry that does not decode keeps only its name, or is dropped, and fails just the contexts that need it.
-fn entries<T: DeserializeOwned>(section: &mut Value, directory: &Path) -> Vec<T> {
-    let decode = |entry: &mut Value| {
-        let paths = [
-            "/cluster/certificate-authority",
-            "/user/client-certificate",
-            "/user/client-key",
-            "/user/tokenFile",
-            "/user/exec/command",
-        ];
-        for pointer in paths {
-            // A command without a slash is looked for on PATH.
-            if let Some(Value::String(path)) = entry.pointer_mut(pointer)
-                && !path.is_empty()
-                && (path.contains('/') || !pointer.ends_with("command"))
-            {
-                *path = directory.join(&*path).display().to_string();
-            }
+impl User {
+    /// This user with the tokens that have been saved to its file since it was read.
+    pub fn with_saved_tokens(&self) -> Self {
+        let saved = self.origin.as_ref().filter(|_| self.auth_provider.is_some());
+        let saved = saved.and_then(|origin| read_kubeconfig(Some(&origin.file)).ok()?.user(&origin.name).ok());
+        Self {
+            auth_provider: saved.and_then(|saved| saved.auth_provider).or(self.auth_provider.clone()),
+            ..self.clone()
         }
-        let name_only = entry.get("context").map(|_| serde_json::json!({"name": entry["name"]}));
-        serde_json::from_value(entry.take()).ok().or_else(|| serde_json::from_value(name_only?).ok())
-    };
-    section.as_array_mut().into_iter().flatten().filter_map(decode).collect()
+    }
+}
+
+/// Changes a file under the lock that kubectl takes too. A reader sees the old file or the new one, never a part.
+pub async fn edit(path: &Path, change: impl FnOnce(&mut Value) -> anyhow::Result<()>) -> anyhow::Result<()> {
+    let _lock = lock(path).await?;
+    let mut document = read(path)?;
+    change(&mut document)?;
+    // A symbolic link stays one.
+    let target = fs::canonicalize(path)?;
+    let mut replacement = NamedTempFile::new_in(target.parent().unwrap_or(&target))?;
+    replacement.as_file().set_permissions(fs::metadata(&target)?.permissions())?;
+    replacement.write_all(yaml(&document).as_bytes())?;
+    replacement.as_file().sync_all()?;
+    replacement.persist(target)?;
+    Ok(())
+}
+
+async fn lock(path: &Path) -> anyhow::Result<TempPath> {
+    let lock = path.with_added_extension("lock");
+    let mut attempts = 1..LOCK_ATTEMPTS;
+    while let Err(error) = File::create_new(&lock) {
+        if error.kind() != std::io::ErrorKind::AlreadyExists || attempts.next().is_none() {
+            return Err(error).with_context(|| format!("cannot create the lock {}", lock.display()));
+        }
+        tokio::time::sleep(LOCK_PAUSE).await;
+    }
+    Ok(TempPath::try_from_path(lock)?)
 }

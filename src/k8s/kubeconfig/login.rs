@@ -1,21 +1,25 @@
-//! Logging in as a context of a local kubeconfig says, with its files and exec plugins.
+//! Connecting as a context of a local kubeconfig says, with its files and its plugins.
 
-use std::{collections::HashMap, path::Path, sync::Arc};
+use std::{path::Path, sync::Arc};
 
-use anyhow::Context;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{HeaderMap, HeaderValue};
-use hyper_util::client::proxy::matcher::Matcher;
-use kube::config::{AuthInfo, Kubeconfig};
-use serde_json::json;
 
-use super::{embedded, exec_plugin::ExecPlugin, files::read_kubeconfig};
+use super::{
+    exec_plugin::ExecPlugin,
+    files::read_kubeconfig,
+    invalid,
+    model::{Cluster, Context, User},
+    oidc::Oidc,
+    renewal::{Renewing, Source},
+    validation::validate,
+};
 use crate::{
     net::{
         dial::DialConfig,
         direct::{Direct, Login},
-        endpoint::{Credential, Endpoint, is_loopback},
-        error::{Reason, TransportError},
+        endpoint::{Credential, Endpoint},
+        error::TransportError,
         kube_http::headers::{IMPERSONATE_GROUP, IMPERSONATE_UID, IMPERSONATE_USER, extra_header},
         transport::Transport,
     },
@@ -24,85 +28,70 @@ use crate::{
 
 const ACCOUNT_FILES: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
+/// A transport to `cluster` that authenticates as `user`. Nothing is contacted and no plugin is run yet.
+pub fn connect(cluster: &Cluster, user: &User, dial: Arc<DialConfig>) -> Result<Direct<UserLogin>, TransportError> {
+    let (endpoint, login) = read_entries(cluster, user)?;
+    Ok(Direct::new(endpoint, login, dial))
+}
+
 /// The API server of `kubeconfig`'s current context, or else of the cluster that this process runs in.
 pub fn own_cluster(kubeconfig: Option<&Path>, dial: DialConfig) -> anyhow::Result<Arc<dyn Transport>> {
-    let service = std::env::var("KUBERNETES_SERVICE_HOST").ok().zip(std::env::var("KUBERNETES_SERVICE_PORT").ok());
-    let (kubeconfig, is_in_cluster) = match service.filter(|_| kubeconfig.is_none()) {
-        Some((host, port)) => (in_cluster(&host, &port)?, true),
-        None => (read_kubeconfig(kubeconfig)?, false),
-    };
-    let context = kubeconfig.current_context.as_deref().context("the kubeconfig needs a current-context")?;
-    let (mut endpoint, login) = read_context(&kubeconfig, context, &mut HashMap::new())?;
-    endpoint.proxy.take_if(|_| is_in_cluster);
-    Ok(Arc::new(Direct::new(endpoint, login, Arc::new(dial))))
+    if let Some((cluster, user)) = in_cluster().filter(|_| kubeconfig.is_none()) {
+        let (endpoint, login) = read_entries(&cluster, &user)?;
+        // A pod's own API server is never behind a proxy, and NO_PROXY often lacks its address.
+        return Ok(Arc::new(Direct::new(Endpoint { proxy: None, ..endpoint }, login, dial.into())));
+    }
+    let Context { cluster, user, .. } = read_kubeconfig(kubeconfig)?.context(None)?;
+    Ok(Arc::new(connect(&cluster, &user, dial.into())?))
 }
 
-fn in_cluster(host: &str, port: &str) -> serde_json::Result<Kubeconfig> {
+fn in_cluster() -> Option<(Cluster, User)> {
+    let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
+    let (host, port) = (variable("KUBERNETES_SERVICE_HOST")?, variable("KUBERNETES_SERVICE_PORT")?);
     let server = if host.contains(':') { format!("https://[{host}]:{port}") } else { format!("https://{host}:{port}") };
-    let ca_file = format!("{ACCOUNT_FILES}/ca.crt");
-    serde_json::from_value(json!({
-        "current-context": "own",
-        "contexts": [{"name": "own", "context": {"cluster": "own", "user": "own"}}],
-        "clusters": [{"name": "own", "cluster": {"server": server, "certificate-authority": ca_file}}],
-        "users": [{"name": "own", "user": {"tokenFile": format!("{ACCOUNT_FILES}/token")}}],
-    }))
+    let cluster = Cluster { server, certificate_authority: format!("{ACCOUNT_FILES}/ca.crt"), ..Cluster::default() };
+    let user = User { token_file: format!("{ACCOUNT_FILES}/token"), ..User::default() };
+    Path::new(&user.token_file).exists().then_some((cluster, user))
 }
 
-/// A context's server and user. Contexts with the same exec plugin share its credential through `plugins`.
-pub fn read_context(
-    kubeconfig: &Kubeconfig,
-    name: &str,
-    plugins: &mut HashMap<String, Arc<ExecPlugin>>,
-) -> Result<(Endpoint, UserLogin), TransportError> {
-    let (mut cluster, mut user) = embedded::context(kubeconfig, name)?;
-    let embed = |data: Option<String>, path: &Option<String>| match path {
-        Some(path) if data.is_none() && !path.is_empty() => read(path).map(|bytes| Some(BASE64_STANDARD.encode(bytes))),
-        _ => Ok(data),
-    };
-    cluster.certificate_authority_data =
-        embed(cluster.certificate_authority_data.take(), &cluster.certificate_authority)?;
-    user.client_certificate_data = embed(user.client_certificate_data.take(), &user.client_certificate)?;
-    if user.client_key_data.is_none() {
-        user.client_key_data = embed(None, &user.client_key)?.map(Into::into);
-    }
-    if let Some(provider) = &user.auth_provider {
-        let problem = format!("auth-provider {} is not supported; switch this user to an exec plugin", provider.name);
-        user.token = Some(
-            provider
-                .config
-                .get("id-token")
-                .ok_or(TransportError::new(Reason::UnsupportedCredential, problem))?
-                .as_str()
-                .into(),
-        );
-    }
+fn read_entries(cluster: &Cluster, user: &User) -> Result<(Endpoint, UserLogin), TransportError> {
+    validate(cluster, user)?;
+    let cluster = cluster.embedded()?;
+    let impersonation = impersonation(user).ok_or_else(|| invalid("its `as` fields are not valid names"))?;
+    // No credential is sent in the clear.
+    let login = if cluster.is_plain_http() { UserLogin::default() } else { UserLogin::new(&cluster, user)? };
+    Ok((Endpoint::from_cluster(&cluster)?, UserLogin { impersonation, ..login }))
+}
 
-    let mut endpoint = Endpoint::from_cluster(&cluster)?;
-    if endpoint.proxy.is_none() && !is_loopback(&endpoint.server) {
-        endpoint.proxy = Matcher::from_env().intercept(&endpoint.server);
+impl Cluster {
+    /// The same entry with the CA in it, in place of a file's name.
+    pub fn embedded(&self) -> Result<Self, TransportError> {
+        let certificate_authority_data = embed(&self.certificate_authority, &self.certificate_authority_data)?;
+        Ok(Self { certificate_authority: String::new(), certificate_authority_data, ..self.clone() })
     }
-    let plugin = user.exec.take().map(|exec| ExecPlugin::new(exec, &cluster));
-    let login = UserLogin {
-        embedded: Credential::from_user(&user)?,
-        impersonation: impersonation(&user)
-            .ok_or(TransportError::new(Reason::InvalidCredential, "its `as` fields are not valid names"))?,
-        token_file: user.token_file.filter(|path| !path.is_empty()),
-        plugin: plugin.map(|plugin| plugins.entry(plugin.key()).or_insert_with(|| Arc::new(plugin)).clone()),
-    };
-    Ok((endpoint, login))
+}
+
+/// The file at `path` in base64, or without one `data`.
+pub(super) fn embed(path: &str, data: &str) -> Result<String, TransportError> {
+    Ok(if path.is_empty() { data.to_owned() } else { BASE64_STANDARD.encode(read(path)?) })
 }
 
 fn read(path: &str) -> Result<Vec<u8>, TransportError> {
-    std::fs::read(path)
-        .map_err(|error| TransportError::new(Reason::InvalidCredential, format!("cannot read {path}: {error}")))
+    std::fs::read(path).map_err(|error| invalid(format!("cannot read {path}: {error}")))
+}
+
+fn read_token(path: &str) -> Result<Credential, TransportError> {
+    match decode_lossy(&read(path)?).trim() {
+        "" => Err(invalid(format!("the tokenFile {path} is empty"))),
+        token => Credential::from_token(token),
+    }
 }
 
 /// A context that says to act as somebody else usually does so to have fewer rights, so it must not be ignored.
-fn impersonation(user: &AuthInfo) -> Option<HeaderMap> {
-    let mut pairs: Vec<_> = user.impersonate.iter().map(|name| (Some(IMPERSONATE_USER), name)).collect();
-    pairs.extend(user.impersonate_uid.iter().map(|uid| (Some(IMPERSONATE_UID), uid)));
-    pairs.extend(user.impersonate_groups.iter().flatten().map(|group| (Some(IMPERSONATE_GROUP), group)));
-    for (key, values) in user.impersonate_user_extra.iter().flatten() {
+fn impersonation(user: &User) -> Option<HeaderMap> {
+    let mut pairs = vec![(Some(IMPERSONATE_USER), &user.as_user), (Some(IMPERSONATE_UID), &user.as_uid)];
+    pairs.extend(user.as_groups.iter().map(|group| (Some(IMPERSONATE_GROUP), group)));
+    for (key, values) in &user.as_user_extra {
         pairs.extend(values.iter().map(|value| (extra_header(key), value)));
     }
     let given = pairs.into_iter().filter(|(_, value)| !value.is_empty());
@@ -110,21 +99,42 @@ fn impersonation(user: &AuthInfo) -> Option<HeaderMap> {
 }
 
 /// The ways in which a kubeconfig's user proves who they are.
+#[derive(Default)]
 pub struct UserLogin {
     embedded: Credential,
     impersonation: HeaderMap,
-    /// Read for each request, since whatever writes it also renews it.
+    /// Read for each request, since whatever writes it also renews it. While it can be read, it wins over a token.
     token_file: Option<String>,
-    plugin: Option<Arc<ExecPlugin>>,
+    plugin: Option<Arc<Renewing>>,
+}
+
+impl UserLogin {
+    fn new(cluster: &Cluster, user: &User) -> Result<Self, TransportError> {
+        let mut user = user.clone();
+        if user.has_certificate() {
+            user.client_certificate_data = embed(&user.client_certificate, &user.client_certificate_data)?;
+            user.client_key_data = embed(&user.client_key, &user.client_key_data)?;
+        }
+        let has_header = user.has_token() || !user.username.is_empty();
+        let exec = user.exec.as_ref().filter(|_| !has_header && !user.has_certificate());
+        let exec = exec.map(|exec| Source::Exec(ExecPlugin::of_user(exec, cluster)));
+        let oidc = user.auth_provider.as_ref().map(|provider| Oidc::new(provider, &user)).transpose()?;
+        Ok(Self {
+            embedded: Credential::from_user(&user)?,
+            impersonation: HeaderMap::new(),
+            token_file: Some(user.token_file).filter(|path| !path.is_empty()),
+            plugin: exec.or(oidc.filter(|_| !has_header).map(Source::Oidc)).map(Renewing::shared),
+        })
+    }
 }
 
 impl Login for UserLogin {
     async fn credential(&self) -> Result<Arc<Credential>, TransportError> {
-        // As in kubectl, a plugin runs only if there is no token.
-        let fetched = match (&self.token_file, &self.plugin) {
-            (Some(path), _) => Arc::new(Credential::from_token(&decode_lossy(&read(path)?))?),
-            (None, Some(plugin)) if self.embedded.headers.is_empty() => plugin.credential().await?,
-            _ => Arc::default(),
+        let fetched = match (self.token_file.as_deref().map(read_token), &self.plugin) {
+            (Some(Err(_)), _) if !self.embedded.headers.is_empty() => Arc::default(),
+            (Some(from_file), _) => Arc::new(from_file?),
+            (None, Some(plugin)) => plugin.credential().await?,
+            (None, None) => Arc::default(),
         };
         let mut headers = if fetched.headers.is_empty() { &self.embedded.headers } else { &fetched.headers }.clone();
         headers.extend(self.impersonation.clone());

@@ -9,7 +9,7 @@ use std::{
 };
 
 use futures::FutureExt;
-use k8s_openapi::{ByteString, api::core::v1::Secret};
+use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, ResourceExt, runtime::watcher};
 use parking_lot::Mutex;
 use tokio::{
@@ -19,14 +19,14 @@ use tokio::{
 
 use self::dial_schedule::DialSchedule;
 use crate::{
-    api::{ClusterIdentity, MemberCluster, is_dns_label},
+    api::{ClusterIdentity, MemberCluster, ProviderRef, is_dns_label, keys::GARDENER_PURPOSE},
     k8s::{
         hub::Hub,
-        kubeconfig::{embedded, embedded::SECRET_KEYS},
+        kubeconfig::embedded::{self, SECRET_KEYS, SecretData},
         object::Key,
         store::{Decoded, Store},
     },
-    members::{Backend, Config, Health, Member, Registry, backend::Probing, duplicates::Duplicates},
+    members::{Backend, Config, Health, Member, Registry, backend::Probing, duplicates::Duplicates, providers},
     net::{
         direct::Direct,
         error::{Reason, TransportError},
@@ -41,6 +41,8 @@ pub type Tunnels = Arc<dyn Fn(&str) -> Box<dyn Transport> + Send + Sync>;
 #[derive(Clone)]
 pub struct HubSource {
     tunnels: Option<Tunnels>,
+    /// Whether members are no use unless they can be asked as other users.
+    serves_callers: bool,
     hub: Hub,
     config: Arc<Config>,
     registry: Registry,
@@ -54,7 +56,8 @@ struct Route {
     uid: Option<String>,
     server: Option<String>,
     is_tunnel: bool,
-    secret: Result<(String, BTreeMap<String, ByteString>), TransportError>,
+    provider: Option<ProviderRef>,
+    secret: Result<(String, SecretData), TransportError>,
 }
 
 /// The names of the objects that have changed since the members were last brought up to date.
@@ -86,9 +89,11 @@ impl HubSource {
         config: &Config,
         registry: &Registry,
         tunnels: Option<Tunnels>,
+        serves_callers: bool,
     ) -> Self {
         Self {
             tunnels,
+            serves_callers,
             hub: hub.clone(),
             config: Arc::new(config.clone()),
             registry: registry.clone(),
@@ -192,21 +197,29 @@ impl HubSource {
             uid: object.uid(),
             server: spec.and_then(|spec| spec.server.clone()),
             is_tunnel: cluster.is_some_and(MemberCluster::has_tunnel),
+            provider: spec.and_then(|spec| spec.credential_provider.clone()),
             secret: self.secret_of(object),
         };
+        let secret = spec.and_then(|spec| Some(spec.secret_ref.as_ref()?.name.clone()));
         let member = Member {
             labels: object.labels().clone(),
             identity: spec.and_then(|spec| spec.identity.clone()).unwrap_or_default(),
             is_routable: cluster.is_none_or(MemberCluster::is_routable),
             is_suspended: spec.is_some_and(|spec| spec.suspended),
             duplicate_of: None,
-            secret: spec.and_then(|spec| Some(spec.secret_ref.as_ref()?.name.clone())),
+            renews_itself: secret.as_ref().is_some_and(|name| self.requests_a_token(name)),
+            secret,
             backend: self.backend(&name, &route, old, members),
             name,
         };
         let status = cluster.and_then(|cluster| cluster.status.as_ref());
         let recorded = (status.is_some(), status.and_then(|status| status.cluster.clone()));
         Entry { route, member: Arc::new(member), recorded }
+    }
+
+    fn requests_a_token(&self, secret: &str) -> bool {
+        let secret = self.secrets.get(&Key::new(&self.hub.namespace, secret));
+        secret.is_some_and(|secret| secret.labels().contains_key(GARDENER_PURPOSE))
     }
 
     /// The backend for `route`, which is the `old` one for as long as that leads to the same server.
@@ -227,10 +240,7 @@ impl HubSource {
         }
     }
 
-    fn secret_of(
-        &self,
-        object: &Decoded<MemberCluster>,
-    ) -> Result<(String, BTreeMap<String, ByteString>), TransportError> {
+    fn secret_of(&self, object: &Decoded<MemberCluster>) -> Result<(String, SecretData), TransportError> {
         let invalid = |problem: String| TransportError::new(Reason::InvalidSpec, problem);
         let spec = &object.0.as_ref().map_err(|bad| invalid(format!("it does not decode: {}", bad.error)))?.spec;
         if let Some(name) = spec.identity.as_ref().and_then(|identity| identity.forbidden_target()) {
@@ -242,6 +252,9 @@ impl HubSource {
                 "the hub has no way to it; set spec.server and spec.secretRef, or principal.enabled here and \
                  tunnel.enabled on its agent",
             ));
+        }
+        if spec.secret_ref.is_none() && spec.credential_provider.is_some() {
+            return Ok(Default::default());
         }
         let name = &spec.secret_ref.as_ref().ok_or_else(|| invalid("spec.secretRef is missing".to_owned()))?.name;
         let title = format!("Secret {}/{name}", self.hub.namespace);
@@ -262,26 +275,32 @@ impl HubSource {
         {
             return (format!("tunnel://{name}"), tunnels(name));
         }
-        let access = route.secret.as_ref().map_err(TransportError::clone).and_then(|(title, data)| {
-            embedded::from_secret(route.server.as_deref(), data).map_err(|failure| match failure.reason {
-                Reason::InvalidServer => failure,
-                reason => TransportError::new(reason, format!("{title}: {failure}")),
-            })
-        });
-        match access {
-            Ok((endpoint, credential)) => {
-                (endpoint.server.to_string(), Box::new(Direct::new(endpoint, Arc::new(credential), self.config.dial())))
-            }
-            Err(failure) => (String::new(), Box::new(failure)),
+        self.dialled(name, route).unwrap_or_else(|failure| (String::new(), Box::new(failure)))
+    }
+
+    fn dialled(&self, name: &str, route: &Route) -> Result<(String, Box<dyn Transport>), TransportError> {
+        let (title, data) = route.secret.as_ref().map_err(TransportError::clone)?;
+        let about_secret = |failure: TransportError| match failure.reason {
+            Reason::InvalidServer => failure,
+            reason => TransportError::new(reason, format!("{title}: {failure}")),
+        };
+        if let Some(provider) = &route.provider {
+            let (cluster, _) = embedded::read_secret(route.server.as_deref(), data).map_err(about_secret)?;
+            return providers::connect(&self.config, name, provider, &cluster);
         }
+        let (endpoint, credential) = embedded::from_secret(route.server.as_deref(), data).map_err(about_secret)?;
+        let transport = Direct::new(endpoint, Arc::new(credential), self.config.dial());
+        Ok((transport.server(), Box::new(transport)))
     }
 
     fn monitored(&self, name: &str, backend: Arc<Backend>, members: &mut Members) -> Arc<Backend> {
         let member = name.to_owned();
         let health_changes = self.registry.health_changes.clone();
-        let monitor = backend.clone().monitor(self.config.clone(), Probing::Always, move |health| {
-            match health {
-                Health::Down(TransportError { reason, message, .. }) => {
+        let probing = Probing::Always { checks_impersonation: self.serves_callers };
+        let monitor = backend.clone().monitor(self.config.clone(), probing, move |health| {
+            match (health, health.impersonation_problem()) {
+                (_, Some(problem)) => tracing::warn!(member, "member is not ready: {problem}"),
+                (Health::Down(TransportError { reason, message, .. }), _) => {
                     tracing::warn!(member, reason = reason.as_str(), "member is down: {message}");
                 }
                 _ => tracing::info!(member, "member is ready"),

@@ -1,95 +1,115 @@
 //! Members from the contexts of the user's own kubeconfig, reached with the user's own credentials.
 
-use std::{
-    collections::{HashMap, HashSet},
-    convert::Infallible,
-    sync::Arc,
-};
+mod duplicates;
 
+use std::{collections::HashSet, convert::Infallible, sync::Arc};
+
+pub use duplicates::DuplicateContexts;
 use futures::future::join_all;
-use kube::config::Kubeconfig;
 
-use super::context_names::member_names;
+use super::context_names::{MemberName, member_names};
 use crate::{
-    k8s::kubeconfig::login::read_context,
+    k8s::kubeconfig::{login::connect, model::Kubeconfig},
     members::{Backend, Config, Fleet, Member, Registry, backend::Probing},
-    net::{direct::Direct, transport::Transport},
 };
 
 pub struct LocalMember {
     pub name: String,
+    /// A second name, which reaches it but is in no view.
+    pub alias: Option<String>,
     pub context: String,
     pub namespace: Option<String>,
 }
 
 pub struct KubeconfigSource {
+    /// In name order.
     pub members: Vec<LocalMember>,
+    pub duplicates: Arc<DuplicateContexts>,
+    backends: Vec<Arc<Backend>>,
     config: Arc<Config>,
-    registry: Registry,
 }
 
 impl KubeconfigSource {
-    /// Publishes the contexts that are `wanted` and not `excluded`, by their own or their member's name. Nothing is contacted and no plugin is run until a request needs it.
-    /// Names depend on the whole kubeconfig, so that they stay the same whichever contexts are chosen.
+    /// Publishes the contexts that are `wanted` and not `excluded`, by their own or their member's names. Nothing is
+    /// contacted and no plugin is run until a request needs it. Names depend on the whole kubeconfig, so that they stay
+    /// the same whichever contexts are chosen.
     pub fn publish(
         kubeconfig: &Kubeconfig,
-        wanted: impl Fn([&str; 2]) -> bool,
-        excluded: impl Fn([&str; 2]) -> bool,
+        wanted: impl Fn(&[&str]) -> bool,
+        excluded: impl Fn(&[&str]) -> bool,
         reserved_names: &[&str],
         config: &Config,
         registry: &Registry,
     ) -> Self {
-        let mut contexts: Vec<_> = kubeconfig.contexts.iter().collect();
-        contexts.sort_by_key(|context| &context.name);
-        contexts.dedup_by_key(|context| &context.name);
-        let names = member_names(&contexts.iter().map(|named| named.name.as_str()).collect::<Vec<_>>(), reserved_names);
-
-        let config = Arc::new(config.clone());
-        let mut plugins = HashMap::new();
-        let mut fleet = Fleet::new();
-        let mut members = Vec::new();
-        let mut ways_in = HashSet::new();
-        for (name, context) in names.into_iter().zip(contexts) {
-            let (is_wanted, is_excluded) = (wanted([&name, &context.name]), excluded([&name, &context.name]));
-            // Contexts that differ only in their namespace would make every object its own twin. Nor may one of them
-            // bring back a cluster that was left out.
-            let is_first =
-                is_wanted && ways_in.insert(context.context.as_ref().map(|context| (&context.cluster, &context.user)));
-            if !is_wanted || is_excluded {
-                continue;
-            }
-            let backend = match read_context(kubeconfig, &context.name, &mut plugins) {
-                Ok((endpoint, login)) => {
-                    Backend::new(endpoint.server.to_string(), Box::new(Direct::new(endpoint, login, config.dial())))
+        // The first context of a cluster stands for it.
+        let mut contexts = kubeconfig.context_names();
+        contexts.sort_by_key(|&context| (Some(context) != kubeconfig.current_context.as_deref(), context.len()));
+        let way_in =
+            |context: &str| kubeconfig.references(context).ok().map(|references| (references.cluster, references.user));
+        let mut chosen = Vec::new();
+        let mut taken = HashSet::new();
+        for (MemberName { name, alias }, context) in member_names(&contexts, reserved_names).into_iter().zip(contexts) {
+            let names: Vec<&str> = [&name, context].into_iter().chain(alias.as_deref()).collect();
+            match (wanted(&names), excluded(&names)) {
+                (true, false) => {
+                    chosen.push(LocalMember {
+                        name,
+                        alias,
+                        context: context.to_owned(),
+                        namespace: kubeconfig.namespace(context),
+                    });
                 }
-                Err(failure) => Backend::new(String::new(), Box::new(failure) as Box<dyn Transport>),
-            };
-            let member = Member {
-                name: name.clone(),
-                labels: Default::default(),
-                identity: Default::default(),
-                is_routable: is_first,
-                is_suspended: false,
-                duplicate_of: None,
-                secret: None,
-                backend,
-            };
-            fleet.insert(name.clone(), Arc::new(member));
-            let namespace = context.context.as_ref().and_then(|context| context.namespace.clone());
-            members.push(LocalMember { name, context: context.name.clone(), namespace });
+                // A context that differs only in its namespace may not bring back a cluster that was left out.
+                (true, true) => taken.extend(way_in(context)),
+                (false, _) => {}
+            }
+        }
+
+        let mut fleet = Fleet::new();
+        let mut in_views = Vec::new();
+        let mut backends = Vec::new();
+        for LocalMember { name, alias, context, .. } in &chosen {
+            let backend = backend(kubeconfig, context, config);
+            let is_first = way_in(context).is_none_or(|way| taken.insert(way));
+            fleet.insert(name.clone(), member(name, is_first, &backend));
+            fleet.extend(alias.iter().map(|alias| (alias.clone(), member(alias, false, &backend))));
+            in_views.extend(is_first.then(|| fleet[name].clone()));
+            backends.push(backend);
         }
         registry.publish(fleet);
-        Self { members, config, registry: registry.clone() }
+        chosen.sort_by(|a, b| a.name.cmp(&b.name));
+        let duplicates = Arc::new(DuplicateContexts::new(in_views, config, registry));
+        Self { members: chosen, duplicates, backends, config: Arc::new(config.clone()) }
     }
 
     pub fn monitor(&self) -> impl Future<Output = anyhow::Result<Infallible>> + use<> {
-        let fleet = self.registry.fleet().unwrap_or_default();
-        let monitors = join_all(
-            fleet.values().map(|member| member.backend.clone().monitor(self.config.clone(), Probing::OnDemand, |_| ())),
-        );
+        let monitor = |backend: &Arc<Backend>| backend.clone().monitor(self.config.clone(), Probing::OnDemand, |_| ());
+        let monitors = join_all(self.backends.iter().map(monitor));
         async {
             monitors.await;
             std::future::pending().await
         }
     }
+}
+
+fn backend(kubeconfig: &Kubeconfig, context: &str, config: &Config) -> Arc<Backend> {
+    match kubeconfig.context(Some(context)).and_then(|context| connect(&context.cluster, &context.user, config.dial()))
+    {
+        Ok(transport) => Backend::new(transport.server(), Box::new(transport)),
+        Err(failure) => Backend::new(String::new(), Box::new(failure)),
+    }
+}
+
+fn member(name: &str, is_in_views: bool, backend: &Arc<Backend>) -> Arc<Member> {
+    Arc::new(Member {
+        name: name.to_owned(),
+        labels: Default::default(),
+        identity: Default::default(),
+        is_routable: is_in_views,
+        is_suspended: false,
+        duplicate_of: None,
+        secret: None,
+        renews_itself: false,
+        backend: backend.clone(),
+    })
 }

@@ -9,7 +9,7 @@ use crate::{
     api::keys::{GARDENER_ACCOUNT_NAME, GARDENER_ACCOUNT_NAMESPACE, GARDENER_CLASS, GARDENER_PURPOSE},
     k8s::{
         error::CallError,
-        kubeconfig::document::{Kubeconfig, ParseError, yaml},
+        kubeconfig::document::{Document, ParseError, yaml},
         object::{Key, Object, ObjectExt, set},
     },
     util::jwt,
@@ -26,8 +26,8 @@ enum KubeconfigKeyError {
     Unusable(#[from] ParseError),
 }
 
-fn kubeconfig_in(secret: &Object) -> Result<Kubeconfig, KubeconfigKeyError> {
-    Ok(Kubeconfig::parse(&secret.secret("kubeconfig").ok_or(KubeconfigKeyError::Missing)?)?)
+fn kubeconfig_in(secret: &Object) -> Result<Document, KubeconfigKeyError> {
+    Ok(Document::parse(&secret.secret("kubeconfig").ok_or(KubeconfigKeyError::Missing)?)?)
 }
 
 /// The manifests that give an account every right on its shoot.
@@ -64,12 +64,12 @@ impl Gardener {
     }
 
     /// The kubeconfig that the access Secret holds now.
-    pub fn held_access(&self, namespace: &str) -> Option<Kubeconfig> {
+    pub fn held_access(&self, namespace: &str) -> Option<Document> {
         kubeconfig_in(&*self.access_secrets.get(&Key::new(namespace, &self.config.access_secret()))?).ok()
     }
 
     /// Keeps the access Secret current, and returns its kubeconfig, which may have no token yet.
-    pub async fn request_access(&self, shoot: &Shoot) -> Result<Kubeconfig, CallError> {
+    pub async fn request_access(&self, shoot: &Shoot) -> Result<Document, CallError> {
         let url = shoot.external_url.as_ref();
         let url = url.ok_or_else(|| {
             CallError::refused("the shoot has no external address in status.advertisedAddresses; give it a domain")
@@ -89,7 +89,7 @@ impl Gardener {
         let key = Key::new(&shoot.namespace, &self.config.access_secret());
         let ensure = |secret: &mut Object| {
             let held = kubeconfig_in(secret).ok();
-            wanted.set_user("token", held.as_ref().map_or("", Kubeconfig::token));
+            wanted.set_user("token", held.as_ref().map_or("", Document::token));
             // It is compared by meaning, since the requestor writes it in a style of its own.
             if held.as_ref() != Some(&wanted) {
                 secret.set_secret("kubeconfig", wanted.to_yaml());

@@ -29,11 +29,11 @@ struct FleetManager {
 }
 
 impl FleetManagers {
-    pub async fn connect(config: &Config, hub: &Hub) -> anyhow::Result<Self> {
+    pub fn connect(config: &Config, hub: &Hub) -> anyhow::Result<Self> {
         let mut managers = HashMap::new();
         for (project, fleet) in config.fleets() {
             let client = match &fleet.kubeconfig {
-                Some(path) => client_from_path(Some(path), "the Fleet manager's kubeconfig").await?,
+                Some(path) => client_from_path(Some(path), "the Fleet manager's kubeconfig")?,
                 None => hub.client.clone(),
             };
             managers.insert(project.cloned(), FleetManager { config: fleet.clone(), client });

@@ -31,6 +31,8 @@ pub struct Rule {
     pub member_labels: BTreeMap<String, String>,
     /// Where an object may name a Secret, besides in its own namespace.
     pub secret_namespaces: Vec<String>,
+    /// The credential providers that an object may name.
+    pub credential_providers: Vec<String>,
 }
 
 impl Config {
@@ -49,6 +51,10 @@ impl Config {
                 rule.secret_namespaces.is_empty() || matches!(tool, Tool::Fleet | Tool::Profile),
                 "secret_namespaces is only for fleet and profile, whose objects name their Secrets",
             )?;
+            check(
+                rule.credential_providers.is_empty() || matches!(tool, Tool::Argocd | Tool::Profile),
+                "credential_providers is only for argocd and profile",
+            )?;
             for (key, value) in &rule.member_labels {
                 check(is_label(key, value), &format!("{key}={value} in member_labels is not a valid label"))?;
                 check(!is_reserved(key), &format!("{key} in member_labels is for flagship to set"))?;
@@ -56,6 +62,17 @@ impl Config {
         }
         let problem = format!("nothing would be imported; add an entry such as {section}.capi: [{{namespaces: [a]}}]");
         require(!self.enabled || !seen.is_empty(), &format!("{section}.enabled"), &problem)
+    }
+
+    /// Checks that every credential provider which a rule lists `exists`.
+    pub fn validate_providers(&self, section: &str, exists: impl Fn(&str) -> bool) -> Result<(), Invalid> {
+        for (tool, rule) in self.rules() {
+            for name in &rule.credential_providers {
+                let problem = format!("{name} is not in members.credential_providers");
+                require(exists(name), &format!("{section}.{}", tool.name()), &problem)?;
+            }
+        }
+        Ok(())
     }
 
     fn rules(&self) -> impl Iterator<Item = (Tool, &Rule)> {

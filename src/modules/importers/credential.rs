@@ -2,7 +2,10 @@
 
 use serde_json::{Value, json};
 
-use crate::k8s::kubeconfig::document::{ContextEntries, find_entry, parse_document, yaml};
+use crate::{
+    api::ProviderRef,
+    k8s::kubeconfig::document::{ContextEntries, find_entry, parse_document, yaml},
+};
 
 const CLUSTER_FIELDS: [&str; 5] =
     ["server", "certificate-authority-data", "insecure-skip-tls-verify", "tls-server-name", "proxy-url"];
@@ -10,6 +13,20 @@ const USER_FIELDS: [&str; 5] = ["token", "client-certificate-data", "client-key-
 /// These would run a program in the daemon, read its files, or clash with impersonating the caller.
 const REFUSED_FIELDS: [&str; 7] =
     ["exec", "auth-provider", "tokenFile", "client-certificate", "client-key", "as", "certificate-authority"];
+
+/// How an imported member is reached.
+pub struct Access {
+    pub kubeconfig: String,
+    /// If there is one, the kubeconfig has no credential.
+    pub provider: Option<ProviderRef>,
+}
+
+/// What a tool has stored for a cluster.
+pub enum Login {
+    /// The fields of a kubeconfig's user.
+    User(Value),
+    Provider(ProviderRef),
+}
 
 /// Why there is no credential to copy.
 #[derive(Debug, PartialEq)]
@@ -19,6 +36,8 @@ pub enum NoCredential {
     Invalid(String),
     /// The Secret is missing, as it is while a cluster is being created.
     Absent(String),
+    /// It stands for the cluster that its tool runs in, which that reaches with its own account.
+    InCluster,
 }
 
 pub fn invalid(problem: &str) -> NoCredential {
@@ -44,12 +63,17 @@ pub fn context(kubeconfig: &[u8], name: &str) -> Result<(Value, Value), NoCreden
     Ok((document["clusters"][cluster]["cluster"].clone(), user.unwrap_or_default()))
 }
 
-/// A kubeconfig of this cluster and user. Fields that are not known to be harmless are left behind.
-pub fn kubeconfig(cluster: &Value, user: &Value) -> Result<String, NoCredential> {
+/// The way to this cluster with this login. Fields that are not known to be harmless are left behind.
+pub fn access(cluster: &Value, login: Login) -> Result<Access, NoCredential> {
+    let (user, provider) = match login {
+        Login::User(user) => (user, None),
+        Login::Provider(provider) => (Value::Null, Some(provider)),
+    };
     if let Some(field) = REFUSED_FIELDS.iter().find(|&field| is_set(&user[field]) || is_set(&cluster[field])) {
         return Err(NoCredential::Unsupported(format!("its kubeconfig uses {field}")));
     }
-    if !["token", "client-certificate-data", "password"].iter().any(|field| is_set(&user[field])) {
+    if provider.is_none() && !["token", "client-certificate-data", "password"].iter().any(|field| is_set(&user[field]))
+    {
         return Err(NoCredential::Unsupported("it has neither a token nor a client certificate".to_owned()));
     }
     // The registry allows plain HTTP to loopback, where the daemon's own ports are. That is not for tenants.
@@ -60,12 +84,13 @@ pub fn kubeconfig(cluster: &Value, user: &Value) -> Result<String, NoCredential>
     let only = |fields: [&str; 5], from: &Value| -> Value {
         fields.into_iter().filter(|field| is_set(&from[field])).map(|field| (field, from[field].clone())).collect()
     };
-    Ok(yaml(&json!({
+    let kubeconfig = yaml(&json!({
         "apiVersion": "v1", "kind": "Config", "current-context": "imported",
         "contexts": [{"name": "imported", "context": {"cluster": "imported", "user": "imported"}}],
         "clusters": [{"name": "imported", "cluster": only(CLUSTER_FIELDS, cluster)}],
-        "users": [{"name": "imported", "user": only(USER_FIELDS, user)}],
-    })))
+        "users": [{"name": "imported", "user": only(USER_FIELDS, &user)}],
+    }));
+    Ok(Access { kubeconfig, provider })
 }
 
 #[cfg(test)]
@@ -78,7 +103,7 @@ mod tests {
         users: [{name: a, user: {token: first}}, {name: b, user: {exec: {command: hunter2}}}]";
 
     fn reduce(text: &str, name: &str) -> Result<String, NoCredential> {
-        context(text.as_bytes(), name).and_then(|(cluster, user)| kubeconfig(&cluster, &user))
+        context(text.as_bytes(), name).and_then(|(cluster, user)| Ok(access(&cluster, Login::User(user))?.kubeconfig))
     }
 
     #[test]

@@ -4,10 +4,10 @@ use kube::Resource;
 
 use super::{
     Importers,
-    credential::NoCredential,
+    credential::{Access, NoCredential},
     feed::Feed,
     origin::{Origin, is_joined},
-    sources::Secrets,
+    sources::{Resources, Secrets},
 };
 use crate::{
     api::{API_VERSION, INVALID_KEY, UNSUPPORTED_KEY, is_dns_name},
@@ -20,6 +20,8 @@ use crate::{
     },
     util::text::truncate,
 };
+
+const IN_CLUSTER_PROBLEM: &str = "it stands for the hub itself, which Argo CD reaches with its own account";
 
 impl Importers {
     pub(super) async fn reconcile(&self, origin: Origin) -> Result<RequeueAfter, CallError> {
@@ -54,6 +56,7 @@ impl Importers {
         };
         self.check_owner(origin, "MemberCluster", member.as_deref())?;
         let is_new = member.is_none();
+        let mut provider = None;
         match member.as_deref() {
             Some(member) if is_joined(member) => {
                 let is_unused = member.text("/spec/secretRef/name") != copy_key.name;
@@ -68,14 +71,25 @@ impl Importers {
                     feed.events().inform(source, "WaitingForSecret", &format!("not imported yet: {problem}")).await;
                     return Ok(());
                 }
+                Err(NoCredential::InCluster) if is_new => {
+                    let message = format!("not imported: {IN_CLUSTER_PROBLEM}; `flagship join` makes the hub a member");
+                    feed.events().inform(source, "NotImported", &message).await;
+                    return Ok(());
+                }
                 Err(NoCredential::Absent(_)) if self.has_named_secret(origin, feed).await? => {}
                 credential => {
                     let fill = |copy: &mut Object| fill_copy(copy, origin, &credential, member);
                     self.keep(origin, &self.copies, "Secret", &copy_key, fill).await?;
+                    provider = Some(credential.ok().and_then(|access| access.provider));
                 }
             },
         }
-        let fill = |member: &mut Object| origin.fill_member(member, source, &feed.rule);
+        let fill = |member: &mut Object| {
+            origin.fill_member(member, source, &feed.rule);
+            if let Some(provider) = provider.as_ref().filter(|_| !is_joined(member)) {
+                set(&mut member.data, &["spec", "credentialProvider"], serde_json::json!(provider));
+            }
+        };
         self.keep(origin, &self.members, "MemberCluster", &member_key, fill).await?;
         if is_new {
             feed.events().inform(source, "Imported", &format!("it is the member {member_key}")).await;
@@ -83,7 +97,7 @@ impl Importers {
         Ok(())
     }
 
-    fn credential(&self, origin: &Origin, feed: &Feed, source: &Object) -> Result<String, NoCredential> {
+    fn credential(&self, origin: &Origin, feed: &Feed, source: &Object) -> Result<Access, NoCredential> {
         self.named_secrets.lock().remove(origin);
         let get = |key: &Key| {
             self.named_secrets.lock().entry(origin.clone()).or_default().push(key.clone());
@@ -91,7 +105,9 @@ impl Importers {
         };
         let secrets =
             Secrets { own_namespace: &feed.namespace, other_namespaces: &feed.rule.secret_namespaces, get: &get };
-        origin.tool.kubeconfig(source, &secrets)
+        origin
+            .tool
+            .access(source, &Resources { secrets, providers: &feed.rule.credential_providers, hub_ca: &self.hub_ca })
     }
 
     /// Whether a Secret that the object names exists. It asks the API server, since a watch that lags must not cost a
@@ -162,15 +178,17 @@ impl Importers {
 }
 
 /// In place of a credential, the copy says why there is none. The registry shows that in the member's status.
-fn fill_copy(copy: &mut Object, origin: &Origin, credential: &Result<String, NoCredential>, member: Option<&Object>) {
-    let explain = |problem| format!("{origin} has no credential that flagship can use: {}", truncate(problem, 400));
+fn fill_copy(copy: &mut Object, origin: &Origin, credential: &Result<Access, NoCredential>, member: Option<&Object>) {
+    let explain =
+        |problem: &str| format!("{origin} has no credential that flagship can use: {}", truncate(problem, 400));
+    let needs_join = |problem: &str| {
+        format!("{}; run `flagship join {} --member-context CONTEXT`", explain(problem), origin.member_name())
+    };
     let (key, value) = match credential {
-        Ok(kubeconfig) => ("kubeconfig", kubeconfig.clone()),
+        Ok(access) => ("kubeconfig", access.kubeconfig.clone()),
         Err(NoCredential::Invalid(problem) | NoCredential::Absent(problem)) => (INVALID_KEY, explain(problem)),
-        Err(NoCredential::Unsupported(problem)) => {
-            let join = format!("flagship join {} --member-context CONTEXT", origin.member_name());
-            (UNSUPPORTED_KEY, format!("{}; run `{join}`", explain(problem)))
-        }
+        Err(NoCredential::Unsupported(problem)) => (UNSUPPORTED_KEY, needs_join(problem)),
+        Err(NoCredential::InCluster) => (UNSUPPORTED_KEY, needs_join(IN_CLUSTER_PROBLEM)),
     };
     set(&mut copy.data, &["data"], serde_json::Value::Null);
     copy.set_secret(key, value);

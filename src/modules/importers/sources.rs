@@ -2,17 +2,30 @@
 
 use std::sync::Arc;
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use kube::runtime::watcher;
 use serde_json::{Value, json};
 
-use super::credential::{NoCredential, context, invalid, is_set, kubeconfig};
+use super::credential::{Access, Login, NoCredential, access, context, invalid, is_set};
 use crate::{
-    api::keys::{ARGOCD_AGENT_NAME, ARGOCD_SECRET_TYPE, CAPI_CLUSTER_NAME, MANAGED_BY, SHOOT},
-    k8s::object::{Key, Object, ObjectExt},
-    util::text::decode_lossy,
+    api::{
+        ProviderRef,
+        keys::{
+            ARGOCD_AGENT_NAME, ARGOCD_SECRET_TYPE, CAPI_CLUSTER_NAME, CREDENTIAL_PROVIDER, MANAGED_BY,
+            PROVIDER_CLUSTER, SHOOT,
+        },
+    },
+    k8s::{
+        kubeconfig::model::EXEC_EXTENSION,
+        object::{Key, Object, ObjectExt},
+    },
+    util::{json::elements, text::decode_lossy},
 };
 
-const EXEC_EXTENSION: &str = "client.authentication.k8s.io/exec";
+/// The address by which Argo CD means the cluster that it runs in.
+const IN_CLUSTER: &str = "https://kubernetes.default.svc";
+/// The options after which `aws`, `aws-iam-authenticator` and `argocd-k8s-auth` take a cluster's name.
+const CLUSTER_OPTIONS: [&str; 3] = ["--cluster-name", "--cluster-id", "-i"];
 
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub enum Tool {
@@ -20,6 +33,14 @@ pub enum Tool {
     Argocd,
     Fleet,
     Profile,
+}
+
+/// What one object may use.
+pub struct Resources<'a> {
+    pub secrets: Secrets<'a>,
+    pub providers: &'a [String],
+    /// As PEM.
+    pub hub_ca: &'a str,
 }
 
 /// The Secrets that one object may name.
@@ -75,21 +96,25 @@ impl Tool {
         !is_flagships(object) && (self != Self::Argocd || is_cluster())
     }
 
-    pub fn kubeconfig(self, object: &Object, secrets: &Secrets) -> Result<String, NoCredential> {
-        let (cluster, user) = match self {
-            Self::Capi => context(&secrets.read("", &format!("{}-kubeconfig", object.key().name), "value")?, "")?,
-            Self::Argocd => argocd(object)?,
+    pub fn access(self, object: &Object, resources: &Resources) -> Result<Access, NoCredential> {
+        let stored = |namespace: &str, name: &str| {
+            let (cluster, user) = context(&resources.secrets.read(namespace, name, "value")?, "")?;
+            Ok::<_, NoCredential>((cluster, Login::User(user)))
+        };
+        let (cluster, login) = match self {
+            Self::Capi => stored("", &format!("{}-kubeconfig", object.key().name))?,
+            Self::Argocd => argocd(object, resources)?,
             Self::Fleet => match object.text("/spec/kubeConfigSecret") {
                 "" => {
                     return Err(NoCredential::Unsupported(
                         "its Fleet agent registered it, without a kubeconfig".into(),
                     ));
                 }
-                name => context(&secrets.read(object.text("/spec/kubeConfigSecretNamespace"), name, "value")?, "")?,
+                name => stored(object.text("/spec/kubeConfigSecretNamespace"), name)?,
             },
-            Self::Profile => profile(object, secrets)?,
+            Self::Profile => profile(object, resources)?,
         };
-        kubeconfig(&cluster, &user)
+        access(&cluster, login)
     }
 }
 
@@ -126,49 +151,90 @@ impl Secrets<'_> {
     }
 }
 
-fn argocd(secret: &Object) -> Result<(Value, Value), NoCredential> {
+fn argocd(secret: &Object, resources: &Resources) -> Result<(Value, Login), NoCredential> {
     let config = secret.secret("config").filter(|config| !config.is_empty()).unwrap_or_else(|| b"{}".into());
     let config: Value = serde_json::from_slice(&config).map_err(|_| invalid("its key `config` is not JSON"))?;
-    if let Some(field) = ["execProviderConfig", "awsAuthConfig"].iter().find(|&field| is_set(&config[field])) {
-        return Err(NoCredential::Unsupported(format!("it uses {field}")));
-    }
     let server = secret.secret("server").unwrap_or_default();
     let tls = &config["tlsClientConfig"];
-    let cluster = json!({
+    let mut cluster = json!({
         "server": decode_lossy(&server).trim(), "proxy-url": config["proxyUrl"],
         "certificate-authority-data": tls["caData"], "tls-server-name": tls["serverName"],
         "insecure-skip-tls-verify": tls["insecure"],
     });
+    if cluster["server"] == IN_CLUSTER {
+        if !is_set(&config["bearerToken"]) && !is_set(&config["password"]) && !is_set(&tls["certData"]) {
+            return Err(NoCredential::InCluster);
+        }
+        if !is_set(&tls["caData"]) {
+            cluster["certificate-authority-data"] = BASE64_STANDARD.encode(resources.hub_ca).into();
+        }
+    }
+    if let Some(provider) = argocd_provider(secret, &config, resources.providers)? {
+        return Ok((cluster, Login::Provider(provider)));
+    }
     let user = json!({
         "token": config["bearerToken"], "username": config["username"], "password": config["password"],
         "client-certificate-data": tls["certData"], "client-key-data": tls["keyData"],
     });
-    Ok((cluster, user))
+    Ok((cluster, Login::User(user)))
 }
 
-/// Providers are named after exec plugins. Two of those only read a Secret, which needs no plugin.
-fn profile(profile: &Object, secrets: &Secrets) -> Result<(Value, Value), NoCredential> {
-    let mut providers =
-        profile.list("/status/accessProviders").iter().chain(profile.list("/status/credentialProviders"));
-    let provider = providers
-        .find(|provider| provider["name"] == "secretreader" || provider["name"] == "kubeconfig-secretreader")
-        .ok_or_else(|| {
-            NoCredential::Unsupported("it has no provider secretreader or kubeconfig-secretreader".to_owned())
-        })?;
-    let mut extensions = provider["cluster"]["extensions"].as_array().into_iter().flatten();
-    let settings =
-        extensions.find(|entry| entry["name"] == EXEC_EXTENSION).map_or(&Value::Null, |entry| &entry["extension"]);
-    let setting = |name: &str| settings[name].as_str().unwrap_or_default();
-    let user = if provider["name"] == "secretreader" {
-        json!({"token": decode_lossy(&secrets.find(setting("clusterName"), "token")?).trim()})
-    } else {
-        let kubeconfig = match setting("namespace") {
-            "" => secrets.find(setting("name"), setting("key")),
-            namespace => secrets.read(namespace, setting("name"), setting("key")),
-        };
-        context(&kubeconfig?, setting("context"))?.1
+/// The provider that an annotation names. A cluster that needs one and names none gets the only one `allowed`.
+fn argocd_provider(secret: &Object, config: &Value, allowed: &[String]) -> Result<Option<ProviderRef>, NoCredential> {
+    let cloud_login = ["execProviderConfig", "awsAuthConfig"].into_iter().find(|field| is_set(&config[field]));
+    let unsupported = |problem: String| Err(NoCredential::Unsupported(problem));
+    let name = match (secret.annotation(CREDENTIAL_PROVIDER), cloud_login, allowed) {
+        (None, None, _) => return Ok(None),
+        (Some(name), ..) if allowed.iter().any(|allowed| allowed == name) => name,
+        (Some(name), ..) => return unsupported(format!("{name:?} is not among this importer's credential_providers")),
+        (None, Some(_), [only]) => only,
+        (None, Some(field), _) => {
+            return unsupported(format!("it uses {field}, and names no credential provider in {CREDENTIAL_PROVIDER}"));
+        }
     };
-    Ok((provider["cluster"].clone(), user))
+    let arguments = elements(&config["execProviderConfig"], "args").filter_map(Value::as_str);
+    let in_arguments = arguments.skip_while(|argument| !CLUSTER_OPTIONS.contains(argument)).nth(1);
+    let cluster =
+        secret.annotation(PROVIDER_CLUSTER).or(config["awsAuthConfig"]["clusterName"].as_str()).or(in_arguments);
+    Ok(Some(ProviderRef { name: name.to_owned(), cluster: cluster.map(str::to_owned) }))
+}
+
+/// A profile's providers stand for plugins, by names that their consumers choose. The first that is one of our
+/// credential providers, or that has the settings of a plugin which only reads a Secret, is taken.
+fn profile(profile: &Object, resources: &Resources) -> Result<(Value, Login), NoCredential> {
+    let secrets = &resources.secrets;
+    let mut under_another_name = None;
+    for provider in profile.list("/status/accessProviders").iter().chain(profile.list("/status/credentialProviders")) {
+        let extension = elements(&provider["cluster"], "extensions").find(|entry| entry["name"] == EXEC_EXTENSION);
+        let setting = |name: &str| extension.and_then(|entry| entry["extension"][name].as_str()).unwrap_or_default();
+        let token = || Ok(json!({"token": decode_lossy(&secrets.find(setting("clusterName"), "token")?).trim()}));
+        let kubeconfig_user = || {
+            let kubeconfig = match setting("namespace") {
+                "" => secrets.find(setting("name"), setting("key")),
+                namespace => secrets.read(namespace, setting("name"), setting("key")),
+            };
+            Ok(context(&kubeconfig?, setting("context"))?.1)
+        };
+        let found = |user: Result<Value, NoCredential>| Ok((provider["cluster"].clone(), Login::User(user?)));
+        match provider["name"].as_str().unwrap_or_default() {
+            "secretreader" => return found(token()),
+            "kubeconfig-secretreader" => return found(kubeconfig_user()),
+            name if resources.providers.iter().any(|allowed| allowed == name) => {
+                let cluster = Some(setting("clusterName").to_owned()).filter(|name| !name.is_empty());
+                let reference =
+                    ProviderRef { name: name.to_owned(), cluster: cluster.or(profile.metadata.name.clone()) };
+                return Ok((provider["cluster"].clone(), Login::Provider(reference)));
+            }
+            // Other plugins have such settings too, so the Secret has to be there.
+            _ => under_another_name = under_another_name.or_else(|| found(kubeconfig_user().or_else(|_| token())).ok()),
+        }
+    }
+    under_another_name.ok_or_else(|| {
+        NoCredential::Unsupported(
+            "none of its providers reads a Secret that exists, or is among this importer's credential_providers"
+                .to_owned(),
+        )
+    })
 }
 
 #[cfg(test)]
@@ -177,6 +243,10 @@ mod tests {
 
     /// For an object in `own`. Every namespace has the Secrets `tenants` and `ours`, and `shared` also has `extra`.
     fn read(tool: Tool, object: &Object) -> Result<(Value, Value), NoCredential> {
+        context(access_of(tool, object)?.kubeconfig.as_bytes(), "")
+    }
+
+    fn access_of(tool: Tool, object: &Object) -> Result<Access, NoCredential> {
         let get = |key: &Key| {
             let mut secret = key.blank();
             secret.set_secret("token", format!("{key}\n"));
@@ -184,7 +254,7 @@ mod tests {
             (key.name != "extra" || key.namespace == "shared").then(|| secret.into())
         };
         let secrets = Secrets { own_namespace: "own", other_namespaces: &["shared".to_owned()], get: &get };
-        context(tool.kubeconfig(object, &secrets)?.as_bytes(), "")
+        tool.access(object, &Resources { secrets, providers: &["eks".to_owned()], hub_ca: "hub" })
     }
 
     fn object(data: Value) -> Object {
@@ -211,6 +281,43 @@ mod tests {
     }
 
     #[test]
+    fn a_profiles_provider_may_be_ours_or_a_secret_reader_under_any_name() {
+        let with =
+            |name| object(json!({"status": {"accessProviders": [provider(name, json!({"clusterName": "shop"}))]}}));
+        assert_eq!(read(Tool::Profile, &with("hub-secrets")).unwrap().1, json!({"token": "own/shop"}));
+        assert_eq!(
+            json!(access_of(Tool::Profile, &with("eks")).unwrap().provider),
+            json!({"name": "eks", "cluster": "shop"})
+        );
+    }
+
+    fn argocd_secret(server: &str, config: Value) -> Object {
+        let mut secret = object(json!({}));
+        secret.set_secret("server", server);
+        secret.set_secret("config", config.to_string());
+        secret
+    }
+
+    #[test]
+    fn an_argocd_cloud_login_gets_an_allowed_provider_and_never_its_own_command() {
+        let exec = json!({"command": "evil", "args": ["aws", "--cluster-name", "shop"]});
+        for config in [json!({"execProviderConfig": exec}), json!({"awsAuthConfig": {"clusterName": "shop"}})] {
+            let mut secret = argocd_secret("https://web", config);
+            let Access { kubeconfig, provider } = access_of(Tool::Argocd, &secret).unwrap();
+            assert!(json!(provider) == json!({"name": "eks", "cluster": "shop"}) && !kubeconfig.contains("evil"));
+            secret.set_annotation(CREDENTIAL_PROVIDER, Some("gke"));
+            assert!(matches!(read(Tool::Argocd, &secret), Err(NoCredential::Unsupported(it)) if it.contains("gke")));
+        }
+    }
+
+    #[test]
+    fn argocds_own_cluster_has_the_hubs_ca_and_needs_a_token() {
+        let (cluster, _) = read(Tool::Argocd, &argocd_secret(IN_CLUSTER, json!({"bearerToken": "t"}))).unwrap();
+        assert_eq!(cluster["certificate-authority-data"], BASE64_STANDARD.encode("hub"));
+        assert_eq!(read(Tool::Argocd, &argocd_secret(IN_CLUSTER, json!({}))), Err(NoCredential::InCluster));
+    }
+
+    #[test]
     fn a_secret_of_another_namespace_is_not_read() {
         let fleet = json!({"spec": {"kubeConfigSecret": "tenants", "kubeConfigSecretNamespace": "other"}});
         let reader = provider("kubeconfig-secretreader", json!({"name": "tenants", "key": "k", "namespace": "other"}));
@@ -225,9 +332,7 @@ mod tests {
     fn every_field_of_an_argocd_config_is_carried_over() {
         let tls = json!({"insecure": false, "serverName": "n", "caData": "ca", "certData": "c", "keyData": "k"});
         let config = json!({"username": "u", "password": "p", "proxyUrl": "http://via", "tlsClientConfig": tls});
-        let mut secret = object(json!({}));
-        secret.set_secret("server", "https://web\n");
-        secret.set_secret("config", config.to_string());
+        let secret = argocd_secret("https://web\n", config);
         let cluster = json!({
             "server": "https://web", "proxy-url": "http://via", "certificate-authority-data": "ca",
             "tls-server-name": "n", "insecure-skip-tls-verify": false,

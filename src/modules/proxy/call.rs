@@ -95,7 +95,7 @@ impl Call {
     /// The view that the request's scope stands for right now.
     pub fn view(&self) -> Result<View, ApiError> {
         let fleet = self.fleet()?;
-        let view = match &self.permission.scope {
+        let mut view = match &self.permission.scope {
             Scope::View(name) => self.proxy.views.get(name, fleet)?,
             Scope::AllMembers => View::of_all(fleet, Names::Plain),
             Scope::Mine => View::of_grants(&self.proxy.grants_of(&self.caller), fleet),
@@ -103,6 +103,9 @@ impl Call {
                 View { members: Vec::from_iter(fleet.get(name).map(ViewMember::whole)), fleet, ..View::default() }
             }
         };
+        if self.proxy.duplicates.is_some() && !matches!(self.permission.scope, Scope::Member(_)) {
+            view.on_request = view.fleet.values().filter(|member| !member.is_routable).map(ViewMember::whole).collect();
+        }
         // Only a local proxy has a guard of its own, and it has no ClusterViews.
         Ok(if self.proxy.guard.is_set() { View { guard: self.proxy.guard.clone(), ..view } } else { view })
     }

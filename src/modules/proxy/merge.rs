@@ -78,6 +78,12 @@ struct Merge {
 
 /// Answers a call whose scope is a view.
 pub async fn answer(call: Arc<Call>, payload: Payload) -> Result<Response, ApiError> {
+    call.proxy.guard.check(&call.permission.scope, &call.api)?;
+    if let Some(duplicates) =
+        call.proxy.duplicates.as_ref().filter(|_| !matches!(call.permission.scope, Scope::Member(_)))
+    {
+        duplicates.exclude().await;
+    }
     let view = call.view()?;
     view.guard.check(&call.permission.scope, &call.api)?;
     let Some(resource) = &call.api.resource else {
@@ -129,8 +135,9 @@ impl Merge {
     /// The positions in a caller's `version`.
     fn positions(&self, version: &str) -> Result<PositionMap, ApiError> {
         let selected = self.members();
-        // In /mine, a member can stay in the view while this request's namespace leaves it.
-        let members = if self.call.permission.scope == Scope::Mine { &selected } else { &self.view.members };
+        // In /mine, a member can stay in the view while this request's namespace leaves it. A duplicate never is in it.
+        let is_apart = self.call.permission.scope == Scope::Mine || selected.iter().any(|member| !member.is_routable);
+        let members = if is_apart { &selected } else { &self.view.members };
         self.call.proxy.journals.resolve(version, members, self.view.names)
     }
 

@@ -66,9 +66,7 @@ where
 
 /// Completes when a stream to one member has to end.
 pub async fn access_lost(call: &Call, member: &Member, resource: Option<&Resource>) -> ApiError {
-    let is_served_by = |view: &View| {
-        view.guard.check("", &call.api).is_ok() && view.members.iter().any(|listed| listed.name == member.name)
-    };
+    let is_served_by = |view: &View| view.guard.check("", &call.api).is_ok() && view.has(&member.name);
     let left_the_view = async {
         while matches!(call.permission.scope, Scope::Member(_)) || call.view().is_ok_and(|view| is_served_by(&view)) {
             sleep(call.proxy.recheck_interval()).await;

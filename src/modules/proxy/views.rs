@@ -32,6 +32,8 @@ use crate::{
 pub struct View {
     /// The members of the view, each whole, in name order.
     pub members: Vec<ViewMember>,
+    /// In a local proxy, the duplicates and second names. Only a request that names one reaches it.
+    pub on_request: Vec<ViewMember>,
     /// The members of which it has only some namespaces, with those.
     pub confined: Arc<BTreeMap<String, BTreeSet<String>>>,
     /// Every registered member, in the view or not.
@@ -98,6 +100,12 @@ impl View {
     pub fn of_all(fleet: Arc<Fleet>, names: Names) -> Self {
         let members = fleet.values().filter(|member| member.is_in_service()).map(ViewMember::whole).collect();
         Self { members, fleet, names, ..Self::default() }
+    }
+
+    /// Whether a request can reach the member called `name`.
+    pub fn has(&self, name: &str) -> bool {
+        self.members.binary_search_by(|listed| listed.name.as_str().cmp(name)).is_ok()
+            || self.on_request.iter().any(|listed| listed.name == name)
     }
 
     /// The view of what `grants` give.

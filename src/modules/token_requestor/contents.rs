@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::k8s::{
     error::CallError,
-    kubeconfig::document::{Kubeconfig, ParseError},
+    kubeconfig::document::{Document, ParseError},
     object::{Key, Object, ObjectExt, set},
 };
 
@@ -73,7 +73,7 @@ impl Contents {
     }
 }
 
-fn kubeconfig_in(secret: &Object) -> Result<Option<Kubeconfig>, UnusableKubeconfig> {
-    let parsed = secret.secret(KUBECONFIG_KEY).map(|bytes| Kubeconfig::parse(&bytes)).transpose();
+fn kubeconfig_in(secret: &Object) -> Result<Option<Document>, UnusableKubeconfig> {
+    let parsed = secret.secret(KUBECONFIG_KEY).map(|bytes| Document::parse(&bytes)).transpose();
     parsed.map_err(|source| UnusableKubeconfig { secret: secret.key(), source })
 }

@@ -18,7 +18,10 @@ use super::{
     schedule::{latest_renewal, renewal_delay},
 };
 use crate::{
-    api::keys::{GARDENER_RENEW_AT, MINTED_BY},
+    api::{
+        keys::{GARDENER_RENEW_AT, MINTED_BY, TOKEN_LIFETIME},
+        lifetime,
+    },
     k8s::{
         controller::Controller,
         error::CallError,
@@ -109,7 +112,7 @@ impl Requestor {
             held = Contents::read(secret).map_err(InvalidRequest::from)?;
             self.export_expiry(&key, &held.token);
         }
-        let issuer = self.issuer(&key, &request).await?;
+        let issuer = self.issuer(secret, &request).await?;
         if let Some(target) = &request.target {
             held = read_target(&issuer, target).await?;
             self.export_expiry(&key, &held.token);
@@ -127,13 +130,17 @@ impl Requestor {
         TokenRequest::read(secret, grant.and_then(|grant| grant.default_member.as_deref()))
     }
 
-    async fn issuer(&self, key: &Key, request: &TokenRequest) -> Result<Issuer, TokenError> {
+    async fn issuer(&self, secret: &Object, request: &TokenRequest) -> Result<Issuer, TokenError> {
         let issuer = if request.cluster == HUB {
             Issuer::hub(&self.hub, request, &self.config.audiences)
         } else {
             let member = self.registry.fleet().and_then(|fleet| fleet.get(&request.cluster).cloned());
             let member = member.ok_or_else(|| CallError::refused(format!("there is no member {}", request.cluster)))?;
-            let is_own_credential = key.namespace == self.hub.namespace && member.secret.as_ref() == Some(&key.name);
+            // `join` writes the Secret a moment before the member names it.
+            let is_from_join = secret.annotation(TOKEN_LIFETIME).is_some();
+            let key = secret.key();
+            let is_own_credential =
+                key.namespace == self.hub.namespace && (is_from_join || member.secret.as_ref() == Some(&key.name));
             Issuer::member(&member, request, &self.config.audiences, is_own_credential).await
         };
         if issuer.is_own_credential && request.target.is_some() {
@@ -218,6 +225,9 @@ impl Requestor {
             }
             renewed.set_annotation(GARDENER_RENEW_AT, Some(&format!("{renew_at:.0}")));
             renewed.set_annotation(MINTED_BY, Some(&issuer.id));
+            if renewed.annotation(TOKEN_LIFETIME).is_some() {
+                renewed.set_annotation(TOKEN_LIFETIME, Some(&lifetime::shown(minted.lifetime)));
+            }
             Ok(Some(renewed))
         };
         let key = secret.key();

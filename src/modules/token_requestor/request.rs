@@ -70,7 +70,7 @@ impl TokenRequest {
 
     /// The lifetime to ask for. By default a member's own credential gets one that outlasts an outage of the hub.
     pub fn lifetime(&self, is_own_credential: bool) -> Duration {
-        self.lifetime.unwrap_or(if is_own_credential { DAY * 30 } else { DAY / 2 })
+        self.lifetime.unwrap_or(if is_own_credential { crate::api::lifetime::WANTED } else { DAY / 2 })
     }
 
     /// The `sub` claim of a token for this account.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::util::jwt;
+use crate::{api::lifetime, util::jwt};
 
 pub const DAY: Duration = Duration::from_hours(24);
 /// Whatever a server grants, it is not asked again sooner.
@@ -13,7 +13,7 @@ const MIN_RENEWAL_INTERVAL: Duration = Duration::from_secs(30);
 /// How long after minting to renew. `spread` is from 0 to 1, and keeps a fleet from renewing in step.
 pub fn renewal_delay(granted: Duration, is_own_credential: bool, spread: f64) -> Duration {
     let delay = if is_own_credential {
-        (granted / 4).min(DAY).mul_f64(1.0 - 0.05 * spread)
+        lifetime::renewal_age(granted).mul_f64(1.0 - 0.05 * spread)
     } else {
         granted.min(DAY).mul_f64(0.8 * (1.0 + 0.05 * spread))
     };

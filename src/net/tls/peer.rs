@@ -9,7 +9,6 @@ use std::sync::Arc;
 use rustls::{
     CertificateError, DigitallySignedStruct, DistinguishedName, Error, RootCertStore, SignatureScheme,
     client::danger::HandshakeSignatureValid,
-    crypto::{verify_tls12_signature, verify_tls13_signature_with_raw_key},
     pki_types::{CertificateDer, UnixTime},
     server::{
         WebPkiClientVerifier,
@@ -22,7 +21,10 @@ use x509_parser::{
     x509::{AttributeTypeAndValue, X509Version},
 };
 
-use super::PROVIDER;
+use super::{
+    PROVIDER,
+    signature::{verify_tls12, verify_tls13},
+};
 
 /// What a verified client certificate says.
 #[derive(Clone, Debug)]
@@ -51,19 +53,34 @@ impl ClientCa {
     }
 
     pub fn verify(&self, chain: &[CertificateDer<'_>]) -> Option<PeerCertificate> {
-        let (der, intermediates) = chain.split_first()?;
-        let (_, leaf) = X509Certificate::from_der(der).ok()?;
-        let is_trusted = match leaf.version() {
-            // `openssl x509 -req` makes these and Kubernetes accepts them. They have no extensions to check.
-            X509Version::V1 => leaf.validity().is_valid() && self.roots.iter().any(|root| signed(root, &leaf)),
-            _ => self.verifier.verify_client_cert(der, intermediates, UnixTime::now()).is_ok(),
-        };
+        self.check(chain).ok()
+    }
+
+    /// Like [`verify`](Self::verify), with the reason for a refusal.
+    pub fn check(&self, chain: &[CertificateDer<'_>]) -> Result<PeerCertificate, CertificateError> {
+        let (der, intermediates) = chain.split_first().ok_or(CertificateError::BadEncoding)?;
+        let (_, leaf) = X509Certificate::from_der(der).map_err(|_| CertificateError::BadEncoding)?;
+        // `openssl x509 -req` makes these and Kubernetes accepts them. They have no extensions to check.
+        if leaf.version() == X509Version::V1 && self.roots.iter().any(|root| signed(root, &leaf)) {
+            leaf.validity().is_valid().then_some(()).ok_or(CertificateError::Expired)?;
+        } else {
+            self.verifier.verify_client_cert(der, intermediates, UnixTime::now()).map_err(|error| match error {
+                Error::InvalidCertificate(problem) => problem,
+                _ => CertificateError::BadEncoding,
+            })?;
+        }
+        PeerCertificate::read(&leaf).ok_or(CertificateError::BadEncoding)
+    }
+}
+
+impl PeerCertificate {
+    fn read(leaf: &X509Certificate<'_>) -> Option<Self> {
         let text = |attribute: &AttributeTypeAndValue<'_>| attribute.as_str().ok().map(str::to_owned);
-        is_trusted.then_some(PeerCertificate {
+        Some(Self {
             // Go reads the last of several common names, and the hub's reading is the one that counts.
             common_name: leaf.subject().iter_common_name().last().map_or(Some(String::new()), text)?,
             subject: rfc2253(leaf.subject()),
-            uris: uris(&leaf),
+            uris: uris(leaf),
             organizations: leaf.subject().iter_organization().map(text).collect::<Option<_>>()?,
             expires: jiff::Timestamp::from_second(leaf.validity().not_after.timestamp()).ok()?,
         })
@@ -126,7 +143,7 @@ impl ClientCertVerifier for ProvesPossession {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls12_signature(message, certificate, signature, &PROVIDER.signature_verification_algorithms)
+        verify_tls12(message, certificate, signature)
     }
 
     fn verify_tls13_signature(
@@ -135,9 +152,7 @@ impl ClientCertVerifier for ProvesPossession {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        let (_, parsed) = X509Certificate::from_der(certificate).map_err(|_| CertificateError::BadEncoding)?;
-        let key = parsed.public_key().raw.into();
-        verify_tls13_signature_with_raw_key(message, &key, signature, &PROVIDER.signature_verification_algorithms)
+        verify_tls13(message, certificate, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -13,6 +13,7 @@ use crate::{
 };
 
 const EXPIRY_SUFFIX: &str = "_expiry_timestamp_seconds";
+const NOTICE_SUFFIX: &str = "_notice_seconds";
 
 /// One replica's view at one moment. In each list, problems come first.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -141,6 +142,9 @@ pub struct Expiry {
     /// The gauge's labels.
     pub subject: BTreeMap<String, String>,
     pub at: Timestamp,
+    /// How long before that it deserves a warning, where that depends on its lifetime.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub notice_seconds: Option<i64>,
 }
 
 impl Expiry {
@@ -153,10 +157,10 @@ impl Expiry {
 
     /// Whether it is soon enough for a warning. Tokens that renew themselves are always within hours of their end.
     pub fn is_near(&self, now: Timestamp) -> bool {
-        let notice = if self.kind.ends_with("token") {
-            SignedDuration::from_mins(5)
-        } else {
-            SignedDuration::from_hours(7 * 24)
+        let notice = match self.notice_seconds {
+            Some(seconds) => SignedDuration::from_secs(seconds),
+            None if self.kind.ends_with("token") => SignedDuration::from_mins(5),
+            None => SignedDuration::from_hours(7 * 24),
         };
         self.at.duration_since(now) < notice
     }
@@ -185,9 +189,14 @@ impl Overview {
 
 /// Every gauge named `flagship_KIND_expiry_timestamp_seconds`, so that no module has to report an expiry twice.
 pub(super) fn expiries() -> Vec<Expiry> {
+    let notices: BTreeMap<_, _> = gauges(|name| name.ends_with(NOTICE_SUFFIX))
+        .into_iter()
+        .map(|Sample { name, labels, value }| ((name, labels), value as i64))
+        .collect();
     let expiry = |Sample { name, labels, value }| {
         let kind = name.strip_prefix("flagship_")?.strip_suffix(EXPIRY_SUFFIX)?.to_owned();
-        Some(Expiry { kind, subject: labels, at: Timestamp::from_second(value as i64).ok()? })
+        let notice_seconds = notices.get(&(name.replace(EXPIRY_SUFFIX, NOTICE_SUFFIX), labels.clone())).copied();
+        Some(Expiry { kind, subject: labels, at: Timestamp::from_second(value as i64).ok()?, notice_seconds })
     };
     gauges(|name| name.ends_with(EXPIRY_SUFFIX)).into_iter().filter_map(expiry).collect()
 }

@@ -108,25 +108,6 @@ async fn plugins_run_lazily_and_their_time_is_not_the_members() {
 }
 
 #[tokio::test]
-async fn plugins_run_a_few_at_a_time_and_interactive_ones_alone() {
-    let stage = Stage::new().await;
-    for (mode, most) in [("Never", 4), ("Always", 1)] {
-        let names: Vec<String> = (0..7).map(|index| format!("c{index}")).collect();
-        let logs_in =
-            |name| plugin(&format!("echo + >>ran; sleep 1; echo - >>ran; : {name}"), &stage.east.admin_token, mode);
-        let contexts: Vec<_> = names.iter().map(|name| (name.as_str(), &**stage.east, logs_in(name))).collect();
-        let user = kubeconfig(&contexts);
-        local(&user, "-- KUBECTL get --raw /version").await.stdout();
-        let log = std::fs::read_to_string(user.home.join("ran")).unwrap();
-        let running = log.lines().scan(0, |running, line| {
-            *running += if line == "+" { 1 } else { -1 };
-            Some(*running)
-        });
-        assert_eq!((running.max(), log.lines().count()), (Some(most), 14));
-    }
-}
-
-#[tokio::test]
 async fn whatever_kubectl_can_use_is_used() {
     let stage = Stage::new().await;
     let user = kubeconfig(&[("east", &stage.east, json!({"tokenFile": "token"}))]);

@@ -25,7 +25,7 @@ use std::time::{Duration, Instant};
 
 pub use client::{Client, Connection, Events, Reply};
 pub use cluster::{Cluster, Etcd, Kubectl, Output};
-pub use daemon::Daemon;
+pub use daemon::{Daemon, admin};
 pub use fake::{FakeMember, FakeReply, FakeServer, fields};
 pub use node::Node;
 pub use pki::{Ca, KeyPair};

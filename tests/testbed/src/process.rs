@@ -67,10 +67,11 @@ pub fn tool(name: &str) -> PathBuf {
     }
     static CONTROL_PLANE: LazyLock<PathBuf> = LazyLock::new(|| fetch("control-plane"));
     static NODE: LazyLock<PathBuf> = LazyLock::new(|| fetch("node"));
-    if matches!(name, "kube-apiserver" | "kube-controller-manager" | "etcd" | "kubectl") {
-        &CONTROL_PLANE
-    } else {
-        &NODE
+    static AWS: LazyLock<PathBuf> = LazyLock::new(|| fetch("aws"));
+    match name {
+        "kube-apiserver" | "kube-controller-manager" | "etcd" | "kubectl" => &CONTROL_PLANE,
+        "aws" => &AWS,
+        _ => &NODE,
     }
     .join(name)
 }

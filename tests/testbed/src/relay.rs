@@ -2,6 +2,7 @@
 //! have it far away.
 
 mod line;
+mod proxy;
 
 use std::{
     sync::{
@@ -12,7 +13,7 @@ use std::{
 };
 
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional},
+    io::copy_bidirectional,
     net::{TcpListener, TcpStream},
     sync::watch,
     task::JoinSet,
@@ -64,7 +65,7 @@ impl Relay {
         Self::start(address, vec![port]).await
     }
 
-    /// Takes any host name to mean loopback, and wants the credentials `user:secret`.
+    /// Speaks HTTP CONNECT and SOCKS5, takes any host to mean loopback, and wants the credentials `user:secret`.
     pub async fn connect_proxy() -> Self {
         Self::start("127.0.0.1:0", Vec::new()).await
     }
@@ -146,7 +147,7 @@ async fn carry(mut near: TcpStream, number: usize, mut state: watch::Receiver<St
     let State { mut targets, epoch, line, .. } = state.borrow().clone();
     let mut copy = std::pin::pin!(async {
         if targets.is_empty() {
-            targets.push(accept_connect(&mut near).await?);
+            targets.push(proxy::accept(&mut near).await?);
         }
         let addresses: Vec<_> =
             targets.iter().map(|&port| std::net::SocketAddr::from(([127, 0, 0, 1], port))).collect();
@@ -168,15 +169,4 @@ async fn carry(mut near: TcpStream, number: usize, mut state: watch::Receiver<St
             ended = &mut copy, if now.mode == Mode::Open && number >= now.first_audible => return ended,
         }
     }
-}
-
-async fn accept_connect(socket: &mut TcpStream) -> std::io::Result<u16> {
-    let mut head = String::new();
-    while !head.ends_with("\r\n\r\n") {
-        head.push(socket.read_u8().await?.into());
-    }
-    let port = head.strip_prefix("CONNECT ").and_then(|rest| rest.split(' ').next()?.rsplit(':').next()?.parse().ok());
-    let port = port.filter(|_| head.contains(&format!(": Basic {}\r\n", crate::base64("user:secret"))));
-    socket.write_all(if port.is_some() { b"HTTP/1.1 200 OK\r\n\r\n" } else { b"HTTP/1.1 407 No\r\n\r\n" }).await?;
-    port.ok_or(std::io::ErrorKind::PermissionDenied.into())
 }

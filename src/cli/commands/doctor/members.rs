@@ -18,7 +18,7 @@ use crate::{
         request_json, who_am_i,
     },
     k8s::{
-        client::client_from_secret,
+        client::{client_over_transport, transport_from_secret},
         error::CallError,
         object::{Key, ObjectExt},
     },
@@ -163,13 +163,13 @@ impl MemberChecker<'_> {
         let key = Key::new(&self.hub.namespace, &spec.secret_ref.as_ref()?.name);
         let secret = self.hub.secrets().fetch(&key).await.ok()??;
         let data = serde_json::from_value(secret.data["data"].clone()).unwrap_or_default();
-        client_from_secret(spec.server.as_deref(), &data).ok()
+        transport_from_secret(spec.server.as_deref(), &data).ok().map(client_over_transport)
     }
 }
 
 /// The command that joins `member` again, in backticks.
 pub fn join_command(member: &ListedMember) -> String {
-    let agent = if member.cluster.spec.secret_ref.is_none() { " --agent" } else { "" };
+    let agent = if member.cluster.spec.is_agent_only() { " --agent" } else { "" };
     let context = member.object.annotation(JOINED_THROUGH).unwrap_or("CONTEXT");
     format!("`flagship join {}{agent} --member-context {context}`", member.name())
 }
@@ -178,7 +178,19 @@ pub fn join_command(member: &ListedMember) -> String {
 fn remedy(member: &ListedMember, kind: ReadyReason) -> String {
     let join = join_command(member);
     let lacks_enrolment = member.cluster.spec.agent.as_ref().is_some_and(|agent| agent.enrolment.is_none());
+    let provider = member.cluster.spec.credential_provider.as_ref().map(|provider| &provider.name);
     match kind {
+        ReadyReason::CannotImpersonate | ReadyReason::Transport(Reason::Unauthorized) if let Some(name) = provider => {
+            format!(
+                "let the identity of the credential provider {name} in there, and bind it to the ClusterRole flagship-hub"
+            )
+        }
+        ReadyReason::Transport(Reason::LoginFailed) => {
+            "run the provider's command in the daemon's pod, with `kubectl exec`, to see what it says".to_owned()
+        }
+        ReadyReason::CannotImpersonate => {
+            format!("run {join}; behind Rancher's proxy, add --server with the cluster's own address, or --agent")
+        }
         ReadyReason::Transport(Reason::UntrustedCertificate) => {
             format!("the CA in its Secret is wrong, or the certificate is not for that address; run {join}")
         }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, ensure};
 use http::StatusCode;
-use kube::{ResourceExt, config::Kubeconfig};
+use kube::ResourceExt;
 
 use crate::{
     api::{is_dns_label, is_dns_name, selects_member},
@@ -15,7 +15,7 @@ use crate::{
         proxy_client::{ProxyClient, ReadError},
     },
     k8s::{
-        kubeconfig::{document::yaml, files::context_namespace},
+        kubeconfig::{document::yaml, model::Kubeconfig},
         object::ObjectExt,
     },
     util::selector::label_selector,
@@ -108,10 +108,13 @@ impl Members {
     /// A kubeconfig of one member. Its namespace is that of the user's own context for it, or else the current one.
     pub(super) fn kubeconfig(&self, name: &str) -> String {
         let cluster = self.proxy.route.cluster_for(&format!("clusters/{name}"));
-        let mut clusters = self.kubeconfig.clusters.iter();
-        let has_own = clusters
-            .any(|own| own.name == name && own.cluster.as_ref().is_some_and(|own| own.server == cluster.server));
-        let namespace = context_namespace(&self.kubeconfig, name).filter(|_| has_own).or(self.namespace.as_deref());
-        yaml(&contexts::kubeconfig([(name.to_owned(), cluster)], "flagship", &self.proxy.user, namespace))
+        let has_own = self.kubeconfig.cluster(name).is_ok_and(|own| own.server == cluster.server);
+        let namespace = self.kubeconfig.namespace(name).filter(|_| has_own).or(self.namespace.clone());
+        let mut user = self.proxy.user.with_saved_tokens();
+        // A command that used it up would save its successor in a file that is about to go.
+        if let Some(provider) = &mut user.auth_provider {
+            provider.config.remove("refresh-token");
+        }
+        yaml(&contexts::kubeconfig([(name.to_owned(), cluster)], "flagship", &user, namespace.as_deref()))
     }
 }

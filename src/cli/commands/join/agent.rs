@@ -79,9 +79,12 @@ impl Join<'_> {
             member.set_annotation(AGENT_SERVER, server.as_deref());
             member.set_annotation(AGENT_IMAGE, chosen_image.as_deref());
         };
-        if self.existing().is_some_and(|member| member.cluster.spec.secret_ref.is_some()) {
+        if self
+            .existing()
+            .is_some_and(|member| member.cluster.spec.secret_ref.is_some() || member.cluster.spec.server.is_some())
+        {
             self.outcome.warnings.push(
-                "it has spec.secretRef, so the hub goes on dialling it; remove that and spec.server to use the tunnel"
+                "it has spec.secretRef or spec.server, so the hub goes on dialling it; remove both to use the tunnel"
                     .to_owned(),
             );
         }

@@ -3,50 +3,39 @@
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use base64::{Engine, prelude::BASE64_STANDARD};
-use kube::{
-    Client, ResourceExt,
-    config::{AuthInfo, Cluster},
-};
+use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 
-use super::Join;
+use super::{Join, address::Address, proof::Proof};
 use crate::{
-    api::keys::{
-        GARDENER_ACCOUNT_NAME, GARDENER_ACCOUNT_NAMESPACE, GARDENER_CLASS, GARDENER_PURPOSE, GARDENER_RENEW_AT, JOINED,
-        LAST_APPLIED, MANAGED_BY, MINT_ON,
+    api::{
+        keys::{
+            GARDENER_ACCOUNT_NAME, GARDENER_ACCOUNT_NAMESPACE, GARDENER_CLASS, GARDENER_PURPOSE, GARDENER_RENEW_AT,
+            IMPORTER, LAST_APPLIED, MANAGED_BY, MINT_ON, TOKEN_LIFETIME,
+        },
+        lifetime,
     },
     cli::commands::{
-        build_client, contexts,
+        ContextClient, contexts,
         manifests::{MemberAccount, NAMESPACE, Rights},
         request_json,
     },
     k8s::{
-        error::call,
-        kubeconfig::document::yaml,
+        kubeconfig::{
+            document::yaml,
+            model::{Cluster, User},
+        },
         object::{Key, Object, ObjectExt, set},
+        object_api::ObjectApi,
     },
+    util::{error::describe, jwt},
 };
 
 const ACCOUNT: &str = MemberAccount::Direct.name();
-const TOKEN_LIFETIME_SECONDS: u64 = 30 * 24 * 3600;
 
 /// The name of the Secret on the hub that holds a member's credential.
 pub fn secret_name(member: &str) -> String {
     format!("member-{member}")
-}
-
-/// `cluster` with nothing in it that only this machine has, and at `server` if there is one.
-fn portable(cluster: &Cluster, server: Option<&String>) -> anyhow::Result<Cluster> {
-    let mut cluster =
-        Cluster { server: server.or(cluster.server.as_ref()).cloned(), extensions: None, ..cluster.clone() };
-    if let Some(path) = cluster.certificate_authority.take().filter(|_| cluster.certificate_authority_data.is_none()) {
-        let pem = std::fs::read(&path).with_context(|| format!("cannot read {path}"))?;
-        cluster.certificate_authority_data = Some(BASE64_STANDARD.encode(pem));
-    }
-    // The proxy was the way to the other address.
-    cluster.proxy_url.take_if(|_| server.is_some());
-    Ok(cluster)
 }
 
 /// Puts the credential in `secret`, with the labels and annotations that have the token requestor renew it.
@@ -56,28 +45,28 @@ fn fill_secret(secret: &mut Object, member: &str, cluster: &Cluster, token: &str
     secret.set_annotation(MINT_ON, Some(member));
     secret.set_annotation(GARDENER_ACCOUNT_NAME, Some(ACCOUNT));
     secret.set_annotation(GARDENER_ACCOUNT_NAMESPACE, Some(NAMESPACE));
+    if let Some(granted) = jwt::lifetime(token) {
+        secret.set_annotation(TOKEN_LIFETIME, Some(&lifetime::shown(granted)));
+    }
     // The first renewal then comes at once, while somebody is watching.
     secret.set_annotation(GARDENER_RENEW_AT, None);
     set(&mut secret.data, &["data"], Value::Null);
     // A token and a CA cannot say these.
-    let needs_kubeconfig = cluster.tls_server_name.is_some()
-        || cluster.proxy_url.is_some()
-        || cluster.insecure_skip_tls_verify == Some(true);
-    if needs_kubeconfig {
-        let user = AuthInfo { token: Some(token.into()), ..AuthInfo::default() };
+    if !cluster.tls_server_name.is_empty() || !cluster.proxy_url.is_empty() || cluster.insecure_skip_tls_verify {
+        let user = User { token: token.into(), ..User::default() };
         let kubeconfig = contexts::kubeconfig([(member.to_owned(), cluster.clone())], ACCOUNT, &user, None);
         secret.set_secret("kubeconfig", yaml(&kubeconfig));
     } else {
         secret.set_secret("token", token);
-        let ca = cluster.certificate_authority_data.as_ref().map(|ca| ca.split_whitespace().collect::<String>());
-        set(&mut secret.data, &["data", "ca.crt"], ca);
+        let ca: String = cluster.certificate_authority_data.split_whitespace().collect();
+        set(&mut secret.data, &["data", "ca.crt"], Some(ca).filter(|ca| !ca.is_empty()));
     }
 }
 
 /// Asks the member for a token of flagship's account.
 async fn request_token(member: &Client) -> anyhow::Result<String> {
     let path = format!("/api/v1/namespaces/{NAMESPACE}/serviceaccounts/{ACCOUNT}/token");
-    let request = json!({"spec": {"expirationSeconds": TOKEN_LIFETIME_SECONDS}});
+    let request = json!({"spec": {"expirationSeconds": lifetime::WANTED.as_secs()}});
     let issued =
         request_json(member, &path, Some(request), None).await.context("cannot get a token for its account")?;
     Ok(issued["status"]["token"].as_str().context("the member issued no token")?.to_owned())
@@ -86,29 +75,9 @@ async fn request_token(member: &Client) -> anyhow::Result<String> {
 impl Join<'_> {
     /// Applies `objects` to the member, stores a token of its account on the hub, and registers it.
     pub(super) async fn connect_directly(&mut self, objects: Vec<Value>, rights: &Rights) -> anyhow::Result<()> {
-        let member = self.member.as_ref().context("name the member's context with --member-context")?;
-        // Somebody who gave --server the first time need not repeat it.
-        let joined = self.existing().filter(|existing| existing.object.annotation(JOINED).is_some());
-        let earlier = joined.and_then(|joined| joined.cluster.spec.server.as_ref());
-        let earlier = earlier.filter(|&server| !server.is_empty() && Some(server) != member.endpoint.server.as_ref());
-        let cluster = portable(&member.endpoint, self.options.server.as_ref().or(earlier))?;
-        let client = member.client.clone();
-        let working = self.existing().filter(|existing| existing.readiness().is_ready);
-        if let Some(old) = working.and_then(|working| working.cluster.spec.server.as_ref())
-            && Some(old) != cluster.server.as_ref()
-        {
-            let reached = async {
-                Ok::<_, anyhow::Error>(call(build_client(&cluster, &member.user).await?.apiserver_version()).await?)
-            };
-            reached.await.with_context(|| {
-                format!(
-                    "it works at {old}, and the new address does not answer from here, so nothing was changed; if only \
-                     the hub can reach that, set spec.server with `kubectl edit membercluster {}`",
-                    self.name
-                )
-            })?;
-        }
-        let accounts = member.api("v1", "ServiceAccount");
+        let member = self.member.clone().context("name the member's context with --member-context")?;
+        let address = self.address(&member).await?;
+        let cluster = &address.cluster;
         let key = Key::new(&self.hub.namespace, &secret_name(&self.name));
         let existing =
             self.hub.secrets().fetch(&key).await.with_context(|| format!("cannot read the Secret {key} on the hub"))?;
@@ -116,40 +85,128 @@ impl Join<'_> {
             existing.as_ref().is_none_or(|secret| secret.label(MANAGED_BY) == Some("flagship")),
             "the Secret {key} is somebody else's; delete it, or choose another name"
         );
-        if cluster.insecure_skip_tls_verify == Some(true) {
-            self.outcome.warnings.push("its context skips TLS verification, and so will the hub".to_owned());
-        }
+        self.warn_about_address(&address, &key);
 
         if self.options.dry_run {
             self.apply_to_member(objects, rights).await?;
-            let mut secret = existing.map_or_else(|| key.blank(), Arc::unwrap_or_clone);
-            fill_secret(&mut secret, &self.name, &cluster, "");
-            // A made-up token would replace the real one, if this were applied.
-            set(&mut secret.data, &["data", "token"], Value::Null);
-            set(&mut secret.data, &["data", "kubeconfig"], Value::Null);
-            secret.set_annotation(LAST_APPLIED, None);
-            let metadata = json!({
-                "name": key.name, "namespace": key.namespace, "labels": secret.labels(), "annotations": secret.annotations(),
-            });
-            self.outcome
-                .hub_objects
-                .push(json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": secret.data["data"]}));
+            self.describe_secret(existing.map_or_else(|| key.blank(), Arc::unwrap_or_clone), cluster);
         } else {
-            let account = accounts.fetch(&Key::new(NAMESPACE, ACCOUNT)).await?;
-            if let Some(account) = account.filter(|_| self.options.rotate) {
-                self.say("replacing its account, which revokes every earlier token");
-                accounts.delete(&account).await?;
-            }
-            self.apply_to_member(objects, rights).await?;
-            let token = request_token(&client).await?;
-            let fill = |secret: &mut Object| fill_secret(secret, &self.name, &cluster, &token);
+            let token = self.proven_token(&member, &address, objects, rights).await?;
+            let fill = |secret: &mut Object| fill_secret(secret, &self.name, cluster, &token);
             let written = self.hub.secrets().ensure(&key, fill).await;
             written.with_context(|| format!("cannot write the Secret {key} on the hub"))?;
+            self.report_lifetime(&token);
         }
         self.register(|member| {
-            set(&mut member.data, &["spec", "server"], cluster.server.clone());
+            set(&mut member.data, &["spec", "server"], &*cluster.server);
             set(&mut member.data, &["spec", "secretRef", "name"], &*key.name);
+            set(&mut member.data, &["spec", "credentialProvider"], Value::Null);
         })
         .await
     }
+
+    /// Applies `objects`, and returns a token that has been seen to work. If none does, a member that was joined keeps
+    /// its token, and a new one is left as it was.
+    async fn proven_token(
+        &mut self,
+        member: &ContextClient,
+        address: &Address,
+        objects: Vec<Value>,
+        rights: &Rights,
+    ) -> anyhow::Result<String> {
+        let proof = |token: &str| {
+            let mut secret = Key::new("", "").blank();
+            fill_secret(&mut secret, ACCOUNT, &address.cluster, token);
+            address.answers_here.then(|| Proof::new(&address.cluster.server, &secret)).transpose()
+        };
+        let accounts = member.api("v1", "ServiceAccount");
+        let mut new_objects = Vec::new();
+        if let Some(account) = accounts.fetch(&Key::new(NAMESPACE, ACCOUNT)).await? {
+            if let Some(proof) = proof(&request_token(&member.client).await?)? {
+                proof.authenticates().await.context("nothing was changed")?;
+            }
+            if self.options.rotate {
+                self.say("replacing its account, which revokes every earlier token");
+                accounts.delete(&account).await?;
+            }
+        } else {
+            new_objects = absent(member, &objects).await?;
+        }
+        self.apply_to_member(objects, rights).await?;
+        let token = request_token(&member.client).await?;
+        if let Some(proof) = proof(&token)?
+            && let Err(failure) = proof.works(&member.cluster_uid().await?).await
+        {
+            // The earlier token is gone, so this one is still the best that there is.
+            if self.options.rotate && new_objects.is_empty() {
+                self.outcome.warnings.push(describe(&*failure));
+                return Ok(token);
+            }
+            for (api, key) in new_objects.iter().rev() {
+                if let Some(object) = api.fetch(key).await? {
+                    api.delete(&object).await?;
+                }
+            }
+            return Err(failure);
+        }
+        Ok(token)
+    }
+
+    fn warn_about_address(&mut self, Address { cluster, answers_here }: &Address, secret: &Key) {
+        let existing = self.existing().filter(|existing| existing.object.label(IMPORTER).is_none());
+        let replaced = existing.and_then(|existing| Some(existing.cluster.spec.secret_ref.as_ref()?.name.clone()));
+        let warnings = [
+            cluster
+                .insecure_skip_tls_verify
+                .then(|| "its context skips TLS verification, and so will the hub".to_owned()),
+            (!answers_here)
+                .then(|| format!("{} does not answer from here, so its token is not tried there", cluster.server)),
+            replaced.filter(|name| *name != secret.name).map(|name| {
+                format!(
+                    "it no longer uses the Secret {}/{name}; delete that, unless something else does",
+                    secret.namespace
+                )
+            }),
+        ];
+        self.outcome.warnings.extend(warnings.into_iter().flatten());
+    }
+
+    fn report_lifetime(&mut self, token: &str) {
+        let Some(granted) = jwt::lifetime(token) else { return };
+        let outage = lifetime::survivable_outage(granted);
+        self.outcome.token_lifetime_seconds = Some(granted.as_secs());
+        self.outcome.survivable_outage_seconds = Some(outage.as_secs());
+        let (granted, outage) = (lifetime::shown(granted), lifetime::shown(outage));
+        self.say(&format!(
+            "its tokens last {granted}; if the hub is down for over {outage}, it may have to be joined again"
+        ));
+    }
+
+    /// Adds the Secret to the objects of a dry run.
+    fn describe_secret(&mut self, mut secret: Object, cluster: &Cluster) {
+        fill_secret(&mut secret, &self.name, cluster, "");
+        // A made-up token would replace the real one, if this were applied.
+        set(&mut secret.data, &["data", "token"], Value::Null);
+        set(&mut secret.data, &["data", "kubeconfig"], Value::Null);
+        secret.set_annotation(LAST_APPLIED, None);
+        secret.set_annotation(TOKEN_LIFETIME, None);
+        let Key { namespace, name } = secret.key();
+        let metadata = json!({"name": name, "namespace": namespace, "labels": secret.labels(), "annotations": secret.annotations()});
+        let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": secret.data["data"]});
+        self.outcome.hub_objects.push(secret);
+    }
+}
+
+/// Those of `objects` that the member lacks. A namespace does not count, since one that is going would block a new try.
+async fn absent(member: &ContextClient, objects: &[Value]) -> anyhow::Result<Vec<(ObjectApi, Key)>> {
+    let mut absent = Vec::new();
+    for object in objects.iter().filter(|object| object["kind"] != "Namespace") {
+        let object: Object = serde_json::from_value(object.clone())?;
+        let types = object.types.clone().unwrap_or_default();
+        let api = member.api(&types.api_version, &types.kind);
+        if api.fetch(&object.key()).await?.is_none() {
+            absent.push((api, object.key()));
+        }
+    }
+    Ok(absent)
 }

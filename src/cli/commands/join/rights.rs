@@ -13,7 +13,7 @@ use crate::{
         who_am_i,
     },
     k8s::object::{Key, Object, ObjectExt},
-    util::config::Labels,
+    util::{config::Labels, json::elements},
 };
 
 /// A warning about what still makes the hub root on the member, if anything does.
@@ -22,8 +22,8 @@ fn root_warning(rights: &Rights) -> Option<&'static str> {
         Some("the hub may still read all that those it acts as may, and a Secret can hold a token that may write")
     } else if rights.users.is_empty() {
         Some("the hub may impersonate anybody on it, which is root there; --impersonate-user narrows that")
-    } else if !rights.admin_groups.is_empty() {
-        Some("the hub may still act in the admin groups, which is root there; --no-admin-binding ends that")
+    } else if rights.has_admins() {
+        Some("the hub may still act as the admins, which is root there; --no-admin-binding ends that")
     } else if rights.modules.contains(&Module::TokenRequestor) || rights.modules.contains(&Module::Argocd) {
         Some("token-requestor, argocd and live-view are each root there, however narrow the impersonation")
     } else if !rights.derived.roles.is_empty() {
@@ -47,10 +47,11 @@ impl Join<'_> {
         rights.roles.extend(options.roles.iter().cloned());
         rights.modules.extend((!rights.roles.is_empty()).then_some(Module::Access));
         if !options.users.is_empty() {
-            let mapping = self.mapping();
-            rights.users =
-                options.users.iter().map(|name| mapping.user(name, self.reserved_prefixes()).into()).collect();
+            rights.users = self.users_on_member(&options.users);
             rights.groups = self.groups_on_member(&options.groups);
+        }
+        if let Some(names) = &options.admin_users {
+            rights.admin_users = self.users_on_member(names);
         }
         rights.is_read_only = options.read_only.unwrap_or(rights.is_read_only);
         self.choose_admins(&mut rights, is_first_join).await?;
@@ -96,16 +97,17 @@ impl Join<'_> {
             self.outcome.warnings.push(warning);
         }
         (rights.admin_groups, rights.has_named_admins) = (on_member, false);
-        if is_first_join && self.own_groups().await.is_some_and(|own| !own.iter().any(|group| groups.contains(group))) {
-            let warning = "you are in none of the hub's admin groups, so you get no rights on it; \
-                name one of yours with --admin-group";
-            self.outcome.warnings.push(warning.to_owned());
+        if is_first_join && let Some(name) = self.own_name_unless_admin(&groups).await {
+            self.outcome.warnings.push(format!(
+                "you are in none of the hub's admin groups, so you get no rights on it; name one of yours with \
+                 --admin-group, or yourself with --admin-user {name:?}"
+            ));
         }
         Ok(())
     }
 
     async fn derive(&self, rights: &Rights) -> anyhow::Result<DerivedRights> {
-        let mut derived = DerivedRights::default();
+        let mut derived = DerivedRights { extras: self.extras(), ..DerivedRights::default() };
         let hub_has_access = self.installation.filter(|installation| installation.has("access"));
         let grants = match hub_has_access {
             Some(installation) => self.hub.decoded::<AccessGrant>(&installation.selector).await.unwrap_or_default(),
@@ -169,10 +171,29 @@ impl Join<'_> {
         names.iter().map(|name| mapping.group(name, self.reserved_prefixes()).into()).collect()
     }
 
-    /// The caller's groups on the hub, if it says.
-    async fn own_groups(&self) -> Option<Vec<String>> {
+    fn users_on_member(&self, names: &[String]) -> Vec<String> {
+        let mapping = self.mapping();
+        names.iter().map(|name| mapping.user(name, self.reserved_prefixes()).into()).collect()
+    }
+
+    /// The caller's name, if the hub says it and they are neither in `admin_groups` nor an `--admin-user`.
+    async fn own_name_unless_admin(&self, admin_groups: &[String]) -> Option<String> {
         let user = who_am_i(&self.hub.cluster.client, "", None).await.ok()?;
-        serde_json::from_value(user["groups"].clone()).ok()
+        let name = user["username"].as_str()?.to_owned();
+        let is_admin = elements(&user, "groups").any(|own| admin_groups.iter().any(|group| own == group))
+            || self.options.admin_users.as_ref().is_some_and(|users| users.contains(&name));
+        (!is_admin).then_some(name)
+    }
+
+    /// What `spec.identity.extras` is going to be.
+    pub(super) fn extras(&self) -> Vec<String> {
+        let mut extras = self.mapping().extras;
+        for key in &self.options.extras {
+            if !extras.contains(key) {
+                extras.push(key.clone());
+            }
+        }
+        extras
     }
 
     /// Warns about broad rights, and about an installation that will not serve or renew this member.
@@ -180,6 +201,9 @@ impl Join<'_> {
         let mut warnings = Vec::from_iter(root_warning(rights).map(str::to_owned));
         if !rights.admin_groups.is_empty() {
             self.say(&format!("cluster-admin there goes to the groups {}", rights.admin_groups.join(", ")));
+        }
+        if !rights.admin_users.is_empty() {
+            self.say(&format!("cluster-admin there goes to the users {}", rights.admin_users.join(", ")));
         }
         match self.installation {
             None => warnings.push(format!(

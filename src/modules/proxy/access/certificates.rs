@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderName};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, runtime::watcher};
 use parking_lot::Mutex;
-use rustls::pki_types::CertificateDer;
+use rustls::{CertificateError, pki_types::CertificateDer};
 
 use crate::{
     k8s::{
@@ -16,7 +16,7 @@ use crate::{
         store::{Decoded, Store},
     },
     modules::proxy::identity::{AUTHENTICATED, Identity, IdentityHeaders},
-    net::tls::ClientCa,
+    net::tls::{self, ClientCa},
     runtime::health::Gate,
 };
 
@@ -42,7 +42,7 @@ struct VerifiedChain {
 enum CertificateTrust {
     User(Arc<Identity>, jiff::Timestamp),
     FrontProxy(jiff::Timestamp),
-    Untrusted,
+    Untrusted(CertificateError),
 }
 
 impl TlsPeer {
@@ -68,6 +68,18 @@ impl TlsPeer {
                 authenticated(authorities.headers.read(headers))
             }
             _ => None,
+        }
+    }
+
+    /// Why [`identify`](Self::identify) did not trust the certificate.
+    pub fn certificate_problem(&self) -> Option<String> {
+        match &self.verified.lock().as_ref()?.trust {
+            CertificateTrust::Untrusted(CertificateError::UnknownIssuer) => {
+                Some("is from no CA that the hub trusts for clients".to_owned())
+            }
+            CertificateTrust::Untrusted(problem) => Some(tls::explain(problem)),
+            CertificateTrust::User(..) => Some(tls::explain(&CertificateError::Expired)),
+            CertificateTrust::FrontProxy(_) => None,
         }
     }
 }
@@ -128,12 +140,14 @@ impl Authorities {
         {
             return CertificateTrust::FrontProxy(proxy.expires);
         }
-        let user = self.users.as_ref().and_then(|ca| ca.verify(chain)).and_then(|certificate| {
+        let checked = self.users.as_ref().map_or(Err(CertificateError::UnknownIssuer), |ca| ca.check(chain));
+        let user = checked.and_then(|certificate| {
             let identity =
                 Identity { user: certificate.common_name, groups: certificate.organizations, ..Identity::default() };
-            Some(CertificateTrust::User(authenticated(identity)?, certificate.expires))
+            let identity = authenticated(identity).ok_or(CertificateError::NotValidForName)?;
+            Ok(CertificateTrust::User(identity, certificate.expires))
         });
-        user.unwrap_or(CertificateTrust::Untrusted)
+        user.unwrap_or_else(CertificateTrust::Untrusted)
     }
 }
 

@@ -143,8 +143,11 @@ impl DelegatedAuth {
         {
             return Ok(identity);
         }
-        let token = headers::bearer_token(headers)
-            .ok_or_else(|| ApiError::unauthorized("send a bearer token or client certificate that the hub accepts"))?;
+        let token = headers::bearer_token(headers).ok_or_else(|| {
+            let problem = peer.certificate_problem().map(|problem| format!("your certificate {problem}; or "));
+            let problem = problem.unwrap_or_default();
+            ApiError::unauthorized(format!("{problem}send a bearer token or client certificate that the hub accepts"))
+        })?;
         // A token that fails there must not get a second chance at the hub.
         if let Some(issuer) = self.issuers.as_ref().and_then(|issuers| issuers.of(&token)) {
             return Box::pin(issuer.authenticate(&token)).await.map(Arc::new);

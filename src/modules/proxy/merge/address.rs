@@ -178,6 +178,12 @@ impl Address {
                 _ => selected.push(member.clone()),
             }
         }
+        let names_members =
+            || self.member.is_some() || !self.by_label.matches(&[(CLUSTER_KEY.into(), String::new())].into());
+        if !view.on_request.is_empty() && names_members() {
+            selected.extend(view.on_request.iter().filter(|member| self.selects(member)).cloned());
+            selected.sort_by(|a, b| a.order().cmp(&b.order()));
+        }
         selected
     }
 

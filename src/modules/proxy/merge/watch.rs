@@ -252,7 +252,7 @@ impl Watch {
         let Merge { call, view, address, .. } = &context.merge;
         // Any member may come to be in /mine, but only with a grant.
         let is_used = |member: &Member| {
-            let is_listed = view.members.binary_search_by(|listed| listed.name.cmp(&member.name)).is_ok();
+            let is_listed = view.has(&member.name);
             address.selects(member) && (is_listed || call.permission.scope == Scope::Mine)
         };
         let expiry = async {

@@ -56,7 +56,7 @@ fn status_of(view: &ClusterView, fleet: Arc<Fleet>) -> ClusterViewStatus {
     let resolved = View::new(&view.spec, fleet);
     let all = || resolved.iter().flat_map(|view| &view.members);
     let is_unavailable = |member: &&ViewMember| match member.backend.health() {
-        Health::Ready { .. } => false,
+        health @ Health::Ready { .. } => !health.is_usable(),
         Health::Down(_) => true,
         // A replica that has just started knows no better than the last one did.
         Health::Unknown => previous.unavailable_members.contains(&member.name),
