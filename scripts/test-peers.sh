@@ -5,6 +5,7 @@
 #   test-peers.sh [TEXT]    all of them, or those with TEXT in their name
 #   test-peers.sh operator  the operator's alone, which needs only Go
 #   test-peers.sh read_only `join --read-only` alone, which needs only a newer kube-apiserver
+#   test-peers.sh gardener  Gardener's alone, which need only its resource manager and Fleet
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -18,7 +19,16 @@ if [ $# -eq 0 ] || [ "$*" = read_only ]; then
     [ -x "${FLAGSHIP_PEERS:-}/kube-apiserver" ] || die "set FLAGSHIP_PEERS to a folder that holds kube-apiserver 1.36 or later"
     cp "$FLAGSHIP_PEERS/kube-apiserver" "$copy"
 fi
-if [ "$*" != operator ] && [ "$*" != read_only ]; then
+if [ $# -eq 0 ] || [ "${1#gardener}" != "$1" ]; then
+    [ -f "${FLAGSHIP_TEST_CRDS:-}/fleet-all.yaml" ] ||
+        die "set FLAGSHIP_TEST_CRDS to a folder with Gardener's and Fleet's CRDs; see docs/development/testing.md"
+    for program in gardener-resource-manager fleetcontroller fleetagent; do
+        [ -x "${FLAGSHIP_PEERS:-}/$program" ] || die "set FLAGSHIP_PEERS to a folder that holds $program"
+        cp "$FLAGSHIP_PEERS/$program" "$copy"
+    done
+fi
+case $* in operator | read_only | gardener*) needs_argocd=false ;; *) needs_argocd=true ;; esac
+if $needs_argocd; then
     [ -n "${FLAGSHIP_PEERS:-}" ] || die "set FLAGSHIP_PEERS to a folder that holds argocd; see docs/development/testing.md"
     [ -x "$FLAGSHIP_PEERS/argocd" ] || die "$FLAGSHIP_PEERS has no program argocd; put Argo CD's CLI there"
     [ -f "${FLAGSHIP_TEST_CRDS:-}/argocd-applicationset.yaml" ] ||

@@ -62,6 +62,8 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         modules: config.enabled_modules(),
         selector: config.hub.selector.to_string(),
+        #[cfg(feature = "acr_pull")]
+        acr_audience: config.acr_pull.enabled.then(|| config.acr_pull.token_audience.clone()),
         ..Installation::default()
     };
     let mut publisher = publish::Publisher {

@@ -48,7 +48,7 @@ pub mod fuzzing {
             proto as wire, websocket,
         },
         modules::{
-            csr_approver::{Guest, reported_addresses},
+            csr_approver::{Guest, Search, reported_addresses},
             proxy::fuzzing::*,
         },
         net::kube_http::*,

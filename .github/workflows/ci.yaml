@@ -25,7 +25,9 @@ jobs:
         with: {micromamba-binary-path: /usr/local/bin/micromamba, init-shell: none}
       - name: Trust the checkout, which belongs to the runner's user
         run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      - run: scripts/fetch-crds.sh /tmp/crds
       - run: .ci/run
+        env: {FLAGSHIP_TEST_CRDS: /tmp/crds}
 
   install:
     strategy:

@@ -93,9 +93,28 @@ jobs:
           path: flagship-*.tar.gz
           if-no-files-found: error
 
+  package:
+    needs: [linux, macos]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v4
+        with: {persist-credentials: false}
+      - uses: actions/download-artifact@v4
+        with: {path: dist, merge-multiple: true}
+      - name: Make the charts, Gardener's registration and krew's manifest
+        run: scripts/package.sh "${TAG#v}" "$IMAGE" dist "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/releases/download/$TAG"
+      - uses: actions/upload-artifact@v4
+        with:
+          name: package
+          path: |
+            dist/*.tgz
+            dist/*.yaml
+          if-no-files-found: error
+
   # The only job that may write, so nothing is published unless everything was built, and no build script sees a token.
   publish:
-    needs: [linux, macos]
+    needs: package
     runs-on: ubuntu-24.04
     timeout-minutes: 15
     permissions:
@@ -104,7 +123,7 @@ jobs:
     steps:
       - uses: actions/download-artifact@v4
         with: {merge-multiple: true}
-      - name: Push the image
+      - name: Push the image and the charts
         env:
           REGISTRY_USER: ${{ vars.REGISTRY_USER || github.actor }}
           REGISTRY_PASSWORD: ${{ secrets.REGISTRY_PASSWORD || github.token }}
@@ -116,11 +135,16 @@ jobs:
             docker push "$IMAGE:${TAG#v}-$arch"
           done
           docker buildx imagetools create --tag "$IMAGE:${TAG#v}" "$IMAGE:${TAG#v}"-{amd64,arm64}
-      - name: Publish the binaries
+          helm registry login "${IMAGE%%/*}" --username "$REGISTRY_USER" --password-stdin <<<"$REGISTRY_PASSWORD"
+          for chart in flagship-*.tgz; do
+            helm push "$chart" "oci://${IMAGE%/*}/charts"
+          done
+      - name: Publish the files
         env:
           GH_TOKEN: ${{ github.token }}
           GH_REPO: ${{ github.repository }}
         run: |
-          sha256sum flagship-*.tar.gz >SHA256SUMS
+          files=(flagship-*.tar.gz flagship-*.tgz controller-registration.yaml flagship.yaml)
+          sha256sum "${files[@]}" >SHA256SUMS
           gh release create "$TAG" --verify-tag --generate-notes --notes "Image: \`$IMAGE:${TAG#v}\`" \
-            --prerelease=${{ contains(github.ref_name, '-') }} flagship-*.tar.gz SHA256SUMS
+            --prerelease=${{ contains(github.ref_name, '-') }} "${files[@]}" SHA256SUMS

@@ -5,7 +5,7 @@
 
 use std::net::IpAddr;
 
-use flagship::fuzzing::{Guest, decode_segment, reported_addresses};
+use flagship::fuzzing::{Guest, Search, decode_segment, reported_addresses};
 use serde_json::{Value, json};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -27,9 +27,10 @@ fn guest(is_vm: bool) -> Guest {
 
 fn listing(listed: &Value) {
     for (pool, tag) in [("", ""), ("east", ""), ("", "east")] {
-        let Ok(found) = Guest::find(listed, "web", pool, tag) else { continue };
+        let Ok(found) = (Search { listed, pool, tag, suffixes: &[] }).find("web") else { continue };
         let mut guests = listed.as_array().unwrap().clone();
-        guests.retain(|guest| guest["name"] == "web" && guest["status"] == "running" && guest["template"] != 1);
+        let is_web = |name: &str| name.eq_ignore_ascii_case("web") || name.eq_ignore_ascii_case("web.");
+        guests.retain(|guest| guest["name"].as_str().is_some_and(is_web) && guest["status"] == "running" && guest["template"] != 1);
         guests.retain(|guest| pool.is_empty() || guest["pool"] == pool);
         let tags = |guest: &Value| format!(";{};", guest["tags"].as_str().unwrap_or_default().replace([',', ' '], ";"));
         guests.retain(|guest| tag.is_empty() || tags(guest).contains(";east;"));
@@ -65,5 +66,7 @@ fn report(reply: &Value) {
     let elements = |value: &Value| value.as_array().cloned().unwrap_or_default();
     let entries = elements(&reply["result"]).into_iter().flat_map(|interface| elements(&interface["ip-addresses"]));
     let listed = entries.filter_map(|entry| entry["ip-address"].as_str()?.parse::<IpAddr>().ok());
-    assert!(reported_addresses(reply).eq(listed.filter(|address| !address.to_canonical().is_loopback())));
+    let reported: Vec<IpAddr> = reported_addresses(reply).collect();
+    assert!(reported.iter().all(|address| !address.to_canonical().is_loopback()));
+    assert!(listed.filter(|address| !address.to_canonical().is_loopback()).all(|address| reported.contains(&address)));
 }

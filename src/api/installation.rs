@@ -24,6 +24,8 @@ pub struct Installation {
     pub argocd_namespace: Option<String>,
     /// `None` too if the daemon is of the release 5ee49c0.
     pub argocd: Option<ArgoCdSettings>,
+    /// The audience of the tokens that `acr_pull` asks for. `None` unless that is on.
+    pub acr_audience: Option<String>,
     pub proxy: PublicEndpoint,
     pub principal: PublicEndpoint,
 }

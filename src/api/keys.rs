@@ -109,6 +109,14 @@ pub const GARDENER_TARGET_PREFIX: &str = "token-requestor.resources.gardener.clo
 
 /// The label on what the extension registers. The value is the shoot's namespace on the seed.
 pub const SHOOT: &str = "flagship.dev/shoot";
+/// The annotation on a Fleet Cluster and its Secret with the UID of their shoot, which tells it from a later namesake.
+pub const SHOOT_UID: &str = "flagship.dev/shoot-uid";
+/// The annotation, with the value `true`, on a MemberCluster that is suspended only because its shoot hibernates.
+pub const HIBERNATED: &str = "flagship.dev/hibernated";
+/// The label on a Secret that stands for a deleted shoot which is still in Fleet. The value is the shoot's project.
+pub const FLEET_REMOVAL: &str = "flagship.dev/fleet-removal";
+/// The annotation on a shoot that is to be deleted without waiting for anything on it.
+pub const GARDENER_FORCE_DELETION: &str = "confirmation.gardener.cloud/force-deletion";
 /// The annotation by which Gardener asks an extension for an operation.
 pub const GARDENER_OPERATION: &str = "gardener.cloud/operation";
 /// The annotation that says when Gardener asked.

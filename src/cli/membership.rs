@@ -2,6 +2,7 @@
 
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
+use anyhow::ensure;
 use clap::Args;
 use serde_json::json;
 
@@ -9,7 +10,7 @@ use super::{
     HubArguments, block_on,
     commands::{
         join,
-        join::{AgentOptions, JoinOptions, JoinOutcome, Module},
+        join::{AgentOptions, JoinOptions, JoinOutcome, Module, chart_values},
         leave,
         leave::LeaveOptions,
     },
@@ -80,6 +81,9 @@ pub struct JoinArguments {
     /// The agent's image [default: the hub's]
     #[arg(long, requires = "agent", value_parser = image)]
     image: Option<String>,
+    /// Print values for the chart flagship-agent, in place of manifests
+    #[arg(long, requires = "agent", conflicts_with_all = ["member_context", "stock", "only"])]
+    helm_values: bool,
     /// Install nothing, and give a stock argocd-agent the Secrets that it logs in with
     #[arg(long, requires = "agent", conflicts_with_all = ["with", "admin_group", "admin_user", "impersonate_extra", "impersonate_user", "bind_role", "read_only", "image"])]
     stock: bool,
@@ -161,6 +165,10 @@ fn duration(text: &str) -> serde_json::Result<Duration> {
 
 pub fn join(arguments: JoinArguments) -> anyhow::Result<ExitCode> {
     let JoinArguments { hub, mode, image, token_ttl: token_lifetime, .. } = arguments;
+    ensure!(
+        !arguments.helm_values || arguments.with.iter().copied().all(chart_values::supports),
+        "the chart cannot give the rights of acr-pull; leave out --helm-values, and apply the manifests"
+    );
     let stock_certificate_lifetime = arguments.stock.then_some(arguments.certificate_ttl);
     let names_admins = arguments.no_admin_binding || !arguments.admin_group.is_empty();
     let options = JoinOptions {
@@ -190,7 +198,12 @@ pub fn join(arguments: JoinArguments) -> anyhow::Result<ExitCode> {
             say(&format!("error: {}: {error}", outcome.name));
         }
     }
-    print_joined(&outcomes, options.dry_run, arguments.only, hub.output)?;
+    match &outcomes[..] {
+        [only] if arguments.helm_values && only.error.is_none() => {
+            hub.output.unwrap_or(Format::Yaml).print(&chart_values::from_objects(&only.objects)?)?;
+        }
+        _ => print_joined(&outcomes, options.dry_run, arguments.only, hub.output)?,
+    }
     Ok(exit_code(outcomes.iter().any(|outcome| outcome.error.is_some())))
 }
 

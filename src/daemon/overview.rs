@@ -1,6 +1,6 @@
 //! The parts of the status page that only the hub's daemon has.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use crate::{
     api::{ClusterView, MemberCluster},
@@ -39,6 +39,7 @@ pub fn reporter(registry: &Registry, sources: Sources, leadership: &Leadership) 
         overview.grants = grants.filter_map(|grant| grant.0.as_ref().ok().map(ObjectRow::of_grant)).collect();
         drop_repeated_expiries(overview, &registry.fleet().unwrap_or_default(), &sources.namespace);
         note_waiting_importers(overview);
+        note_missing_privileges(overview);
     })
 }
 
@@ -115,4 +116,12 @@ fn note_waiting_importers(overview: &mut Overview) {
         let namespace = sample.labels.get("namespace")?;
         Some(format!("a list of {importer} objects in {namespace} (the log says why)"))
     }));
+}
+
+/// Likewise for an inventory whose login cannot see what it has to.
+fn note_missing_privileges(overview: &mut Overview) {
+    let Some(module) = overview.modules.iter_mut().find(|module| module.name == "csr_approver") else { return };
+    let samples = gauges(|name| name == "flagship_csr_inventory_lacks");
+    let lacks: BTreeSet<_> = samples.iter().filter_map(|sample| sample.labels.get("what")).collect();
+    module.waiting_for.extend(lacks.into_iter().map(|what| format!("{what} in Proxmox")));
 }

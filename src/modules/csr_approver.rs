@@ -13,14 +13,14 @@ mod proxmox;
 mod rejection;
 mod rules;
 
-use std::{collections::HashMap, convert::Infallible, sync::Arc};
+use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
 
 pub use config::Config;
 use jiff::Timestamp;
 use kube::{ResourceExt, runtime::watcher};
 use parking_lot::Mutex;
 #[cfg(fuzzing)]
-pub use proxmox::{Guest, reported_addresses};
+pub use proxmox::{Guest, Search, reported_addresses};
 use serde_json::json;
 
 use self::{
@@ -48,6 +48,9 @@ use crate::{
 
 /// The limit for each cluster.
 const MAX_CONCURRENT_RECONCILES: u16 = 16;
+/// How often an inventory's login is checked while it is in order, and while it is not.
+const LOGIN_CHECK_INTERVAL: Duration = Duration::from_mins(5);
+const LOGIN_RECHECK_INTERVAL: Duration = Duration::from_secs(10);
 
 pub fn spawn(
     config: &Config,
@@ -114,6 +117,25 @@ impl<'a> Approver<'a> {
         tokio::select! {
             never = self.requests.store().run(changed) => never,
             never = self.requests.run(&limit, |request| self.reconcile(request), |_| ()) => never,
+            never = self.check_login() => never,
+        }
+    }
+
+    /// Shows what the inventory's login lacks before any request stays pending for it. `doctor` reads these gauges.
+    async fn check_login(&self) -> Infallible {
+        let Some(inventory) = self.inventory else { return std::future::pending().await };
+        let cluster = &*self.cluster.name;
+        let mut _gauges = Vec::new();
+        loop {
+            let lacks = inventory.missing_privileges(cluster).await.unwrap_or_else(|error| {
+                tracing::warn!(%error, "cannot check the inventory's login");
+                vec!["a working login".to_owned()]
+            });
+            let gauge = |what: &String| {
+                Series::new("flagship_csr_inventory_lacks", &[("cluster", cluster), ("what", what)], 1.0)
+            };
+            _gauges = lacks.iter().map(gauge).collect();
+            tokio::time::sleep(if lacks.is_empty() { LOGIN_CHECK_INTERVAL } else { LOGIN_RECHECK_INTERVAL }).await;
         }
     }
 

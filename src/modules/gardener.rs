@@ -1,7 +1,7 @@
 //! A Gardener extension that gets access to each shoot, and registers it as a member and with Rancher Fleet.
 //!
 //! The hub is the seed. [`protocol`] says what an Extension asks for, [`access`] has a token requestor fill a Secret,
-//! and [`registration`] copies that wherever it is needed, at every renewal.
+//! and [`member`] and [`fleet`] copy that at every renewal.
 //!
 //! kube's finalizer helper does not fit Gardener's contract: an Extension that migrates is released while it is not
 //! being deleted, and the finalizer is added in the same write that acknowledges an operation. The helper would also
@@ -9,9 +9,12 @@
 
 mod access;
 mod config;
+mod fleet;
+mod member;
 mod protocol;
 mod reconcile;
 mod registration;
+mod removals;
 mod shoot;
 
 use std::{collections::HashMap, convert::Infallible, sync::Arc};
@@ -21,8 +24,9 @@ use futures::{FutureExt, future::select_all};
 use kube::{ResourceExt, runtime::watcher};
 use parking_lot::Mutex;
 
-use self::registration::FleetManagers;
+use self::fleet::FleetManagers;
 use crate::{
+    api::keys::FLEET_REMOVAL,
     k8s::{
         controller::{ConcurrencyLimit, Controller},
         hub::Hub,
@@ -43,6 +47,8 @@ struct Gardener {
     hub: Hub,
     managers: Arc<FleetManagers>,
     extensions: Controller,
+    /// The records of deleted shoots that are still in Fleet.
+    removals: Controller,
     clusters: Store,
     /// The Secret that asks for our token, in each shoot's namespace.
     access_secrets: Store,
@@ -66,7 +72,9 @@ impl Gardener {
     fn new(config: &Config, hub: &Hub, managers: &Arc<FleetManagers>) -> Self {
         let store = |api_version, kind, filter| Store::new(&hub.client, resource(api_version, kind), "", filter);
         let named = |name: String| watcher::Config::default().fields(&format!("metadata.name={name}"));
+        let removals = watcher::Config::default().labels(FLEET_REMOVAL);
         Self {
+            removals: Controller::new(Store::new(&hub.client, resource("v1", "Secret"), &hub.namespace, removals)),
             config: config.clone(),
             hub: hub.clone(),
             managers: managers.clone(),
@@ -94,7 +102,13 @@ impl Gardener {
                 self.extensions.enqueue(extension.key());
             }
         };
-        let mut tasks = vec![reconcile.boxed(), self.extensions.store().run(extension_changed).boxed()];
+        let removal_limit = ConcurrencyLimit::new(1);
+        let mut tasks = vec![
+            reconcile.boxed(),
+            self.extensions.store().run(extension_changed).boxed(),
+            self.removals.watch().boxed(),
+            self.removals.run(&removal_limit, |record| self.finish_removal(record), |_| ()).boxed(),
+        ];
         for store in related {
             tasks.push(store.run_touched(|object| self.enqueue_extensions_of(object)).boxed());
         }
@@ -113,7 +127,9 @@ impl Gardener {
     }
 
     fn is_ours(&self, extension: &Object) -> bool {
+        // Those of a seed or a garden have no shoot.
         extension.text("/spec/type") == self.config.extension_type
+            && matches!(extension.text("/spec/class"), "" | "shoot")
     }
 
     fn forget_expiry(&self, namespace: &str) {

@@ -58,10 +58,10 @@ pub fn spawn(config: &Config, hub: &Hub, registry: &Registry, supervisor: &mut S
 
 impl Requestor {
     fn new(config: &Config, hub: &Hub, registry: &Registry) -> Self {
-        let labels = format!("{GARDENER_PURPOSE}=token-requestor,{GARDENER_CLASS}={}", config.class);
-        let filter = watcher::Config::default().labels(&labels);
         let controllers = config.namespaces.keys().chain([&hub.namespace]).map(|namespace| {
-            let secrets = Store::new(&hub.client, resource("v1", "Secret"), namespace, filter.clone());
+            let labels = format!("{GARDENER_PURPOSE}=token-requestor,{GARDENER_CLASS}={}", config.class_in(namespace));
+            let filter = watcher::Config::default().labels(&labels);
+            let secrets = Store::new(&hub.client, resource("v1", "Secret"), namespace, filter);
             (namespace.clone(), Controller::new(secrets))
         });
         Self {

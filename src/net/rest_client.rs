@@ -23,6 +23,7 @@ pub struct Reply {
     pub code: StatusCode,
     /// Null if the body is not JSON.
     pub json: Value,
+    pub retry_after: Option<Duration>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -79,10 +80,29 @@ pub async fn send_body(
         let io = super::connect::connect(request.uri(), trust, None, Protocol::Http1).await?;
         let response = handshake_http1(io).await?.send_request(origin_form(request)).await.map_err(lost)?;
         let code = response.status();
+        let retry_after = response.headers().get(header::RETRY_AFTER).and_then(|value| delay(value.to_str().ok()?));
         let body = read_body(Body::new(response.into_body()), MAX_REPLY_BYTES).await.map_err(lost)?;
-        Ok(Reply { code, json: serde_json::from_slice(&body).unwrap_or_default() })
+        Ok(Reply { code, json: serde_json::from_slice(&body).unwrap_or_default(), retry_after })
     };
     timeout(REQUEST_TIMEOUT, exchange)
         .await
         .map_err(|_| TransportError::new(Reason::Unreachable, format!("no answer within {REQUEST_TIMEOUT:?}")))?
+}
+
+/// The value of a `Retry-After`, which is a number of seconds or a date.
+fn delay(text: &str) -> Option<Duration> {
+    let until_date = || {
+        let at = jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(text).ok()?;
+        Some(at.duration_since(jiff::Timestamp::now()).try_into().unwrap_or_default())
+    };
+    text.parse().ok().map(Duration::from_secs).or_else(until_date)
+}
+
+#[test]
+fn retry_after_is_seconds_or_a_date() {
+    assert_eq!(
+        ["60", "Wed, 21 Oct 2015 07:28:00 GMT", "-1", "soon"].map(|text| delay(text).map(|delay| delay.as_secs())),
+        [Some(60), Some(0), None, None]
+    );
+    assert!(delay("Thu, 01 Jan 2099 00:00:00 GMT") > Some(Duration::from_hours(24)));
 }

@@ -37,3 +37,8 @@ pub fn first_few(names: impl IntoIterator<Item = impl AsRef<str>>, separator: &s
         more => format!("{} and {more} more", shown.join(separator)),
     }
 }
+
+/// Whether Go's `strconv.ParseBool` reads this as true, as Gardener does its annotations.
+pub fn is_true(text: &str) -> bool {
+    matches!(text, "1" | "t" | "T" | "true" | "True" | "TRUE")
+}

@@ -2,6 +2,7 @@
 
 mod identities;
 mod node;
+mod policies;
 mod secrets;
 
 use std::ops::Deref;

@@ -5,13 +5,13 @@ use std::ops::Deref;
 use rcgen::{DnType, IsCa, SanType};
 use serde_json::{Value, json};
 use testbed::{
-    Client, Cluster, Daemon, Etcd, Node, base64, eventually, expect, free_port, node,
+    Client, Cluster, Daemon, Etcd, Node, Output, base64, eventually, expect, free_port, node,
     proxmox::{Proxmox, REQUESTS, as_node, signing_request},
     scratch,
 };
 use tokio::sync::{Mutex, MutexGuard};
 
-use crate::world::{Site, Stage, text};
+use crate::world::{Site, Stage, flagship, text};
 
 const RBAC: &str = include_str!("../../manifests/components/csr-approver/rbac.yaml");
 
@@ -76,6 +76,7 @@ async fn stays_pending(cluster: &Cluster, name: &str, event: &str) {
 #[tokio::test]
 async fn proxmox_must_vouch_for_every_name_of_one_running_guest_in_scope() {
     let pve = Proxmox::start().await;
+    pve.state().privileges.extend(["Pool.Audit", "VM.GuestAgent.Audit"]);
     let mut config = pve.config(true);
     (config["pool"], config["dns_suffixes"], config["guest_agent_prefixes"]) =
         ("k8s-{cluster}".into(), json!(["example.com"]), json!(["10.1.0.0/24", "127.0.0.0/8"]));
@@ -95,6 +96,11 @@ async fn proxmox_must_vouch_for_every_name_of_one_running_guest_in_scope() {
     add("a", "ip=10.0.0.8/24", json!({"template": 1}));
     add("box", "", json!({"type": "lxc", "config": {"hostname": "box", "net3": "name=eth0,ip=10.0.0.9/24,ip6=auto"}}));
     add("dhcp", "ip=dhcp", json!({"agent": ["10.1.0.4", "10.2.0.4"]}));
+    let config = json!({"hostname": "leased", "net0": "name=eth0,ip=dhcp"});
+    add("leased", "", json!({"type": "lxc", "config": config, "agent": ["10.1.0.6"]}));
+    for name in ["Worker-A", "worker-b.example.com", "pair", "Pair.example.com"] {
+        add(name, "ip=10.0.0.14/24", json!({}));
+    }
     add("mute", "ip=dhcp", json!({}));
     add("theirs", "ip=10.0.0.10/24", json!({"pool": "k8s-$west"}));
     (0..2).for_each(|_| add("twin", "ip=10.0.0.11/24", json!({})));
@@ -105,6 +111,9 @@ async fn proxmox_must_vouch_for_every_name_of_one_running_guest_in_scope() {
         (&it.east, "a", &["a", "A.Example.com.", "10.0.0.5", "fd00:0::5"][..]),
         (&it.east, "box", &["box", "10.0.0.9"]),
         (&it.east, "dhcp", &["10.1.0.4"]),
+        (&it.east, "leased", &["leased", "10.1.0.6"]),
+        (&it.east, "worker-a", &["worker-a", "10.0.0.14"]),
+        (&it.east, "worker-b", &["worker-b", "worker-b.example.com", "10.0.0.14"]),
         (&it.west, "theirs", &["theirs", "10.0.0.10"]),
     ] {
         until_decided(site, &it.ask(site, node, names).await, "Approved").await;
@@ -120,8 +129,10 @@ async fn proxmox_must_vouch_for_every_name_of_one_running_guest_in_scope() {
         ("dhcp", &["10.2.0.4"], "UnknownAddress: the address 10.2.0.4"),
         ("dhcp", &["127.0.0.1"], "UnknownAddress"),
         ("mute", &["10.1.0.5"], "answered 500"),
-        ("theirs", &["theirs"], "NodeNotFound: 0 running"),
-        ("twin", &["twin"], "NodeNotFound: 2 running"),
+        ("theirs", &["theirs"], "is in another pool"),
+        ("twin", &["twin"], "all match twin"),
+        ("pair", &["pair"], "all match pair"),
+        ("leased", &["10.1.0.7"], "the guest does not report it"),
         ("far", &["far"], "host is unreachable"),
         ("new", &["new", "10.0.0.13"], "NodeNotFound"),
     ] {
@@ -145,6 +156,29 @@ async fn proxmox_must_vouch_for_every_name_of_one_running_guest_in_scope() {
         .extend([("name".into(), "new".into()), ("status".into(), "running".into())]);
     until_decided(&it.east, &late, "Approved").await;
     assert!(!it.daemon.log().contains("a-proxmox-secret"));
+}
+
+#[tokio::test]
+async fn a_missing_privilege_is_named_on_the_request_and_by_doctor() {
+    let pve = Proxmox::start().await;
+    pve.add("a", "ip=10.0.0.5/24", json!({"pool": "k8s"}));
+    let mut config = pve.config(true);
+    config["pool"] = "k8s".into();
+    let it = Approver::start(&[&format!("csr_approver.proxmox={config}")]).await;
+    let request = it.ask(&it.east, "a", &["a"]).await;
+    stays_pending(&it.east, &request, "Pool.Audit on /pool/k8s").await;
+    let admin = it.hub.kubectl("default");
+    let until_doctor_objects = async |objects: bool| {
+        eventually("doctor", async || {
+            let report = Output::of(admin.command(flagship(), &it.fill("doctor --namespace $ns")), "").await;
+            let is_objection = |line: &str| line.starts_with("FAIL") && line.contains("Pool.Audit on /pool/k8s");
+            expect(report.out.lines().any(is_objection) == objects, report)
+        })
+        .await;
+    };
+    until_doctor_objects(true).await;
+    pve.state().privileges.push("Pool.Audit");
+    tokio::join!(until_decided(&it.east, &request, "Approved"), until_doctor_objects(false));
 }
 
 #[tokio::test]
@@ -175,10 +209,15 @@ async fn only_a_kubelets_own_request_passes_and_an_outage_never_denies() {
     )
     .await;
 
-    let mut openssl = std::process::Command::new("openssl");
-    openssl.args("req -new -newkey rsa:1024 -nodes -keyout key -subj /O=system:nodes/CN=system:node:a -addext subjectAltName=DNS:a".split(' '));
-    openssl.current_dir(scratch("weak"));
-    let weak = base64(testbed::Output::of(openssl, "").await.stdout());
+    let with_key = async |key: &str| {
+        let subject = "-subj /O=system:nodes/CN=system:node:a -addext subjectAltName=DNS:a";
+        let mut openssl = std::process::Command::new("openssl");
+        openssl.args(format!("req -new -newkey {key} -nodes -keyout key {subject}").split(' '));
+        openssl.current_dir(scratch("key"));
+        with("request", base64(Output::of(openssl, "").await.stdout()).into())
+    };
+    let strong = with_key("ec -pkeyopt ec_paramgen_curve:P-521 -sha512").await;
+    until_decided(hub, &it.file(&node, strong).await, "Approved").await;
     let outsider =
         hub.with_header("impersonate-user", "system:node:a").with_header("impersonate-group", "system:masters");
     for (requester, request, reason) in [
@@ -206,7 +245,7 @@ async fn only_a_kubelets_own_request_passes_and_an_outage_never_denies() {
         ),
         (&node, with("usages", json!(["digital signature", "server auth", "client auth"])), "WrongUsages"),
         (&node, with("expirationSeconds", 3601.into()), "TooLongLived"),
-        (&node, with("request", weak.into()), "WeakKey"),
+        (&node, with_key("rsa:1024").await, "WeakKey"),
         (&node, signing_request("", "a", &["10.0.0.6"], |_| ()), "ForeignAddress"),
     ] {
         let name = it.file(requester, request).await;
@@ -261,6 +300,11 @@ async fn each_cluster_has_its_own_inventory() {
     set_status("own", addresses("10.0.0.5")).await;
     until_decided(&it.east, &early, "Approved").await;
     stays_pending(&it.east, &it.ask(&it.east, "a", &["a", "10.0.0.6"]).await, "ForeignAddress").await;
+
+    // Some providers publish no name, and write a prefix length.
+    set_status("own", json!({"addresses": [{"type": "InternalIP", "address": "10.0.0.7/26"}]})).await;
+    until_decided(&it.east, &it.ask(&it.east, "a", &["a", "10.0.0.7"]).await, "Approved").await;
+    stays_pending(&it.east, &it.ask(&it.east, "a", &["b", "10.0.0.7"]).await, "ForeignName").await;
 }
 
 #[tokio::test]

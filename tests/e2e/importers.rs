@@ -238,7 +238,7 @@ async fn an_unsupported_credential_names_the_join_command_which_then_has_the_las
     for (name, why) in [
         ("capi-a-$ns--exec", "uses exec"),
         ("argocd-a-$ns--eks", "uses awsAuthConfig"),
-        ("profile-a-$ns--gke", "no provider"),
+        ("profile-a-$ns--gke", "none of its providers"),
         ("fleet-a-$ns--borrower", "secret_namespaces"),
         ("fleet-a-$ns--edge", "Fleet agent"),
     ] {

@@ -2,7 +2,9 @@
 
 mod argo_cd;
 mod commands;
+mod helm;
 mod manifests;
+mod msi_acrpull;
 
 use std::{ops::Deref, path::Path};
 

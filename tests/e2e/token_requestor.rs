@@ -157,11 +157,9 @@ async fn a_malformed_request_gets_an_event_that_names_the_field_and_is_left_alon
     let cases = [
         (json!({"token-expiration-duration": "1d"}), "token-expiration-duration"),
         (json!({"token-expiration-duration": "5m"}), "at least 10m"),
-        (json!({"token-renew-timestamp": "soon"}), "token-renew-timestamp"),
         (json!({"labels": "a=b"}), "/labels"),
-        (json!({"inject-ca-bundle": "yes"}), "inject-ca-bundle"),
         (json!({"name": "../x"}), "/name must be"),
-        (json!({"namespace": null}), "go together"),
+        (json!({"namespace": null}), "set the annotations"),
         (json!({"flagship.dev/mint-on": null}), "flagship.dev/mint-on"),
         (json!({"flagship.dev/mint-on": "nowhere"}), "there is no member nowhere"),
         (json!({"flagship.dev/mint-on": "_hub"}), "namespaces.$ns.hub"),
@@ -175,8 +173,39 @@ async fn a_malformed_request_gets_an_event_that_names_the_field_and_is_left_alon
         assert!(!stage.hub.event(&stage.ns, &name, &stage.fill(expected)).await.contains("hunter2"));
         assert_eq!(stage.hub.get(&stage.path(&format!("secrets/{name}"))).await.ok(), created);
     }
-    assert_eq!(daemon.metric("flagship_token_failures_total{reason=\"InvalidRequest\"}").await, Some(9.0));
+    assert_eq!(daemon.metric("flagship_token_failures_total{reason=\"InvalidRequest\"}").await, Some(7.0));
     assert!(!daemon.log().contains("hunter2"));
+}
+
+#[tokio::test]
+async fn what_gardeners_requestors_forgive_or_supply_is_forgiven_and_supplied() {
+    let stage = stage().await;
+    let garden = stage.fill("garden-$ns");
+    stage.hub.create_namespace(&garden).await;
+    stage.hub.bind(Some(&garden), "flagship-token-secrets", "User", DAEMON_ACCOUNT).await;
+    let grant = "token_requestor.namespaces={garden-$ns: \
+        {default_member: $east, accounts: [$ns/*], class: garden, account_namespace: $ns, audiences: [gardener]}}";
+    let _daemon = stage.lead(&["token_requestor.enabled=true", grant]).await;
+
+    let target = |field: &str| format!("token-requestor.resources.gardener.cloud/target-secret-{field}");
+    let sloppy = [
+        json!({"labels": "", "token-renew-timestamp": "", "token-expiration-duration": "", target("name"): "", target("namespace"): ""}),
+        json!({"token-renew-timestamp": "soon", "inject-ca-bundle": "yes", target("name"): "half"}),
+    ];
+    for (index, annotations) in sloppy.into_iter().enumerate() {
+        stage.hub.create(&stage.path("secrets"), &request(&stage, &format!("s{index}"), annotations)).await;
+        who_has(&stage.east, &token(&stage.hub, &stage.path(&format!("secrets/s{index}")), "").await).await;
+    }
+
+    let mut moved = request(&stage, "moved", json!({"namespace": null, "flagship.dev/mint-on": null}));
+    moved["metadata"]["labels"]["resources.gardener.cloud/class"] = "garden".into();
+    let secrets = format!("/api/v1/namespaces/{garden}/secrets");
+    stage.hub.create(&secrets, &moved).await;
+    let minted = claims(&token(&stage.hub, &format!("{secrets}/moved"), "").await);
+    assert_eq!(
+        [&minted["sub"], &minted["aud"]],
+        [&json!(stage.fill("system:serviceaccount:$ns:app")), &json!(["gardener"])]
+    );
 }
 
 #[tokio::test]

@@ -1,6 +1,6 @@
 //! The components of one real Argo CD, as processes beside its cluster's API server.
 
-use std::{os::unix::fs::PermissionsExt, path::PathBuf, process::Command, time::Duration};
+use std::{os::unix::fs::PermissionsExt, process::Command, time::Duration};
 
 use testbed::{
     Cluster, Kubectl, Output, Process, argocd, eventually, free_port,
@@ -8,13 +8,10 @@ use testbed::{
     tool,
 };
 
+use crate::peers;
+
 /// About one `argocd app sync` in a hundred returns only at the next periodic reconciliation, also without flagship.
 pub const QUICK_RESYNC: Duration = Duration::from_secs(20);
-
-/// The folder with other projects' programs.
-pub fn peers() -> PathBuf {
-    std::env::var_os("FLAGSHIP_PEERS").expect("FLAGSHIP_PEERS is not set").into()
-}
 
 pub struct ArgoCd {
     pub redis: Redis,

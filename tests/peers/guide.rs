@@ -4,8 +4,9 @@ use serde_json::json;
 use testbed::{Cluster, Etcd, Workstation, deployments, free_port};
 
 use crate::{
-    argocd::{ArgoCd, QUICK_RESYNC, peers},
+    argocd::{ArgoCd, QUICK_RESYNC},
     git::GitServer,
+    peers,
     sites::flagship,
 };
 

@@ -2,6 +2,8 @@
 
 mod argocd;
 mod comparison;
+mod fleet;
+mod gardener;
 mod git;
 mod guide;
 mod jobs;
@@ -24,6 +26,11 @@ use self::{
 const SEEDS: u64 = 20;
 /// Jobs mostly wait, so several run at once.
 const CONCURRENT_JOBS: usize = 4;
+
+/// The folder with other projects' programs.
+fn peers() -> std::path::PathBuf {
+    std::env::var_os("FLAGSHIP_PEERS").expect("FLAGSHIP_PEERS is not set").into()
+}
 
 /// Runs all of `jobs`, or those whose name has the text in `FLAGSHIP_TEST_JOB`, and fails with every difference.
 async fn compare(comparison: &Comparison, jobs: impl IntoIterator<Item = Job>) {

@@ -9,7 +9,7 @@ use testbed::{Cluster, Daemon, Etcd, Kubectl, Output, eventually, expect, unbase
 #[ignore = "needs kube-apiserver 1.36 or later: make test-peers"]
 async fn a_read_only_member_refuses_writes_and_shells_even_to_its_token() {
     let (flagship, etcd) = (Path::new(env!("CARGO_BIN_EXE_flagship")), Etcd::start());
-    let newer = Path::new(&std::env::var_os("FLAGSHIP_PEERS").unwrap()).join("kube-apiserver");
+    let newer = crate::peers().join("kube-apiserver");
     let (hub, east) =
         tokio::join!(Cluster::start("hub", &etcd, &[]), Cluster::start_program(&newer, "east", &etcd, &[]));
     let token = hub.prepare_as_hub(flagship).await;

@@ -1,7 +1,7 @@
 # The CRDs have msi-acrpull's names, and replace its own.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
-resources: [crds.yaml, rbac.yaml]
+resources: [crds.yaml, policies.yaml, rbac.yaml]
 patches:
   - patch: |
       apiVersion: apps/v1

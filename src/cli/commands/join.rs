@@ -2,6 +2,7 @@
 
 mod address;
 mod agent;
+pub mod chart_values;
 mod credential;
 mod proof;
 mod read_only;

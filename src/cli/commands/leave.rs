@@ -7,7 +7,10 @@ use kube::ResourceExt;
 use serde::Serialize;
 
 use super::{
-    ContextClient, HubClient, Reporter, join::secret_name, manifests::NAMESPACE, member_clusters::ListedMember,
+    ContextClient, HubClient, Reporter,
+    join::secret_name,
+    manifests::{ADMISSION_API, NAMESPACE},
+    member_clusters::ListedMember,
 };
 use crate::{
     api::{
@@ -21,12 +24,14 @@ use crate::{
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
 /// The kinds that `join` makes on a member, in the order of deletion: whatever runs goes first, and the rights before
 /// their account.
-const KINDS: [(&str, &str); 8] = [
+const KINDS: [(&str, &str); 10] = [
     ("apps/v1", "Deployment"),
     (RBAC, "ClusterRoleBinding"),
     (RBAC, "RoleBinding"),
     (RBAC, "ClusterRole"),
     (RBAC, "Role"),
+    (ADMISSION_API, "ValidatingAdmissionPolicyBinding"),
+    (ADMISSION_API, "ValidatingAdmissionPolicy"),
     ("v1", "ConfigMap"),
     ("v1", "Secret"),
     ("v1", "ServiceAccount"),
@@ -137,7 +142,10 @@ async fn find_on_member(
 
     let mut deletions = Vec::new();
     for (api_version, kind) in KINDS {
-        let objects = cluster.api(api_version, kind).search("", &format!("{JOINED_AS}={}", options.name)).await?;
+        let objects = match cluster.api(api_version, kind).search("", &format!("{JOINED_AS}={}", options.name)).await {
+            Err(no_such_kind) if no_such_kind.is_not_found() => continue,
+            objects => objects?,
+        };
         deletions.extend(objects.into_iter().map(|object| Deletion { api_version, kind, object }));
     }
     // An agent makes this Secret itself, so it lacks the label.

@@ -127,12 +127,17 @@ pub struct DerivedRights {
     pub grant_groups: Vec<String>,
     /// The keys of the callers' extra attributes that the hub sends.
     pub extras: Vec<String>,
+    /// The audience to which `acr_pull` is confined. `None` for a member that has no admission policies.
+    pub acr_audience: Option<String>,
     /// For a read-only member: the resources of each API group.
     pub resources: BTreeMap<String, BTreeSet<String>>,
 }
 
 /// The roles that AccessGrants may name unless `join` is told others.
 pub const USUAL_ROLES: [&str; 3] = ["admin", "edit", "view"];
+
+pub const ADMISSION_API: &str = "admissionregistration.k8s.io/v1";
+pub const USUAL_ACR_AUDIENCE: &str = "api://AzureCRTokenExchange";
 
 /// The documents of a YAML file.
 pub fn parse(yaml: &str) -> anyhow::Result<Vec<Value>> {
@@ -162,6 +167,24 @@ fn renamed_role(account: MemberAccount, suffix: &str, yaml: &str) -> anyhow::Res
     role["rules"] = parse(yaml)?.first().map_or(Value::Null, |original| original["rules"].clone());
     let subjects = json!([{"kind": "ServiceAccount", "name": account.name(), "namespace": NAMESPACE}]);
     Ok(vec![role, binding(&name, &name, subjects)])
+}
+
+/// The policies that confine `account` to what `acr_pull` needs, under names of their own.
+fn acr_policies(account: MemberAccount, audience: &str) -> anyhow::Result<Vec<Value>> {
+    let own_names = format!("{}-acr-pull-", account.name());
+    let mut objects = parse(&shipped!("components/acr-pull/policies.yaml").replace("flagship-acr-pull-", &own_names))?;
+    let is_account = format!("request.userInfo.username == 'system:serviceaccount:{NAMESPACE}:{}'", account.name());
+    for policy in &mut objects {
+        for condition in elements_mut(policy, "/spec/matchConditions") {
+            condition["expression"] = json!(is_account);
+        }
+        for variable in elements_mut(policy, "/spec/variables") {
+            let expression = variable["expression"].as_str().unwrap_or_default();
+            variable["expression"] =
+                expression.replace(&format!("'{USUAL_ACR_AUDIENCE}'"), &json!(audience).to_string()).into();
+        }
+    }
+    Ok(objects)
 }
 
 impl Module {
@@ -208,6 +231,9 @@ impl Rights {
                 self.narrow_impersonation(rules);
                 rules.extend(self.extras_rule());
             }
+        }
+        if let Some(audience) = &self.derived.acr_audience {
+            objects.extend(acr_policies(account, audience)?);
         }
         for module in &self.modules {
             objects.extend(module.objects(account)?);

@@ -64,12 +64,12 @@ impl ContextEntries {
     }
 }
 
-/// A kubeconfig whose current context has a cluster and a user, which can be read and changed.
+/// A kubeconfig whose current context has a user, which can be read and changed.
 #[derive(Clone, PartialEq)]
 pub struct Document {
     document: Value,
     /// A JSON pointer to the current context's cluster, which is an object.
-    cluster: String,
+    cluster: Option<String>,
     /// Likewise for its user.
     user: String,
 }
@@ -79,20 +79,26 @@ impl Document {
         let mut document = parse_document(bytes)?;
         let context = find_entry(&document, "contexts", &document["current-context"]).ok_or(ParseError::NoContext)?;
         let entries = ContextEntries::of(&document, context);
-        let cluster = entries.cluster.ok_or(ParseError::NoCluster)?;
-        let user = entries.user.ok_or(ParseError::NoUser)?;
-        for (section, index, field) in [("clusters", cluster, "cluster"), ("users", user, "user")] {
+        let mut pointer = |section: &str, index: usize, field: &str| {
             let entry = &mut document[section][index][field];
             if !entry.is_object() {
                 *entry = serde_json::json!({});
             }
-        }
-        Ok(Self { document, cluster: format!("/clusters/{cluster}/cluster"), user: format!("/users/{user}/user") })
+            format!("/{section}/{index}/{field}")
+        };
+        let cluster = entries.cluster.map(|index| pointer("clusters", index, "cluster"));
+        let user = pointer("users", entries.user.ok_or(ParseError::NoUser)?, "user");
+        Ok(Self { document, cluster, user })
+    }
+
+    /// Fails unless the current context has a cluster too.
+    pub fn with_cluster(self) -> Result<Self, ParseError> {
+        if self.cluster.is_some() { Ok(self) } else { Err(ParseError::NoCluster) }
     }
 
     /// A field of the current cluster, which is empty if it is not set.
     pub fn cluster(&self, field: &str) -> &str {
-        self.get(&self.cluster, field)
+        self.cluster.as_ref().map_or("", |cluster| self.get(cluster, field))
     }
 
     /// The current user's token, which is empty if there is none.
@@ -102,7 +108,9 @@ impl Document {
 
     /// Sets a field of the current cluster. An empty value removes it.
     pub fn set_cluster(&mut self, field: &str, value: &str) {
-        self.set(&self.cluster.clone(), field, value);
+        if let Some(cluster) = self.cluster.clone() {
+            self.set(&cluster, field, value);
+        }
     }
 
     /// Sets a field of the current user. An empty value removes it.

@@ -1,6 +1,6 @@
 //! From an identity to a registry password: IMDS or Entra, and then the registry.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ServiceAccount;
@@ -8,7 +8,7 @@ use kube::{Api, Client, api::PostParams};
 use serde_json::{Value, json};
 use tokio::{
     sync::{Mutex, Semaphore},
-    time::sleep,
+    time::{Instant, sleep},
 };
 
 use super::{
@@ -29,6 +29,8 @@ use crate::{
 const RETRY_SECONDS: [u64; 5] = [2, 6, 14, 30, 60];
 /// A refusal is not tried again until somebody has had time to fix its cause.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_mins(2);
+/// A registry's token lasts three hours, so a longer pause would only let it run out.
+const MAX_RETRY_AFTER: Duration = Duration::from_hours(1);
 /// IMDS allows a machine 5 requests at once and 20 a second.
 const MAX_IMDS_REQUESTS: usize = 5;
 const IMDS_SPACING: Duration = Duration::from_millis(55);
@@ -63,6 +65,8 @@ pub struct Azure {
     imds_requests: Semaphore,
     imds_turn: Mutex<()>,
     requests: Semaphore,
+    /// The servers that have sent `Retry-After`, and until when. That holds for every binding.
+    throttled: parking_lot::Mutex<HashMap<String, Instant>>,
 }
 
 impl Azure {
@@ -75,6 +79,7 @@ impl Azure {
             imds_requests: Semaphore::new(MAX_IMDS_REQUESTS),
             imds_turn: Mutex::default(),
             requests: Semaphore::new(MAX_REQUESTS),
+            throttled: Default::default(),
         })
     }
 
@@ -203,6 +208,14 @@ impl Azure {
     ) -> Result<Value, CachedError> {
         let is_imds = service == Service::Imds;
         let _permit = if is_imds { None } else { Some(self.requests.acquire().await) };
+        // Entra throttles by tenant, which is the part of its URL before that.
+        let server = url.split("/oauth2/").next().unwrap_or_default();
+        if let Some(&retry_at) = self.throttled.lock().get(server).filter(|&&until| until > Instant::now()) {
+            return Err(CachedError {
+                message: format!("{service} is throttling, and has asked for a pause"),
+                retry_at,
+            });
+        }
         let outcome =
             rest_client::send(&self.trust, url, if is_imds { &[("metadata", "true")] } else { &[] }, form).await;
         let succeeded = outcome.as_ref().is_ok_and(|reply| reply.code == 200);
@@ -216,7 +229,13 @@ impl Azure {
         }
         let code = reply.code.as_u16();
         let is_transient = matches!(code, 429 | 500..) || (is_imds && matches!(code, 404 | 410));
-        let pause = if is_transient { retry_pause(failures) } else { PAUSE_AFTER_REFUSAL };
+        let mut pause = if is_transient { retry_pause(failures) } else { PAUSE_AFTER_REFUSAL };
+        if let Some(asked) = reply.retry_after.filter(|_| is_transient).map(|asked| asked.min(MAX_RETRY_AFTER)) {
+            let mut throttled = self.throttled.lock();
+            throttled.retain(|_, until| *until > Instant::now());
+            throttled.insert(server.to_owned(), Instant::now() + asked);
+            pause = pause.max(asked);
+        }
         Err(CachedError::new(
             format!("{service} answered {code}{}{}", error_codes(&reply.json), advice(service, code)),
             pause,
@@ -252,7 +271,8 @@ fn advice(service: Service, code: u16) -> &'static str {
             "; does a federated credential match the account's issuer, subject and audience?"
         }
         (Service::Registry, 401 | 403) => {
-            "; has the identity a pull role, and does the registry need acr_pull.registry_audience_for?"
+            "; has the identity AcrPull, or on a registry with ABAC Container Registry Repository Reader, and does the \
+             registry need acr_pull.registry_audience_for?"
         }
         _ => "",
     }

@@ -4,11 +4,15 @@
 
 use std::net::IpAddr;
 
+use aws_lc_rs::signature;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use x509_parser::{
     asn1_rs::Any,
     certification_request::X509CertificationRequest,
-    oid_registry::{OID_PKCS9_EXTENSION_REQUEST, OID_SIG_ED25519, OID_X509_EXT_SUBJECT_ALT_NAME},
+    oid_registry::{
+        OID_NIST_EC_P521, OID_PKCS9_EXTENSION_REQUEST, OID_SIG_ECDSA_WITH_SHA256, OID_SIG_ECDSA_WITH_SHA384,
+        OID_SIG_ECDSA_WITH_SHA512, OID_SIG_ED25519, OID_X509_EXT_SUBJECT_ALT_NAME,
+    },
     prelude::{FromDer, GeneralName, ParsedCriAttribute, ParsedExtension},
     public_key::PublicKey,
     x509::{AttributeTypeAndValue, SubjectPublicKeyInfo, X509Name},
@@ -74,7 +78,7 @@ impl Claim {
         check(is_strong(&parsed.certification_request_info.subject_pki), MismatchReason::WeakKey, || {
             "the key is not RSA of 2048 bits or more, ECDSA of 256 or more, or Ed25519".to_owned()
         })?;
-        parsed.verify_signature().map_err(|_| malformed())?;
+        is_self_signed(&parsed).then_some(()).ok_or_else(malformed)?;
         check_subject(&parsed.certification_request_info.subject, user)?;
 
         let mut claim = Self { node: node.to_owned(), ..Self::default() };
@@ -142,6 +146,24 @@ fn count_attributes(name: &[u8]) -> Option<usize> {
         Some(contents)
     }
     elements(elements(name)?.first()?)?.into_iter().map(|part| Some(elements(part)?.len())).sum()
+}
+
+fn is_self_signed(request: &X509CertificationRequest<'_>) -> bool {
+    let info = &request.certification_request_info;
+    let curve = info.subject_pki.algorithm.parameters.as_ref().and_then(|parameters| parameters.as_oid().ok());
+    if curve != Some(OID_NIST_EC_P521) {
+        return request.verify_signature().is_ok();
+    }
+    // x509-parser does not know this curve.
+    let algorithms = [
+        (OID_SIG_ECDSA_WITH_SHA256, &signature::ECDSA_P521_SHA256_ASN1),
+        (OID_SIG_ECDSA_WITH_SHA384, &signature::ECDSA_P521_SHA384_ASN1),
+        (OID_SIG_ECDSA_WITH_SHA512, &signature::ECDSA_P521_SHA512_ASN1),
+    ];
+    algorithms.into_iter().filter(|(oid, _)| *oid == request.signature_algorithm.algorithm).any(|(_, algorithm)| {
+        let key = signature::UnparsedPublicKey::new(algorithm, &info.subject_pki.subject_public_key.data);
+        key.verify(info.raw, &request.signature_value.data).is_ok()
+    })
 }
 
 fn is_strong(key: &SubjectPublicKeyInfo<'_>) -> bool {
@@ -213,7 +235,7 @@ mod tests {
         });
         let addresses = ["10.0.0.5", "fd00::5"].map(|address| address.parse().unwrap()).into();
         let machine =
-            Machine { title: "it".into(), names: vec!["a".into(), "a.example".into()], addresses, is_complete: true };
+            Machine { title: "it".into(), names: vec!["a".into(), "a.example".into()], addresses, incomplete: None };
         Claim::read(&Key::new("", "csr").blank().data(json!({"spec": spec})), 600)
             .and_then(|claim| machine.vouches_for(&claim))
             .map_err(|rejection| rejection.reason())

@@ -16,6 +16,11 @@ use crate::{
 pub trait Inventory: Send + Sync {
     /// The names and addresses of the claim's node. The claim's own serve only to spare needless questions.
     fn look_up<'a>(&'a self, cluster: &'a str, claim: &'a Claim) -> BoxFuture<'a, Result<Machine, Rejection>>;
+
+    /// What its login lacks to see this cluster's nodes, each such as `Pool.Audit on /pool/east`.
+    fn missing_privileges<'a>(&'a self, _cluster: &'a str) -> BoxFuture<'a, Result<Vec<String>, Rejection>> {
+        Box::pin(async { Ok(Vec::new()) })
+    }
 }
 
 /// The configured inventories, in order.
@@ -48,8 +53,8 @@ pub struct Machine {
     /// Its DNS names, in canonical form.
     pub names: Vec<String>,
     pub addresses: Vec<IpAddr>,
-    /// Whether those are all its addresses. With DHCP, for one, it may have more than the inventory knows yet.
-    pub is_complete: bool,
+    /// Why it may have more addresses than those, as with DHCP, and what to do about that.
+    pub incomplete: Option<&'static str>,
 }
 
 impl Machine {
@@ -63,11 +68,11 @@ impl Machine {
         let Some(address) = claim.addresses.iter().find(|address| !self.addresses.contains(address)) else {
             return Ok(());
         };
-        if self.is_complete {
+        let Some(cause) = self.incomplete else {
             let message = format!("the address {address} does not belong to {title}");
             return Err(Rejection::mismatch(MismatchReason::ForeignAddress, message));
-        }
-        let message = format!("the address {address} is not known to belong to {title}");
+        };
+        let message = format!("the address {address} is not known to belong to {title}: {cause}");
         Err(Rejection::unknown(UnknownReason::UnknownAddress, message))
     }
 }

@@ -3,6 +3,7 @@
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
+use ipnet::IpNet;
 use kube::Client;
 use serde::{Deserialize, Serialize};
 
@@ -84,16 +85,25 @@ impl Machines {
             let Some(address) = entry["address"].as_str() else { continue };
             match entry["type"].as_str() {
                 Some("Hostname" | "InternalDNS" | "ExternalDNS") => names.push(canonical(address)),
-                Some("InternalIP" | "ExternalIP") => addresses.extend(address.parse::<IpAddr>().ok()),
+                Some("InternalIP" | "ExternalIP") => {
+                    // Some providers write a prefix length too.
+                    addresses
+                        .extend(address.parse::<IpAddr>().or(address.parse().map(|network: IpNet| network.addr())));
+                }
                 _ => {}
             }
         }
         let title = format!("Machine {}", machine.key());
-        if names.is_empty() && !claim.names.is_empty() {
-            let message = format!("{title} has no names in status.addresses yet");
+        if names.is_empty() && addresses.is_empty() {
+            let message = format!("{title} has nothing in status.addresses yet");
             return Err(Rejection::unknown(UnknownReason::UnknownAddress, message));
         }
-        Ok(Machine { title, names, is_complete: !addresses.is_empty(), addresses })
+        // Some providers publish only addresses. The node's name is then known from `nodeRef` alone.
+        if names.is_empty() {
+            names.push(claim.node.clone());
+        }
+        let incomplete = addresses.is_empty().then_some("its status.addresses has no IP address yet");
+        Ok(Machine { title, names, addresses, incomplete })
     }
 }
 

@@ -96,7 +96,7 @@ impl Rules {
             title: format!("node {} by the rules", claim.node),
             names: claim.names.iter().filter(|name| self.allows_name(&claim.node, name)).cloned().collect(),
             addresses: claim.addresses.iter().copied().filter(|address| self.allows_address(address)).collect(),
-            is_complete: true,
+            incomplete: None,
         };
         if !self.config.resolve || machine.vouches_for(claim).is_err() {
             return Ok(machine);
@@ -109,7 +109,10 @@ impl Rules {
         }
         let lookups = names.iter().map(|name| async {
             resolve(name.clone()).await.ok_or_else(|| {
-                Rejection::unknown(UnknownReason::InventoryUnavailable, format!("{:?} does not resolve", name.as_str()))
+                Rejection::unknown(
+                    UnknownReason::InventoryUnavailable,
+                    format!("{:?} does not resolve on the hub", name.as_str()),
+                )
             })
         });
         machine.addresses = try_join_all(lookups).await?.concat();

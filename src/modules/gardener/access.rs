@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::json;
 
-use super::{Gardener, shoot::Shoot};
+use super::{Gardener, protocol::Departure, shoot::Shoot};
 use crate::{
     api::keys::{GARDENER_ACCOUNT_NAME, GARDENER_ACCOUNT_NAMESPACE, GARDENER_CLASS, GARDENER_PURPOSE},
     k8s::{
@@ -27,7 +27,7 @@ enum KubeconfigKeyError {
 }
 
 fn kubeconfig_in(secret: &Object) -> Result<Document, KubeconfigKeyError> {
-    Ok(Document::parse(&secret.secret("kubeconfig").ok_or(KubeconfigKeyError::Missing)?)?)
+    Ok(Document::parse(&secret.secret("kubeconfig").ok_or(KubeconfigKeyError::Missing)?)?.with_cluster()?)
 }
 
 /// The manifests that give an account every right on its shoot.
@@ -69,19 +69,15 @@ impl Gardener {
     }
 
     /// Keeps the access Secret current, and returns its kubeconfig, which may have no token yet.
-    pub async fn request_access(&self, shoot: &Shoot) -> Result<Document, CallError> {
-        let url = shoot.external_url.as_ref();
-        let url = url.ok_or_else(|| {
-            CallError::refused("the shoot has no external address in status.advertisedAddresses; give it a domain")
-        })?;
+    pub async fn request_access(&self, shoot: &Shoot, url: &str) -> Result<Document, CallError> {
         let generic = Key::new(&shoot.namespace, &shoot.generic_kubeconfig);
         let template = self
             .secrets
             .fetch(&generic)
             .await?
-            .ok_or_else(|| CallError::refused(format!("Secret {generic} does not exist")))?;
+            .ok_or_else(|| CallError::pending(format!("Secret {generic} does not exist")))?;
         let mut wanted = kubeconfig_in(&template)
-            .map_err(|error| CallError::refused(format!("the key kubeconfig of Secret {generic}: {error}")))?;
+            .map_err(|error| CallError::pending(format!("the key kubeconfig of Secret {generic}: {error}")))?;
         wanted.set_cluster("server", url);
         // client-go would prefer the file.
         wanted.set_user("tokenFile", "");
@@ -129,17 +125,22 @@ impl Gardener {
     }
 
     /// Deletes the access Secret and the ManagedResource. Returns false while Gardener is still removing the latter.
-    pub async fn revoke_access(&self, namespace: &str, keeps_rights: bool) -> Result<bool, CallError> {
+    pub async fn revoke_access(&self, namespace: &str, departure: Departure) -> Result<bool, CallError> {
         let key = Key::new(namespace, &self.config.managed_resource());
         if let Some(secret) = self.access_secrets.get(&Key::new(namespace, &self.config.access_secret())) {
             self.access_secrets.api().delete(&secret).await?;
         }
-        let keep = |resource: &mut Object| set(&mut resource.data, &["spec", "keepObjects"], keeps_rights);
+        let keep = |resource: &mut Object| {
+            set(&mut resource.data, &["spec", "keepObjects"], departure == Departure::Migration);
+        };
         if let Some(resource) = self.managed_resources.api().edit(&key, keep).await? {
             if !resource.is_terminating() {
                 self.managed_resources.api().delete(&resource).await?;
             }
-            return Ok(false);
+            // gardenlet frees the ManagedResources of such a shoot only once its Extensions are gone.
+            if departure != Departure::ForcedDeletion {
+                return Ok(false);
+            }
         }
         if let Some(manifests) = self.secrets.fetch(&key).await? {
             self.secrets.delete(&manifests).await?;

@@ -45,12 +45,41 @@ enum RequestedOperation {
     WaitForState,
 }
 
+/// How a shoot leaves this seed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Departure {
+    Migration,
+    Deletion,
+    ForcedDeletion,
+}
+
 /// How far one reconcile has brought an operation.
 pub enum OperationOutcome {
     Done,
+    /// As far as Gardener is concerned it is done, and what is described follows by itself.
+    DoneBut(String),
     /// It waits for the thing described, which a watch will announce.
     Waiting(String),
+    /// Only a change to the shoot can help.
+    Misconfigured(String),
     Failed(CallError),
+}
+
+impl OperationOutcome {
+    pub fn is_done(&self) -> bool {
+        matches!(self, Self::Done | Self::DoneBut(_))
+    }
+
+    /// Gardener's code for an error that is a person's to mend. It stops retrying a flow at the first of these.
+    fn error_code(&self) -> Option<&'static str> {
+        match self {
+            Self::Misconfigured(_) => Some("ERR_CONFIGURATION_PROBLEM"),
+            Self::Failed(error) if matches!(error.root(), CallError::Refused(_)) => {
+                Some("ERR_RETRYABLE_CONFIGURATION_PROBLEM")
+            }
+            _ => None,
+        }
+    }
 }
 
 /// What to tell Gardener about an outcome.
@@ -116,7 +145,8 @@ fn status(extension: &Object, operation: Operation, state: OperationState, descr
         OperationState::Error => 50,
         OperationState::Succeeded => 100,
     };
-    let error = (state == OperationState::Error).then(|| json!({"description": description, "lastUpdateTime": now}));
+    let error = (state == OperationState::Error)
+        .then(|| json!({"description": description, "codes": null, "lastUpdateTime": now}));
     json!({
         "observedGeneration": extension.metadata.generation,
         "lastOperation": {
@@ -142,6 +172,8 @@ pub fn report(extension: &Object, operation: Operation, outcome: &OperationOutco
         OperationOutcome::Done => {
             (OperationState::Succeeded, "The shoot's access and registrations are as they should be".to_owned())
         }
+        OperationOutcome::DoneBut(rest) => (OperationState::Succeeded, format!("Done, but {rest}")),
+        OperationOutcome::Misconfigured(problem) => (OperationState::Error, problem.clone()),
         OperationOutcome::Failed(error) => (OperationState::Error, error.to_string()),
         OperationOutcome::Waiting(what) => {
             let is_processing = last.state == Some(OperationState::Processing);
@@ -165,7 +197,11 @@ pub fn report(extension: &Object, operation: Operation, outcome: &OperationOutco
         // Gardener's stamp has fractions of a second, and ours has none.
         && asked_at(extension).is_none_or(|at| at.as_second() <= last.updated.as_second())
         && (operation == Operation::Reconcile || last.operation == Some(operation));
-    StatusReport { status: (!is_current).then(|| status(extension, operation, state, &description)), time_left: None }
+    let mut status = status(extension, operation, state, &description);
+    if let Some(code) = outcome.error_code() {
+        status["lastError"]["codes"] = json!([code]);
+    }
+    StatusReport { status: (!is_current).then_some(status), time_left: None }
 }
 
 /// When Gardener last asked for an operation, unless that is in the future.

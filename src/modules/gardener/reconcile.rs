@@ -5,9 +5,9 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 
 use super::{
-    Gardener,
-    protocol::{self, Operation, OperationOutcome, StatusReport},
-    shoot::{Shoot, project_in},
+    Gardener, fleet,
+    protocol::{self, Departure, Operation, OperationOutcome, StatusReport},
+    shoot::Shoot,
 };
 use crate::{
     api::keys::GARDENER_OPERATION,
@@ -38,8 +38,12 @@ impl Gardener {
         let result = match (operation, &shoot) {
             (Operation::Delete, _) if !has_finalizer => return Ok(None),
             (Operation::Delete | Operation::Migrate, _) => {
-                let project = shoot.as_ref().map(|shoot| &*shoot.project).or(project_in(&namespace));
-                self.withdraw(&namespace, project.unwrap_or_default(), operation).await
+                let departure = match &shoot {
+                    _ if operation == Operation::Migrate => Departure::Migration,
+                    Some(shoot) if shoot.is_force_deleted => Departure::ForcedDeletion,
+                    _ => Departure::Deletion,
+                };
+                self.withdraw(&namespace, shoot.as_ref(), departure).await
             }
             // Gardener wants no answer about a failed shoot, but a registration that exists still needs its renewals.
             (_, Some(shoot)) if shoot.has_failed => {
@@ -60,10 +64,14 @@ impl Gardener {
 
         let outcome = result.unwrap_or_else(OperationOutcome::Failed);
         let time_left = self.report(&extension, operation, &outcome).await?;
+        if outcome.is_done() {
+            self.finish(&extension, operation).await?;
+        }
         match outcome {
-            OperationOutcome::Done => self.finish(&extension, operation).await?,
-            OperationOutcome::Waiting(_) => {}
             OperationOutcome::Failed(error) => return Err(error),
+            // So that it is tried again after a growing pause.
+            OperationOutcome::DoneBut(rest) if operation != Operation::Delete => return Err(CallError::pending(rest)),
+            _ => {}
         }
         let expiry = self.token_expiry(&namespace).filter(|&at| at > Timestamp::now()).map(until);
         Ok([time_left, expiry, Some(jitter(RESYNC_INTERVAL))].into_iter().flatten().min())
@@ -103,7 +111,9 @@ impl Gardener {
         if let Some(description) = status["lastError"]["description"].as_str() {
             metrics::counter!("flagship_gardener_failures_total").increment(1);
             events.warn(extension, &format!("{operation}Failed"), description).await;
-        } else if matches!(outcome, OperationOutcome::Done) {
+        } else if let OperationOutcome::DoneBut(rest) = outcome {
+            events.warn(extension, &format!("{operation}Incomplete"), rest).await;
+        } else if outcome.is_done() {
             events.inform(extension, &format!("{operation}Succeeded"), "the operation is complete").await;
         }
         Ok(time_left)
@@ -130,13 +140,21 @@ impl Gardener {
 
     /// Gets access to a shoot and registers it.
     async fn provide(&self, extension: &Object, shoot: &Shoot) -> Result<OperationOutcome, CallError> {
-        if shoot.is_hibernated || shoot.is_infrastructure() {
+        if shoot.is_infrastructure() {
             self.forget_expiry(&shoot.namespace);
             self.remove_member(&shoot.namespace).await?;
             return Ok(OperationOutcome::Done);
         }
+        let Some(url) = &shoot.url else {
+            return Ok(OperationOutcome::DoneBut("the shoot is registered only once it has an address".to_owned()));
+        };
+        if shoot.is_hibernated {
+            self.forget_expiry(&shoot.namespace);
+            self.suspend_member(shoot).await?;
+            return fleet_outcome(self.managers.adopt(shoot, url).await);
+        }
         // An error in `has_rights` is returned last, since renewals must always get through.
-        let (kubeconfig, has_rights) = match self.request_access(shoot).await {
+        let (kubeconfig, has_rights) = match self.request_access(shoot, url).await {
             Ok(kubeconfig) => (kubeconfig, self.grant_rights(&shoot.namespace).await),
             Err(error) => match self.held_access(&shoot.namespace) {
                 Some(kubeconfig) => (kubeconfig, Err(error)),
@@ -152,15 +170,21 @@ impl Gardener {
             return Ok(OperationOutcome::Waiting(format!("a current token in Secret {}", self.config.access_secret())));
         }
 
-        // Each is tried whatever became of the other, and neither waits for the rights.
-        let kubeconfig = kubeconfig.to_yaml();
+        // Each is tried whatever became of the other, and neither waits for the rights. Bad labels stop no renewal.
+        let (kubeconfig, labels) = (kubeconfig.to_yaml(), fleet::provided_labels(extension, shoot));
         let (member, fleet) = tokio::join!(
             self.register_member(shoot, &kubeconfig),
-            self.register_with_fleet(extension, shoot, &kubeconfig)
+            self.managers.register(shoot, url, &kubeconfig, labels.as_ref())
         );
-        member.and(fleet)?;
+        member?;
+        let outcome = fleet_outcome(fleet)?;
+        if labels.is_none() && self.managers.serves(&shoot.project) {
+            return Ok(OperationOutcome::Misconfigured(
+                "the labels in spec.providerConfig must be a map of strings".into(),
+            ));
+        }
         if has_rights? {
-            return Ok(OperationOutcome::Done);
+            return Ok(outcome);
         }
         Ok(OperationOutcome::Waiting(format!("ManagedResource {} to be healthy", self.config.managed_resource())))
     }
@@ -170,17 +194,17 @@ impl Gardener {
     async fn withdraw(
         &self,
         namespace: &str,
-        project: &str,
-        operation: Operation,
+        shoot: Option<&Shoot>,
+        departure: Departure,
     ) -> Result<OperationOutcome, CallError> {
-        let is_migrating = operation == Operation::Migrate;
         self.forget_expiry(namespace);
         self.remove_member(namespace).await?;
-        if !is_migrating {
-            self.remove_from_fleet(namespace, project).await?;
-        }
-        if self.revoke_access(namespace, is_migrating).await? {
-            return Ok(OperationOutcome::Done);
+        let outcome = match departure {
+            Departure::Migration => OperationOutcome::Done,
+            _ => self.remove_from_fleet(namespace, shoot).await?,
+        };
+        if self.revoke_access(namespace, departure).await? {
+            return Ok(outcome);
         }
         Ok(OperationOutcome::Waiting(format!("ManagedResource {} to be deleted", self.config.managed_resource())))
     }
@@ -189,5 +213,17 @@ impl Gardener {
         let labels = [("namespace", namespace)];
         let series = Series::new("flagship_gardener_token_expiry_timestamp_seconds", &labels, at.as_second() as f64);
         self.expiries.lock().insert(namespace.to_owned(), series);
+    }
+}
+
+/// A shoot's flow must not depend on the Fleet manager being up. A name that is somebody else's there is an error.
+fn fleet_outcome(result: Result<(), CallError>) -> Result<OperationOutcome, CallError> {
+    match result {
+        Ok(()) => Ok(OperationOutcome::Done),
+        Err(error) if matches!(error.root(), CallError::Refused(_)) => Err(error),
+        Err(error) => {
+            metrics::counter!("flagship_gardener_failures_total").increment(1);
+            Ok(OperationOutcome::DoneBut(format!("Fleet is behind, and is tried again: {error}")))
+        }
     }
 }

@@ -39,6 +39,11 @@ pub struct Grant {
     pub target_namespaces: Patterns,
     /// The member for Secrets that name none. It counts as listed.
     pub default_member: Option<String>,
+    /// Replace the section's own.
+    pub class: Option<String>,
+    pub audiences: Option<Vec<String>>,
+    /// The namespace of every account, whatever a Secret says, as with gardenlet's requestor.
+    pub account_namespace: Option<String>,
 }
 
 /// A request that goes beyond its namespace's [`Grant`].
@@ -69,6 +74,9 @@ impl Config {
         for (namespace, grant) in &self.namespaces {
             let key = format!("{section}.namespaces.{namespace}");
             require(is_dns_label(namespace), &key, "is not a namespace name; patterns are not supported here")?;
+            for (field, value) in [("class", &grant.class), ("account_namespace", &grant.account_namespace)] {
+                require(value.as_deref().is_none_or(is_dns_label), &format!("{key}.{field}"), "must be a DNS label")?;
+            }
             let is_member =
                 grant.default_member.as_ref().is_none_or(|name| is_dns_label(name) || (name == HUB && grant.hub));
             require(
@@ -78,6 +86,15 @@ impl Config {
             )?;
         }
         Ok(())
+    }
+
+    /// The class of the Secrets that are served in `namespace`.
+    pub fn class_in(&self, namespace: &str) -> &str {
+        self.namespaces.get(namespace).and_then(|grant| grant.class.as_ref()).unwrap_or(&self.class)
+    }
+
+    pub fn audiences_in(&self, namespace: &str) -> &[String] {
+        self.namespaces.get(namespace).and_then(|grant| grant.audiences.as_ref()).unwrap_or(&self.audiences)
     }
 
     /// Checks that a Secret in `namespace` may make this request. The hub's own namespace may ask any member for

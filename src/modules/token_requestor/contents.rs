@@ -48,11 +48,13 @@ impl Contents {
         })
     }
 
-    /// Puts these into a Secret. Without a CA, the Secret's own is left alone.
-    pub fn store(&self, secret: &mut Object) -> Result<(), UnusableKubeconfig> {
+    /// Puts these into a Secret. Without a CA, the Secret's own is left alone, unless it `drops_ca`.
+    pub fn store(&self, secret: &mut Object, drops_ca: bool) -> Result<(), UnusableKubeconfig> {
         if let Some(mut kubeconfig) = kubeconfig_in(secret)? {
             kubeconfig.set_user("token", &self.token);
             if !self.ca.is_empty() {
+                kubeconfig =
+                    kubeconfig.with_cluster().map_err(|source| UnusableKubeconfig { secret: secret.key(), source })?;
                 kubeconfig.set_cluster(CA_FIELD, &BASE64_STANDARD.encode(&self.ca));
             }
             secret.set_secret(KUBECONFIG_KEY, kubeconfig.to_yaml());
@@ -60,6 +62,8 @@ impl Contents {
             secret.set_secret(TOKEN_KEY, &self.token);
             if !self.ca.is_empty() {
                 secret.set_secret(CA_KEY, &self.ca);
+            } else if drops_ca {
+                set(&mut secret.data, &["data", CA_KEY], Value::Null);
             }
         }
         Ok(())

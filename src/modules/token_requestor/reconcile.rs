@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::{
     Requestor,
-    config::NotPermitted,
+    config::{Grant, NotPermitted},
     contents::Contents,
     issuer::Issuer,
     request::{InvalidRequest, TokenRequest},
@@ -126,22 +126,22 @@ impl Requestor {
     }
 
     fn read_request(&self, secret: &Object) -> Result<TokenRequest, InvalidRequest> {
-        let grant = self.config.namespaces.get(&secret.key().namespace);
-        TokenRequest::read(secret, grant.and_then(|grant| grant.default_member.as_deref()))
+        TokenRequest::read(secret, self.config.namespaces.get(&secret.key().namespace).unwrap_or(&Grant::default()))
     }
 
     async fn issuer(&self, secret: &Object, request: &TokenRequest) -> Result<Issuer, TokenError> {
+        let key = secret.key();
+        let audiences = self.config.audiences_in(&key.namespace);
         let issuer = if request.cluster == HUB {
-            Issuer::hub(&self.hub, request, &self.config.audiences)
+            Issuer::hub(&self.hub, request, audiences)
         } else {
             let member = self.registry.fleet().and_then(|fleet| fleet.get(&request.cluster).cloned());
             let member = member.ok_or_else(|| CallError::refused(format!("there is no member {}", request.cluster)))?;
             // `join` writes the Secret a moment before the member names it.
             let is_from_join = secret.annotation(TOKEN_LIFETIME).is_some();
-            let key = secret.key();
             let is_own_credential =
                 key.namespace == self.hub.namespace && (is_from_join || member.secret.as_ref() == Some(&key.name));
-            Issuer::member(&member, request, &self.config.audiences, is_own_credential).await
+            Issuer::member(&member, request, audiences, is_own_credential).await
         };
         if issuer.is_own_credential && request.target.is_some() {
             return Err(InvalidRequest::TargetForOwnCredential.into());
@@ -210,7 +210,7 @@ impl Requestor {
         let renew_at = Timestamp::now() + renewal_delay(minted.lifetime, issuer.is_own_credential, fastrand::f64());
         let fresh = Contents { token: minted.token, ca: issuer.ca.clone().into_bytes() };
         if let Some(target) = &request.target {
-            write_target(issuer, target, &fresh).await?;
+            write_target(issuer, target, &fresh, request.drops_ca).await?;
         }
 
         // A Secret that has come to ask for something else must not get this token.
@@ -221,7 +221,7 @@ impl Requestor {
             let Some(mut renewed) = current.filter(asks_the_same).cloned() else { return Ok(None) };
             match request.target {
                 Some(_) => Contents::clear(&mut renewed),
-                None => fresh.store(&mut renewed)?,
+                None => fresh.store(&mut renewed, request.drops_ca)?,
             }
             renewed.set_annotation(GARDENER_RENEW_AT, Some(&format!("{renew_at:.0}")));
             renewed.set_annotation(MINTED_BY, Some(&issuer.id));
@@ -266,10 +266,10 @@ async fn read_target(issuer: &Issuer, target: &Key) -> Result<Contents, CallErro
     }
 }
 
-async fn write_target(issuer: &Issuer, target: &Key, contents: &Contents) -> Result<(), CallError> {
+async fn write_target(issuer: &Issuer, target: &Key, contents: &Contents, drops_ca: bool) -> Result<(), CallError> {
     let decide = |current: Option<&Object>| {
         let mut secret = current.cloned().unwrap_or_else(|| target.blank());
-        contents.store(&mut secret)?;
+        contents.store(&mut secret, drops_ca)?;
         Ok(Some(secret))
     };
     issuer.secrets().write(target, decide).await.map(drop).map_err(|error| about_target(error, target))

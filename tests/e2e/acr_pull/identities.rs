@@ -158,3 +158,15 @@ async fn imds_is_asked_within_its_rate_and_retried_by_its_rules() {
         "{calls:?}"
     );
 }
+
+#[tokio::test]
+async fn a_registrys_retry_after_holds_for_every_binding() {
+    let it = Registry::start(&[]).await;
+    it.azure.state().retry_after = Some(5);
+    let first = it.bind(&it.hub, binding("first"), json!({})).await;
+    until_error(&it.hub, &first, "429").await;
+    let second = it.bind(&it.hub, binding("second"), json!({"acr": {"scope": "repository:other:pull"}})).await;
+    tokio::join!(until_served(&it.hub, &first), until_served(&it.hub, &second));
+    let calls: Vec<_> = it.azure.state().calls.iter().filter(|call| call.0 == "exchange").map(|call| call.1).collect();
+    assert!(calls[1] - calls[0] >= Duration::from_secs(5), "{calls:?}");
+}

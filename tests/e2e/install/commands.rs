@@ -108,7 +108,7 @@ async fn doctor_names_each_cause_and_join_repairs_it() {
         let old = it.token().await;
         join("--impersonate-user admin --impersonate-user system:ann --impersonate-group fleet-admins").await.stdout();
         let warned = join("--rotate").await.err;
-        assert!(!warned.contains("anybody") && warned.contains("may still act in the admin groups"), "{warned}");
+        assert!(!warned.contains("anybody") && warned.contains("may still act as the admins"), "{warned}");
         until_code(&it.east.with_token(&old), "/api", 401).await;
         it.shell(
             "kubectl create clusterrolebinding viewers --clusterrole flagship-viewer --user system:ann --user bob",

@@ -33,6 +33,8 @@ pub struct State {
     pub lifetime: i64,
     /// A status with which everything is answered.
     pub outage: Option<u16>,
+    /// The seconds for which the next request to a registry is told to pause.
+    pub retry_after: Option<u64>,
     /// `imds`, `entra`, `exchange` or `token`, and when.
     pub calls: Vec<(&'static str, Instant)>,
     /// Client ID, issuer, subject, and the issuer's key.
@@ -52,10 +54,13 @@ impl Azure {
         let state = Arc::new(Mutex::new(State { lifetime: 4500, ..State::default() }));
         let answer = |state: Arc<Mutex<State>>, is_imds: bool| {
             move |head: Parts, body: bytes::Bytes| {
-                let (code, reply) = state.lock().unwrap().answer(is_imds, &head, &body);
-                std::future::ready(
-                    FakeReply::new(code, reply.to_string()).with_header("location", "https://127.0.0.1:1/"),
-                )
+                let mut state = state.lock().unwrap();
+                let (code, body) = state.answer(is_imds, &head, &body);
+                let reply = match state.retry_after.take_if(|_| head.uri.path().starts_with("/oauth2/")) {
+                    Some(seconds) => FakeReply::new(429, "{}").with_header("retry-after", &seconds.to_string()),
+                    None => FakeReply::new(code, body.to_string()).with_header("location", "https://127.0.0.1:1/"),
+                };
+                std::future::ready(reply)
             }
         };
         let imds = FakeServer::start(None, answer(state.clone(), true)).await;

@@ -47,6 +47,7 @@ pub struct Cluster {
     pub account_key: Vec<u8>,
     pub process: Process,
     admin: Client,
+    files: PathBuf,
     program: PathBuf,
     command: Vec<String>,
     _etcd: Arc<Etcd>,
@@ -102,6 +103,7 @@ impl Cluster {
             issuer: format!("https://{name}.invalid"),
             account_key: signing_key.der_bytes().to_vec(),
             admin,
+            files: directory,
             program: program.to_owned(),
             command,
             _etcd: etcd.clone(),
@@ -206,6 +208,8 @@ impl Cluster {
         command
             .args(["--secure-port=0", "--leader-elect=false", "--controllers", controllers, "--kubeconfig"])
             .arg(kubectl.kubeconfig);
+        command.arg("--root-ca-file").arg(&certificate);
+        command.arg("--service-account-private-key-file").arg(self.files.join("accounts.key"));
         Process::spawn(
             "kube-controller-manager",
             command.arg("--cluster-signing-cert-file").arg(certificate).arg("--cluster-signing-key-file").arg(key),

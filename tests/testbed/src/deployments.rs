@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use crate::{Cluster, Process, free_port, scratch, unbase64};
 
-const CORE: &str = "/api/v1/namespaces/flagship-system";
-const DEPLOYMENTS: &str = "/apis/apps/v1/namespaces/flagship-system/deployments";
+/// Only the volumes below this are provided.
+const CONFIG: &str = "/etc/flagship";
 
 fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
@@ -18,24 +18,22 @@ fn text(value: &Value) -> &str {
     value.as_str().unwrap()
 }
 
-/// The volume, or the mount, with the config. No other is provided.
-fn config_entry(list: &Value) -> &Value {
-    items(list).iter().find(|it| it["name"] == "config").unwrap()
-}
-
 /// `binary_in` gives the program that an image holds. `settings` are added to the daemon's, to give it free ports.
 pub async fn run(cluster: &Cluster, binary_in: fn(&str) -> &'static Path, settings: &[String]) -> Infallible {
     let mut running = HashMap::<String, (Value, Process, u16)>::new();
     loop {
-        let list = cluster.get(DEPLOYMENTS).await.ok();
+        let list = cluster.get("/apis/apps/v1/deployments").await.ok();
         running.retain(|name, _| items(&list["items"]).iter().any(|it| it["metadata"]["name"] == **name));
-        for deployment in items(&list["items"]) {
+        for deployment in
+            items(&list["items"]).iter().filter(|it| text(&it["metadata"]["name"]).starts_with("flagship"))
+        {
             let (name, pod) = (text(&deployment["metadata"]["name"]), &deployment["spec"]["template"]["spec"]);
-            let wanted = json!([pod, files(cluster, config_entry(&pod["volumes"])).await]);
+            let namespace = text(&deployment["metadata"]["namespace"]);
+            let wanted = json!([pod, files(cluster, namespace, pod).await]);
             if running.get(name).is_none_or(|(started, ..)| *started != wanted) {
                 running.remove(name);
                 let binary = binary_in(text(&pod["containers"][0]["image"]));
-                let (process, port) = start(cluster, binary, pod, &wanted[1], settings).await;
+                let (process, port) = start(cluster, namespace, binary, pod, &wanted[1], settings).await;
                 running.insert(name.to_owned(), (wanted, process, port));
             }
             let (_, process, port) = &running[name];
@@ -44,44 +42,59 @@ pub async fn run(cluster: &Cluster, binary_in: fn(&str) -> &'static Path, settin
             let (all, generation) = (&deployment["spec"]["replicas"], &deployment["metadata"]["generation"]);
             let ready = if is_ready { all.clone() } else { 0.into() };
             let status = json!({"observedGeneration": generation, "replicas": all, "updatedReplicas": all, "readyReplicas": ready, "availableReplicas": ready});
-            cluster.send("PATCH", &format!("{DEPLOYMENTS}/{name}/status"), &json!({"status": status})).await;
+            let path = format!("/apis/apps/v1/namespaces/{namespace}/deployments/{name}/status");
+            cluster.send("PATCH", &path, &json!({"status": status})).await;
         }
         tokio::time::sleep(Duration::from_millis(300)).await;
     }
 }
 
-async fn files(cluster: &Cluster, volume: &Value) -> Value {
+/// The contents of a pod's files, by path.
+async fn files(cluster: &Cluster, namespace: &str, pod: &Value) -> Value {
     let mut files = json!({});
-    for source in items(&volume["projected"]["sources"]).iter().chain([volume]) {
-        for (key, plural) in [("configMap", "configmaps"), ("secret", "secrets")] {
-            let Some(name) = source[key]["name"].as_str() else { continue };
-            let object = cluster.get(&format!("{CORE}/{plural}/{name}")).await.json();
-            for (file, content) in object["data"].as_object().into_iter().flatten() {
-                files[file] = if key == "secret" { unbase64(content).into() } else { content.clone() };
+    for mount in
+        items(&pod["containers"][0]["volumeMounts"]).iter().filter(|it| text(&it["mountPath"]).starts_with(CONFIG))
+    {
+        let volume = items(&pod["volumes"]).iter().find(|it| it["name"] == mount["name"]).unwrap();
+        for source in items(&volume["projected"]["sources"]).iter().chain([volume]) {
+            for (key, plural) in [("configMap", "configmaps"), ("secret", "secrets")] {
+                let Some(name) = source[key]["name"].as_str().or(source[key]["secretName"].as_str()) else { continue };
+                let object = cluster.get(&format!("/api/v1/namespaces/{namespace}/{plural}/{name}")).await.json();
+                for (file, content) in object["data"].as_object().into_iter().flatten() {
+                    files[format!("{}/{file}", text(&mount["mountPath"]))] =
+                        if key == "secret" { unbase64(content).into() } else { content.clone() };
+                }
             }
         }
     }
     files
 }
 
-async fn start(cluster: &Cluster, binary: &Path, pod: &Value, files: &Value, settings: &[String]) -> (Process, u16) {
-    let (container, directory, port) = (&pod["containers"][0], scratch("volume"), free_port());
-    let moved = |value: &Value| {
-        text(value).replace(text(&config_entry(&container["volumeMounts"])["mountPath"]), directory.to_str().unwrap())
-    };
-    files
-        .as_object()
-        .unwrap()
-        .iter()
-        .for_each(|(name, content)| std::fs::write(directory.join(name), moved(content)).unwrap());
+async fn start(
+    cluster: &Cluster,
+    namespace: &str,
+    binary: &Path,
+    pod: &Value,
+    files: &Value,
+    settings: &[String],
+) -> (Process, u16) {
+    let (container, root, port) = (&pod["containers"][0], scratch("volumes"), free_port());
+    let moved = |value: &Value| text(value).replace(CONFIG, &format!("{}{CONFIG}", root.display()));
+    for (path, content) in files.as_object().unwrap() {
+        let path = root.join(path.trim_start_matches('/'));
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, moved(content)).unwrap();
+    }
 
-    let token = cluster.token("flagship-system", text(&pod["serviceAccountName"]), 86_400).await;
-    let kubeconfig = cluster.with_token(&token).kubectl("flagship-system").kubeconfig;
+    let token = cluster.token(namespace, text(&pod["serviceAccountName"]), 86_400).await;
+    let kubeconfig = cluster.with_token(&token).kubectl(namespace).kubeconfig;
     let mut command = Command::new(binary);
     command.env_clear().env("KUBECONFIG", kubeconfig).args(items(&container["args"]).iter().map(moved));
     for source in items(&container["envFrom"]) {
-        let settings =
-            cluster.get(&format!("{CORE}/configmaps/{}", text(&source["configMapRef"]["name"]))).await.json();
+        let settings = cluster
+            .get(&format!("/api/v1/namespaces/{namespace}/configmaps/{}", text(&source["configMapRef"]["name"])))
+            .await
+            .json();
         command.envs(settings["data"].as_object().into_iter().flatten().map(|(name, value)| (name, text(value))));
     }
     // A pod would have its ports to itself.

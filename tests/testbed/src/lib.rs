@@ -9,6 +9,7 @@ mod cluster;
 mod daemon;
 pub mod deployments;
 mod fake;
+pub mod gardenlet;
 pub mod grpc;
 pub mod node;
 mod pki;

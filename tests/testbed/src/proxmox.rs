@@ -16,8 +16,11 @@ pub const TOKEN: &str = "flagship@pve!csr=a-proxmox-secret";
 
 #[derive(Default)]
 pub struct State {
-    /// As the guest list shows them, and with `config`, `pending` changes to that, and the `agent`'s addresses.
+    /// As the guest list shows them, and with `config`, `pending` changes to that, and the addresses that a VM's
+    /// `agent` or a container reports.
     pub guests: Vec<Value>,
+    /// What the login may do, on every path.
+    pub privileges: Vec<&'static str>,
     pub is_down: bool,
     pub tickets: Vec<String>,
     pub paths: Vec<String>,
@@ -30,7 +33,7 @@ pub struct Proxmox {
 
 impl Proxmox {
     pub async fn start() -> Self {
-        let state = Arc::<Mutex<State>>::default();
+        let state = Arc::new(Mutex::new(State { privileges: vec!["VM.Audit"], ..State::default() }));
         let shared = state.clone();
         let answer = move |head: Parts, body: bytes::Bytes| {
             let (code, data) = shared.lock().unwrap().answer(&head, &body);
@@ -91,14 +94,21 @@ impl State {
         {
             return (401, Value::Null);
         }
+        let may = |privilege: &str| self.privileges.contains(&privilege);
         match path.splitn(5, '/').collect::<Vec<_>>()[..] {
+            ["access", "permissions"] => {
+                let granted: Value = self.privileges.iter().map(|&privilege| (privilege, 1)).collect();
+                (200, json!({"/": granted, "/pool": granted, "/vms": granted}))
+            }
             ["cluster", "resources"] if query == "type=vm" => {
-                let mut guests = self.guests.clone();
-                guests.iter_mut().for_each(|it| {
-                    it.as_object_mut().unwrap().retain(|key, _| !matches!(&**key, "config" | "pending" | "agent"))
-                });
+                let is_shown =
+                    |key: &str| !matches!(key, "config" | "pending" | "agent") && (key != "pool" || may("Pool.Audit"));
+                let mut guests = if may("VM.Audit") { self.guests.clone() } else { Vec::new() };
+                guests.iter_mut().for_each(|it| it.as_object_mut().unwrap().retain(|key, _| is_shown(key)));
                 (200, guests.into())
             }
+            ["nodes", ..] if !may("VM.Audit") => (403, Value::Null),
+            ["nodes", .., rest] if rest.starts_with("agent/") && !may("VM.GuestAgent.Audit") => (403, Value::Null),
             ["nodes", "offline", ..] => (595, Value::Null),
             ["nodes", node, kind, id, rest] => {
                 let guest = self.guests.iter().find(|it| {
@@ -109,11 +119,16 @@ impl State {
                         (200, guest.get("pending").filter(|_| query != "current=1").unwrap_or(&guest["config"]).clone())
                     }
                     (Some(guest), "agent/network-get-interfaces")
-                        if let Some(addresses) = guest["agent"].as_array() =>
+                        if let Some(addresses) = guest["agent"].as_array().filter(|_| kind == "qemu") =>
                     {
                         let entries: Value =
                             addresses.iter().chain([&json!("127.0.0.1")]).map(|it| json!({"ip-address": it})).collect();
                         (200, json!({"result": [{"name": "down0"}, {"name": "eth0", "ip-addresses": entries}]}))
+                    }
+                    (Some(guest), "interfaces") if kind == "lxc" => {
+                        let interface =
+                            |it: &Value| json!({"name": "eth0", "inet": format!("{}/24", it.as_str().unwrap())});
+                        (200, guest["agent"].as_array().into_iter().flatten().map(interface).collect())
                     }
                     _ => (500, Value::Null),
                 }

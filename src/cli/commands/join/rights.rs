@@ -9,7 +9,7 @@ use super::{Join, Module, read_only};
 use crate::{
     api::{AccessGrant, IdentityMapping, admins::MASTERS, keys::RIGHTS},
     cli::commands::{
-        manifests::{DerivedRights, NAMESPACE, Rights, USUAL_ROLES},
+        manifests::{ADMISSION_API, DerivedRights, NAMESPACE, Rights, USUAL_ACR_AUDIENCE, USUAL_ROLES},
         who_am_i,
     },
     k8s::object::{Key, Object, ObjectExt},
@@ -108,6 +108,10 @@ impl Join<'_> {
 
     async fn derive(&self, rights: &Rights) -> anyhow::Result<DerivedRights> {
         let mut derived = DerivedRights { extras: self.extras(), ..DerivedRights::default() };
+        if rights.modules.contains(&Module::AcrPull) && self.has_admission_policies().await {
+            let audience = self.installation.and_then(|installation| installation.acr_audience.as_deref());
+            derived.acr_audience = Some(audience.unwrap_or(USUAL_ACR_AUDIENCE).to_owned());
+        }
         let hub_has_access = self.installation.filter(|installation| installation.has("access"));
         let grants = match hub_has_access {
             Some(installation) => self.hub.decoded::<AccessGrant>(&installation.selector).await.unwrap_or_default(),
@@ -139,6 +143,16 @@ impl Join<'_> {
         let bindable = grants.iter().filter(|grant| derived.roles.contains(&grant.spec.cluster_role));
         derived.grant_groups = bindable.flat_map(|grant| grant.bindings()).map(|binding| binding.group).collect();
         Ok(derived)
+    }
+
+    /// They came with Kubernetes 1.30.
+    async fn has_admission_policies(&self) -> bool {
+        let Some(member) = &self.member else { return true };
+        !member
+            .api(ADMISSION_API, "ValidatingAdmissionPolicy")
+            .search("", "")
+            .await
+            .is_err_and(|error| error.is_not_found())
     }
 
     /// The labels that the MemberCluster is going to have.
@@ -199,6 +213,10 @@ impl Join<'_> {
     /// Warns about broad rights, and about an installation that will not serve or renew this member.
     pub(super) fn warn_about(&mut self, rights: &Rights) {
         let mut warnings = Vec::from_iter(root_warning(rights).map(str::to_owned));
+        if rights.modules.contains(&Module::AcrPull) && rights.derived.acr_audience.is_none() {
+            warnings
+                .push("it has no admission policies, so acr-pull may write any Secret and get any token".to_owned());
+        }
         if !rights.admin_groups.is_empty() {
             self.say(&format!("cluster-admin there goes to the groups {}", rights.admin_groups.join(", ")));
         }

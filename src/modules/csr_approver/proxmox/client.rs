@@ -142,18 +142,20 @@ impl ProxmoxClient {
                 (401, _) if form.is_none() => self.tickets.forget(&()),
                 _ => {}
             }
-            last_failure = format!("it answered {code}; {}", advice(code));
+            last_failure = format!("it answered {code}; {}", advice(code, path));
             break;
         }
         Err(CachedError::new(format!("Proxmox, {path}: {last_failure}"), CACHE_TTL))
     }
 }
 
-fn advice(code: u16) -> &'static str {
+fn advice(code: u16, path: &str) -> &'static str {
     match code {
         401 => "check the credential",
-        403 => "the login needs VM.Audit, and VM.GuestAgent.Audit for the guest agent",
-        500 => "is the guest there, and its agent running if that was asked?",
+        403 if path.contains("/agent/") => "the login needs VM.GuestAgent.Audit, or before Proxmox VE 9 VM.Monitor",
+        403 => "the login needs VM.Audit",
+        500 if path.contains("/agent/") => "is the guest's agent enabled and running?",
+        500 => "is the guest still there?",
         595 => "the guest's host is unreachable",
         _ => "is that the Proxmox API?",
     }

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
-use crate::modules::csr_approver::rejection::{Rejection, UnknownReason};
+use crate::util::json::elements;
 
 /// The characters that are escaped in a host's name.
 const HOST_ESCAPES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-');
@@ -23,30 +23,8 @@ pub struct Guest {
 }
 
 impl Guest {
-    /// The one running guest of this name in a list of resources. An empty `pool` or `tag` does not narrow the search.
-    ///
-    /// Only ids are unique. A guest that is new, hidden by an ACL or on a host that is down looks like none at all, so
-    /// no failure here is a mismatch.
-    pub fn find(listed: &Value, name: &str, pool: &str, tag: &str) -> Result<Self, Rejection> {
-        let has_tag = |guest: &Value| {
-            guest["tags"].as_str().is_some_and(|tags| tags.split([';', ',', ' ']).any(|own| own == tag))
-        };
-        let is_wanted = |guest: &&Value| {
-            let is_in_scope = (pool.is_empty() || guest["pool"] == pool) && (tag.is_empty() || has_tag(guest));
-            guest["name"] == name && guest["status"] == "running" && guest["template"] != 1 && is_in_scope
-        };
-        let found: Vec<&Value> = listed.as_array().into_iter().flatten().filter(is_wanted).collect();
-        if let [only] = found[..]
-            && let Some(guest) = Self::read(only)
-        {
-            return Ok(guest);
-        }
-        let count = found.len();
-        let message = format!("{count} running guests in scope are called {name}, not one; has the login VM.Audit?");
-        Err(Rejection::unknown(UnknownReason::NodeNotFound, message))
-    }
-
-    fn read(entry: &Value) -> Option<Self> {
+    /// The guest of an entry in the list of resources.
+    pub(super) fn read(entry: &Value) -> Option<Self> {
         let kind = entry["type"].as_str().filter(|kind| matches!(*kind, "qemu" | "lxc"))?;
         let id = entry["vmid"].as_u64()?;
         let host = utf8_percent_encode(entry["node"].as_str().filter(|host| is_segment(host))?, HOST_ESCAPES);
@@ -81,17 +59,16 @@ fn is_segment(host: &str) -> bool {
     !matches!(host, "" | "." | "..") && !host.contains('/')
 }
 
-/// The addresses in a guest agent's reply, without loopback.
+/// The addresses that a VM's agent or a container reports, without loopback.
 pub fn reported_addresses(reply: &Value) -> impl Iterator<Item = IpAddr> {
-    let entries = reply["result"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .filter_map(|interface| interface["ip-addresses"].as_array())
-        .flatten();
-    entries
-        .filter_map(|entry| entry["ip-address"].as_str()?.parse::<IpAddr>().ok())
-        .filter(|address| !address.to_canonical().is_loopback())
+    let interfaces = reply.get("result").unwrap_or(reply).as_array().into_iter().flatten();
+    let addresses = interfaces.flat_map(|interface| {
+        let listed = elements(interface, "ip-addresses").filter_map(|entry| entry["ip-address"].as_str()?.parse().ok());
+        // Older releases give only these for a container.
+        let single = ["inet", "inet6"].map(|family| interface[family].as_str()?.parse::<IpNet>().ok());
+        listed.chain(single.into_iter().flatten().map(|network| network.addr()))
+    });
+    addresses.filter(|address: &IpAddr| !address.to_canonical().is_loopback())
 }
 
 #[cfg(test)]
@@ -100,16 +77,6 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-
-    #[test]
-    fn a_hosts_name_cannot_change_the_shape_of_the_path() {
-        let path = |host| {
-            let listed = json!([{"name": "web", "status": "running", "type": "qemu", "vmid": 1, "node": host}]);
-            Guest::find(&listed, "web", "", "").ok().map(|guest| guest.path)
-        };
-        assert_eq!(path("pve-1").as_deref(), Some("/nodes/pve-1/qemu/1"));
-        assert_eq!(["", "..", "a/qemu/2"].map(path), [None, None, None]);
-    }
 
     #[test]
     fn loopback_does_not_count_in_any_notation() {
