@@ -75,7 +75,11 @@ if [ ! -d "$target" ]; then
         node:) die "the node tests take kubelet, helm, k9s and stern from conda-forge; install micromamba" ;;
         node:*) from_conda "kubernetes-node=$kubernetes" kubernetes-helm k9s stern ;;
         aws:) die "the test of credential providers takes the AWS CLI from conda-forge; install micromamba" ;;
-        aws:*) from_conda 'awscli>=2' ;;
+        aws:*)
+            from_conda 'awscli>=2'
+            # The script names its interpreter by a path that is about to move.
+            sed -i "1s|$work|$target|" "$work/env/bin/aws"
+            ;;
         extras:) die "install curl, openssl and redis-server, or micromamba" ;;
         extras:*) from_conda curl openssl redis-server ;;
         *) die "usage: tools.sh [node | aws | extras]" ;;
