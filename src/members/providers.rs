@@ -50,6 +50,11 @@ impl Provider {
             !servers.is_empty() && !servers.iter().any(|pattern| pattern.contains("://")),
             &format!("{key}.servers"),
             "must list the hosts that may get its tokens, without a scheme, such as *.eks.amazonaws.com",
+        )?;
+        require(
+            servers.iter().all(|pattern| has_fixed_end(pattern)),
+            &format!("{key}.servers"),
+            "may have no regular expression, and no * or ? after a host's last dot, which could match a stranger's domain",
         )
     }
 
@@ -92,6 +97,12 @@ impl Provider {
             ..Exec::default()
         })
     }
+}
+
+/// Whether a pattern is a glob that no name can match by adding a domain, as `10.0.0.evil.example` does `10.0.0.*`.
+fn has_fixed_end(pattern: &str) -> bool {
+    let last_label = pattern.rsplit('.').next().unwrap_or_default().split(':').next().unwrap_or_default();
+    !pattern.starts_with('/') && !last_label.contains(['*', '?'])
 }
 
 /// The URL of `member`'s server, and a way to it with the tokens of a provider.
@@ -137,4 +148,10 @@ fn an_object_chooses_neither_the_command_nor_where_its_token_goes() {
         Cluster { insecure_skip_tls_verify: true, ..listed() },
     ];
     assert!(!elsewhere.map(at).iter().chain(&redirected).any(is_allowed));
+}
+
+#[test]
+fn a_server_pattern_cannot_be_extended_into_another_domain() {
+    assert!(["*.eks.amazonaws.com", "gke-*.gke.goog:*", "10.0.0.[1-9]", "10.0.0.5:443"].into_iter().all(has_fixed_end));
+    assert!(!["*", "10.0.0.*", "10.0.0.*:443", "shop.example*", r"/shop\.example/"].into_iter().any(has_fixed_end));
 }

@@ -27,7 +27,11 @@ pub fn from_environment(server: &Uri) -> Option<Intercept> {
 
 fn is_exempt(server: &Uri, no_proxy: &str) -> bool {
     let (host, port) = (host(server).to_lowercase(), port(server).to_string());
-    is_loopback(server) || no_proxy.to_lowercase().split(',').any(|entry| covers(entry.trim(), &host, &port))
+    // No proxy could know which cluster this name means.
+    let is_own_cluster = host == "kubernetes.default.svc";
+    is_loopback(server)
+        || is_own_cluster
+        || no_proxy.to_lowercase().split(',').any(|entry| covers(entry.trim(), &host, &port))
 }
 
 /// Whether one entry of `NO_PROXY` is about this host and port.

@@ -20,7 +20,8 @@ impl FleetManager {
         let crds = Path::new(&std::env::var_os("FLAGSHIP_TEST_CRDS").unwrap()).join("fleet-all.yaml");
         cluster.apply(&std::fs::read_to_string(crds).unwrap()).await;
         tokio::join!(cluster.create_namespace(SYSTEM), cluster.create_namespace("clusters"));
-        let config = json!({"apiServerURL": cluster.url(), "apiServerCA": base64(cluster.ca.pem()), "agentTLSMode": "strict"});
+        let config =
+            json!({"apiServerURL": cluster.url(), "apiServerCA": base64(cluster.ca.pem()), "agentTLSMode": "strict"});
         let config = json!({"metadata": {"name": "fleet-controller"}, "data": {"config": config.to_string()}});
         cluster.create(&format!("/api/v1/namespaces/{SYSTEM}/configmaps"), &config).await;
 

@@ -1,12 +1,11 @@
 # `flagship join NAME --agent --helm-values` prints the values that a member needs.
 
 # The agent's config, as docs/reference/configuration.md describes it. A part that is enabled here gets its rights.
-# auth.enrolment.namespace defaults to the release's.
+# auth.enrolment.namespace defaults to the release's, and argocd.enabled is on only if another key of argocd is set.
 config:
   principal:
     url: ""
   argocd:
-    enabled: false
     live_view: false
   tunnel:
     enabled: false

@@ -1,9 +1,7 @@
 # The daemon's config, as docs/reference/configuration.md describes it. A module that is enabled here gets its rights,
-# ports and Services. hub.namespace defaults to the release's.
-config:
-  principal:
-    # Needs Argo CD's namespace, so it is off until it is asked for.
-    argocd_enabled: false
+# ports and Services. Two defaults differ: hub.namespace is the release's, and principal.argocd_enabled is on only if
+# principal.argocd_namespace is set, since that namespace has to exist.
+config: {}
 
 # Files for the config to name, by file name. They are kept in a Secret, and appear in /etc/flagship-files.
 files: {}

@@ -66,8 +66,11 @@ spec:
       expression: request.userInfo.username == 'system:serviceaccount:' + request.namespace + ':' + request.name
     - name: mintsTokens
       expression: authorizer.group('').resource('serviceaccounts').namespace(request.namespace).check('create').allowed()
+    # For a role that gives only some accounts' tokens, which would look just like a part of acr_pull's.
+    - name: isMarked
+      expression: authorizer.group('flagship.dev').resource('tokens').namespace(request.namespace).name(request.name).check('mint').allowed()
   validations:
-    - expression: variables.hasAudience || variables.isOwnToken || variables.mintsTokens
+    - expression: variables.hasAudience || variables.isOwnToken || variables.mintsTokens || variables.isMarked
       message: flagship may ask only for tokens with the audience of acr_pull here
       reason: Forbidden
 ---

@@ -95,6 +95,11 @@ pub async fn run(hub: &HubClient, options: &LeaveOptions, report: Reporter<'_>) 
     };
     let has_any_on_member = on_member.as_ref().is_some_and(|cleanup| !cleanup.deletions.is_empty());
     ensure!(!on_hub.is_empty() || has_any_on_member, "there is no member {name}");
+    if on_member.is_some() && !has_any_on_member {
+        let warning =
+            "nothing that join made is on the member; if a chart installed its agent, run helm uninstall there";
+        outcome.warnings.push(warning.to_owned());
+    }
     if known.is_some_and(|member| member.object.label(IMPORTER).or(member.object.label(SHOOT)).is_some()) {
         outcome.warnings.push("a module made this member, and will make it again while its source exists".to_owned());
     }

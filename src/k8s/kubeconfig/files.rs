@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File},
     io::Write,
+    os::unix::fs::{MetadataExt, fchown},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -49,18 +50,24 @@ impl User {
     }
 }
 
-/// Changes a file under the lock that kubectl takes too. A reader sees the old file or the new one, never a part.
+/// Changes a file under the lock that kubectl takes too. If it can be replaced, no reader sees a part of it.
 pub async fn edit(path: &Path, change: impl FnOnce(&mut Value) -> anyhow::Result<()>) -> anyhow::Result<()> {
     let _lock = lock(path).await?;
     let mut document = read(path)?;
     change(&mut document)?;
     // A symbolic link stays one.
-    let target = fs::canonicalize(path)?;
+    let (target, text) = (fs::canonicalize(path)?, yaml(&document));
+    let original = File::options().write(true).open(&target)?.metadata()?;
     let mut replacement = NamedTempFile::new_in(target.parent().unwrap_or(&target))?;
-    replacement.as_file().set_permissions(fs::metadata(&target)?.permissions())?;
-    replacement.write_all(yaml(&document).as_bytes())?;
+    replacement.as_file().set_permissions(original.permissions())?;
+    replacement.write_all(text.as_bytes())?;
     replacement.as_file().sync_all()?;
-    replacement.persist(target)?;
+    // Somebody else's file, or one that is mounted by itself, can only be written in place.
+    if fchown(&replacement, Some(original.uid()), Some(original.gid())).is_err()
+        || replacement.persist(&target).is_err()
+    {
+        fs::write(target, text)?;
+    }
     Ok(())
 }
 

@@ -183,7 +183,7 @@ impl Gardener {
                 "the labels in spec.providerConfig must be a map of strings".into(),
             ));
         }
-        if has_rights? {
+        if has_rights? || !outcome.is_done() {
             return Ok(outcome);
         }
         Ok(OperationOutcome::Waiting(format!("ManagedResource {} to be healthy", self.config.managed_resource())))
@@ -216,11 +216,13 @@ impl Gardener {
     }
 }
 
-/// A shoot's flow must not depend on the Fleet manager being up. A name that is somebody else's there is an error.
+/// A shoot's flow must not depend on the Fleet manager being up. A name that is somebody else's there is an error,
+/// and so is a label that it rejects.
 fn fleet_outcome(result: Result<(), CallError>) -> Result<OperationOutcome, CallError> {
     match result {
         Ok(()) => Ok(OperationOutcome::Done),
         Err(error) if matches!(error.root(), CallError::Refused(_)) => Err(error),
+        Err(error) if matches!(error.code(), Some(400 | 422)) => Ok(OperationOutcome::Misconfigured(error.to_string())),
         Err(error) => {
             metrics::counter!("flagship_gardener_failures_total").increment(1);
             Ok(OperationOutcome::DoneBut(format!("Fleet is behind, and is tried again: {error}")))

@@ -41,6 +41,7 @@ impl Gardener {
 
     pub async fn finish_removal(&self, record: Arc<Object>) -> Result<RequeueAfter, CallError> {
         let project = record.label(FLEET_REMOVAL).unwrap_or_default();
+        // Without one, what a shoot has marked as its own stays: it could be a namesake's, with its workloads.
         let uid = record.annotation(SHOOT_UID).unwrap_or_default();
         if let Some(namespace) = record.annotation(SHOOT) {
             let failures = metrics::counter!("flagship_gardener_failures_total");

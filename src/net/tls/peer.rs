@@ -17,6 +17,7 @@ use rustls::{
 };
 use x509_parser::{
     objects::{oid_registry, oid2abbrev},
+    oid_registry::{OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA},
     prelude::{FromDer, GeneralName, X509Certificate, X509Name},
     x509::{AttributeTypeAndValue, X509Version},
 };
@@ -109,11 +110,14 @@ fn uris(certificate: &X509Certificate<'_>) -> Vec<String> {
 }
 
 fn signed(root: &CertificateDer<'_>, leaf: &X509Certificate<'_>) -> bool {
-    X509Certificate::from_der(root).is_ok_and(|(_, root)| {
-        root.validity().is_valid()
-            && root.subject() == leaf.issuer()
-            && leaf.verify_signature(Some(root.public_key())).is_ok()
-    })
+    // x509-parser would verify these, which Kubernetes refuses.
+    let is_sha1 = [OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA].contains(&leaf.signature_algorithm.algorithm);
+    !is_sha1
+        && X509Certificate::from_der(root).is_ok_and(|(_, root)| {
+            root.validity().is_valid()
+                && root.subject() == leaf.issuer()
+                && leaf.verify_signature(Some(root.public_key())).is_ok()
+        })
 }
 
 #[derive(Debug)]
@@ -158,4 +162,21 @@ impl ClientCertVerifier for ProvesPossession {
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         PROVIDER.signature_verification_algorithms.supported_schemes()
     }
+}
+
+#[test]
+fn a_certificate_without_extensions_is_refused_if_it_is_signed_with_sha1() {
+    let directory = tempfile::tempdir().unwrap();
+    let openssl = |arguments: &str| {
+        let mut command = std::process::Command::new("openssl");
+        command.args(arguments.split(' ')).current_dir(&directory).output().unwrap().stdout
+    };
+    openssl("req -x509 -newkey rsa:2048 -nodes -keyout key -subj /CN=ca -out ca");
+    openssl("req -new -key key -subj /CN=ann -out request");
+    let authority = ClientCa::from_pem(&openssl("x509 -in ca")).unwrap();
+    let is_accepted = |digest: &str| {
+        let leaf = openssl(&format!("x509 -req -in request -CA ca -CAkey key -{digest}"));
+        authority.verify(&super::certificates(&leaf).unwrap()).is_some()
+    };
+    assert_eq!(["sha256", "sha1"].map(is_accepted), [true, false]);
 }

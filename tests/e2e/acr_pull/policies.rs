@@ -99,6 +99,16 @@ async fn the_policies_confine_the_module_and_leave_the_others_their_own_writes()
     until_allowed("argocd").await;
     assert!(is_denied(&create_secret(&daemon_account, "shop").await));
 
+    let marker =
+        json!({"apiGroups": ["flagship.dev"], "resources": ["tokens"], "resourceNames": ["app"], "verbs": ["mint"]});
+    cluster.allow(Some("shop"), DAEMON_ACCOUNT, marker).await;
+    eventually("a marked token", async || {
+        let reply =
+            daemon_account.send("POST", &format!("{SHOP}/serviceaccounts/app/token"), &json!({"spec": {}})).await;
+        expect(reply.code == 201, reply.code)
+    })
+    .await;
+
     cluster.apply(MINTING_RBAC).await;
     let labels =
         json!({"resources.gardener.cloud/purpose": "token-requestor", "resources.gardener.cloud/class": "flagship"});

@@ -171,10 +171,12 @@ async fn a_registration_heals_keeps_others_labels_and_refuses_foreign_objects() 
 async fn malformed_labels_are_a_configuration_problem_and_a_seeds_extension_is_not_ours() {
     let seed = Seed::registered().await;
     let of_seed = seed.add_stray_extension(Some("seed")).await;
-    let malformed = json!({"spec": {"providerConfig": {"defaultConfig": {"labels": ["a"]}}}});
-    seed.hub.patch(&seed.gardenlet.extension(), &malformed).await;
-    let refused = seed.until_state("Reconcile Error", "a map of strings").await;
-    assert_eq!(refused["status"]["lastError"]["codes"], json!(["ERR_CONFIGURATION_PROBLEM"]));
+    for (labels, problem) in [(json!(["a"]), "a map of strings"), (json!({"team": "a b"}), "metadata.labels")] {
+        let malformed = json!({"spec": {"providerConfig": {"defaultConfig": {"labels": labels}}}});
+        seed.hub.patch(&seed.gardenlet.extension(), &malformed).await;
+        let refused = seed.until_state("Reconcile Error", problem).await;
+        assert_eq!(refused["status"]["lastError"]["codes"], json!(["ERR_CONFIGURATION_PROBLEM"]));
+    }
     seed.pass_sentinel().await;
     let untouched = seed.hub.get(&of_seed).await.ok();
     assert_eq!([&untouched["status"], &untouched["metadata"]["finalizers"]], [&Value::Null; 2]);

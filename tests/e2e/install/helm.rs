@@ -65,6 +65,8 @@ async fn a_fleet_from_the_charts_outlasts_an_upgrade_and_an_uninstall() {
         .await
         .stdout();
         until_both_members_answer(&it).await;
+        let left = it.shell("flagship leave edge --namespace fleet --member-context edge 2>&1").await.stdout();
+        assert!(left.contains("helm uninstall"), "{left}");
     })
     .await;
 }
@@ -115,22 +117,32 @@ async fn each_module_gets_the_same_rights_from_a_chart_as_from_kustomize() {
         (hub, "importers", "importers.enabled"),
         (hub, "principal", "principal.enabled"),
         (hub, "principal argocd live-view", "principal.enabled principal.argocd_enabled"),
+        (hub, "principal argocd", "principal.enabled principal.argocd_namespace=argocd"),
         (hub, "principal self-registration", "principal.enabled principal.self_registration.enabled"),
         (hub, "token-requestor", "token_requestor.enabled"),
         (agent, "tunnel", "tunnel.enabled"),
         (agent, "argocd", "argocd.enabled"),
+        (agent, "argocd", "argocd.mode=managed"),
         (agent, "argocd live-view", "argocd.enabled argocd.live_view"),
     ] {
         let components: Vec<_> =
             components.split_whitespace().map(|it| format!("{directory}/components/{it}")).collect();
         let kustomization = json!({"resources": [format!("{directory}/base")], "components": components});
         let kustomize = format!("echo '{kustomization}' >kustomization.yaml; kubectl kustomize .");
-        let flags: Vec<_> = settings.split_whitespace().map(|it| format!("--set config.{it}=true")).collect();
+        let flags: Vec<_> = settings
+            .split_whitespace()
+            .map(|it| format!("--set config.{it}{}", if it.contains('=') { "" } else { "=true" }))
+            .collect();
         let url = if chart == agent.0 { "--set config.principal.url=https://hub.invalid" } else { "" };
         let helm = format!("helm template manifests/charts/{chart} -n flagship-system {url} {}", flags.join(" "));
         let (expected, got) = (rights(&workstation, &kustomize).await, rights(&workstation, &helm).await);
         let differences: Vec<_> = expected.symmetric_difference(&got).collect();
         assert!(!got.is_empty() && differences.is_empty(), "{components:?}: {differences:#?}");
+        let elsewhere = rights(&workstation, &helm.replace("flagship-system", "fleet")).await;
+        assert!(
+            elsewhere.iter().all(|right| !right.contains("RoleBinding") || !right.contains("flagship-system")),
+            "{elsewhere:#?}"
+        );
     }
 }
 

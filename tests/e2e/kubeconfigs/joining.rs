@@ -84,6 +84,10 @@ async fn a_cluster_behind_rancher_says_so_and_joins_at_its_own_address() {
     assert!(!left.contains("flagship"), "{left}");
     assert_eq!(stage.hub.get(&stage.path(&format!("secrets/member-{name}"))).await.code, 404);
 
+    // An address that only the hub reaches gets the cluster's CA, and not Rancher's.
+    let planned = run(&stage, &user, &format!("{join} --dry-run --server https://127.0.0.1:{}", free_port())).await;
+    assert!(planned.stdout().replace(char::is_whitespace, "").contains(&testbed::base64(member.ca.pem())));
+
     let joined = run(&stage, &user, &format!("{join} --server {}", member.url())).await;
     assert!(
         joined.out.contains("is ready")
@@ -95,10 +99,13 @@ async fn a_cluster_behind_rancher_says_so_and_joins_at_its_own_address() {
     assert_eq!(secret["metadata"]["annotations"]["flagship.dev/token-lifetime"], "720h");
 
     // None of these may cost it the token that works.
+    let forbid = |_, _| std::future::ready(FakeReply::new(403, "{}"));
+    let forbidding = FakeServer::start(Some((&member.ca, "http/1.1")), forbid).await;
     for (flags, cause) in [
         (format!("--rotate --server {}", through_rancher.url()), "nothing was changed: its new token does not work"),
         (format!("--rotate --server https://127.0.0.1:{}", free_port()), "does not answer from here"),
         (format!("--rotate --server {}", stage.east.url()), "is not this cluster's address"),
+        (format!("--rotate --server {}", forbidding.client.url()), "its new token does not work"),
         ("--rotate --server http://prod.example".to_owned(), "--server is unusable"),
         ("--rotate --admin-user ' a'".to_owned(), "no space at either end"),
         ("--rotate --impersonate-extra OID".to_owned(), "lower case"),

@@ -7,6 +7,7 @@
 {{- $enrolment := dict "token_file" "/etc/flagship/token" "namespace" .Release.Namespace }}
 {{- $config = mergeOverwrite (dict "auth" (dict "enrolment" $enrolment)) $config }}
 {{- end }}
+{{- $config = mergeOverwrite (dict "argocd" (dict "enabled" (not (empty (omit $config.argocd "live_view"))))) $config }}
 {{- toYaml $config }}
 {{- end }}
 

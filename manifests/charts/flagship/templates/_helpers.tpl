@@ -10,6 +10,8 @@
 {{- $host := ternary (printf "flagship-live-view.%s.svc" .Release.Namespace) $service (hasKey $given.principal "redis_proxy_listen") }}
 {{- $url := printf "https://%s:%s" $host (regexFind "[0-9]+$" $listen) }}
 {{- $_ := set $defaults "principal" (dict "resource_proxy" (dict "listen" $listen "url" $url)) }}
+{{- else }}
+{{- $_ := set $defaults "principal" (dict "argocd_enabled" false) }}
 {{- end }}
 {{- /* The daemon takes its Services to be in hub.namespace. */}}
 {{- if and (ne (dig "hub" "namespace" .Release.Namespace $given) .Release.Namespace) (not (dig "proxy" "tls" "cert_file" "" $given)) }}
@@ -19,7 +21,8 @@
 {{- end }}
 
 {{- define "flagship.syncsArgoCd" -}}
-{{- if and (dig "principal" "enabled" false .Values.config) (dig "principal" "argocd_enabled" true .Values.config) }}true{{ end }}
+{{- $principal := .Values.config.principal | default dict }}
+{{- if and $principal.enabled (dig "argocd_enabled" (hasKey $principal "argocd_namespace") $principal) }}true{{ end }}
 {{- end }}
 
 {{- define "flagship.argoCdNamespace" -}}
@@ -59,8 +62,14 @@ same rights. Takes the root context and the file's path.
 {{- with get $namespaces ($object.metadata.namespace | default "") }}
 {{- $_ := set $object.metadata "namespace" . }}
 {{- end }}
+{{- if $object.subjects }}
+{{- $subjects := list }}
 {{- range $object.subjects }}
 {{- if eq .name "flagship" }}{{ $_ := set . "namespace" $own }}{{ end }}
+{{- /* A member's account is left out elsewhere, or whoever got its namespace could make it. */}}
+{{- if eq (.namespace | default $own) $own }}{{ $subjects = append $subjects . }}{{ end }}
+{{- end }}
+{{- $_ := set $object "subjects" $subjects }}
 {{- end }}
 {{- if eq $object.kind "ServiceAccount" }}
 {{- $_ := mergeOverwrite $object.metadata (dict "namespace" $own "annotations" $root.Values.serviceAccount.annotations) }}

@@ -8,13 +8,14 @@ use crate::{
     api::keys::JOINED,
     cli::commands::ContextClient,
     k8s::{
-        kubeconfig::model::Cluster,
-        object::{Key, ObjectExt},
+        kubeconfig::{embedded::read_secret, model::Cluster},
+        object::{Key, Object, ObjectExt},
     },
     net::{
         dial::{Dialer, Protocol},
         endpoint::Endpoint,
         error::{Reason, TransportError},
+        tls,
     },
 };
 
@@ -26,8 +27,9 @@ pub struct Address {
 }
 
 impl Join<'_> {
-    /// The address of the member's context, unless another has been given. Nothing is written.
-    pub(super) async fn address(&self, member: &ContextClient) -> anyhow::Result<Address> {
+    /// The address of the member's context, unless another has been given. `secret` is the one that an earlier
+    /// `join` stored. Nothing is written.
+    pub(super) async fn address(&self, member: &ContextClient, secret: Option<&Object>) -> anyhow::Result<Address> {
         let mut own = Cluster { extensions: Vec::new(), ..member.endpoint.embedded()? };
         if !own.server.contains("://") {
             own.server.insert_str(0, if own.is_plain_http() { "http://" } else { "https://" });
@@ -35,7 +37,9 @@ impl Join<'_> {
         // Somebody who gave --server the first time need not repeat it.
         let joined = self.existing().filter(|existing| existing.object.annotation(JOINED).is_some());
         let earlier = joined.and_then(|joined| joined.cluster.spec.server.as_ref()).filter(|server| !server.is_empty());
-        let Some(server) = self.options.server.as_ref().or(earlier).filter(|&server| *server != own.server) else {
+        let drops_proxy = self.options.server.is_some() && !own.proxy_url.is_empty();
+        let chosen = self.options.server.as_ref().or(earlier);
+        let Some(server) = chosen.filter(|&server| *server != own.server || drops_proxy) else {
             Endpoint::for_member(&own).context("the hub cannot use its context's address; give --server or --agent")?;
             return Ok(Address { cluster: own, answers_here: true });
         };
@@ -44,14 +48,21 @@ impl Join<'_> {
         let moved = Cluster { server: server.clone(), proxy_url: String::new(), ..own };
         Endpoint::for_member(&moved).context("--server is unusable")?;
         // A context that goes through Rancher or Teleport has their CA, and not the cluster's.
-        let verified_by =
-            |ca: String| Cluster { server: server.clone(), certificate_authority_data: ca, ..Cluster::default() };
-        let candidates = [Some(moved.clone()), own_ca(member).await.map(verified_by), Some(verified_by(String::new()))];
+        let verified_by = |ca: &str| Cluster {
+            server: server.clone(),
+            certificate_authority_data: BASE64_STANDARD.encode(ca),
+            ..Cluster::default()
+        };
+        let own_ca = own_ca(member).await;
+        let candidates = [Some(moved.clone()), own_ca.as_deref().map(verified_by), Some(verified_by(""))];
         let mut first_failure = None;
         for cluster in candidates.into_iter().flatten() {
             match shake_hands(&cluster).await {
                 Ok(()) => return Ok(Address { cluster, answers_here: true }),
-                Err(failure) if failure.reason == Reason::Unreachable => return self.unreached(moved, &failure),
+                Err(failure) if failure.reason == Reason::Unreachable => {
+                    let guess = own_ca.as_deref().filter(|ca| !has_ca(&moved, ca)).map_or(moved, verified_by);
+                    return self.unreached(guess, secret, &failure);
+                }
                 Err(failure) => _ = first_failure.get_or_insert(failure),
             }
         }
@@ -59,24 +70,36 @@ impl Join<'_> {
         bail!("{server} is not this cluster's address, so nothing was changed: {failure}")
     }
 
-    /// Accepts an address that does not answer here, unless that would replace one which works.
-    fn unreached(&self, cluster: Cluster, failure: &TransportError) -> anyhow::Result<Address> {
-        let working = self.existing().filter(|existing| existing.readiness().is_ready);
-        if working.is_some_and(|working| working.cluster.spec.server.as_ref() != Some(&cluster.server)) {
+    /// Accepts an address that does not answer here, unless that would replace one which works. If it is the one that
+    /// works, whom the hub trusts there stays too.
+    fn unreached(&self, guess: Cluster, secret: Option<&Object>, failure: &TransportError) -> anyhow::Result<Address> {
+        let Some(working) = self.existing().filter(|existing| existing.readiness().is_ready) else {
+            return Ok(Address { cluster: guess, answers_here: false });
+        };
+        if working.cluster.spec.server.as_ref() != Some(&guess.server) {
             bail!(
                 "it works as it is, and the new address does not answer from here, so nothing was changed; if only the \
                  hub can reach that, set spec.server with `kubectl edit membercluster {}`: {failure}",
                 self.name
             );
         }
-        Ok(Address { cluster, answers_here: false })
+        let data = secret.and_then(|secret| serde_json::from_value(secret.data["data"].clone()).ok());
+        let stored = data.and_then(|data| read_secret(Some(&guess.server), &data).ok());
+        Ok(Address { cluster: stored.map_or(guess, |(cluster, _)| cluster), answers_here: false })
     }
 }
 
-/// The CA that the cluster gives its pods for its API server, in base64.
+/// Whether a context's entry is for the cluster whose own CA is `ca`, and not for a proxy in front of it.
+fn has_ca(cluster: &Cluster, ca: &str) -> bool {
+    let trusted = BASE64_STANDARD.decode(&cluster.certificate_authority_data).unwrap_or_default();
+    let [trusted, own] = [&trusted, ca.as_bytes()].map(|pem| tls::certificates(pem).unwrap_or_default());
+    cluster.insecure_skip_tls_verify || own.iter().any(|certificate| trusted.contains(certificate))
+}
+
+/// The CA that the cluster gives its pods for its API server.
 async fn own_ca(member: &ContextClient) -> Option<String> {
     let published = member.api("v1", "ConfigMap").fetch(&Key::new("kube-system", "kube-root-ca.crt")).await.ok()??;
-    Some(BASE64_STANDARD.encode(published.text("/data/ca.crt")))
+    Some(published.text("/data/ca.crt").to_owned())
 }
 
 /// Connects without sending any credential.

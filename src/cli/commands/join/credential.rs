@@ -28,7 +28,7 @@ use crate::{
         object::{Key, Object, ObjectExt, set},
         object_api::ObjectApi,
     },
-    util::{error::describe, jwt},
+    util::jwt,
 };
 
 const ACCOUNT: &str = MemberAccount::Direct.name();
@@ -76,8 +76,6 @@ impl Join<'_> {
     /// Applies `objects` to the member, stores a token of its account on the hub, and registers it.
     pub(super) async fn connect_directly(&mut self, objects: Vec<Value>, rights: &Rights) -> anyhow::Result<()> {
         let member = self.member.clone().context("name the member's context with --member-context")?;
-        let address = self.address(&member).await?;
-        let cluster = &address.cluster;
         let key = Key::new(&self.hub.namespace, &secret_name(&self.name));
         let existing =
             self.hub.secrets().fetch(&key).await.with_context(|| format!("cannot read the Secret {key} on the hub"))?;
@@ -85,6 +83,8 @@ impl Join<'_> {
             existing.as_ref().is_none_or(|secret| secret.label(MANAGED_BY) == Some("flagship")),
             "the Secret {key} is somebody else's; delete it, or choose another name"
         );
+        let address = self.address(&member, existing.as_deref()).await?;
+        let cluster = &address.cluster;
         self.warn_about_address(&address, &key);
 
         if self.options.dry_run {
@@ -120,28 +120,19 @@ impl Join<'_> {
             address.answers_here.then(|| Proof::new(&address.cluster.server, &secret)).transpose()
         };
         let accounts = member.api("v1", "ServiceAccount");
+        let account = accounts.fetch(&Key::new(NAMESPACE, ACCOUNT)).await?;
         let mut new_objects = Vec::new();
-        if let Some(account) = accounts.fetch(&Key::new(NAMESPACE, ACCOUNT)).await? {
-            if let Some(proof) = proof(&request_token(&member.client).await?)? {
-                proof.authenticates().await.context("nothing was changed")?;
-            }
-            if self.options.rotate {
-                self.say("replacing its account, which revokes every earlier token");
-                accounts.delete(&account).await?;
-            }
-        } else {
+        if account.is_none() {
             new_objects = absent(member, &objects).await?;
+        } else if let Some(proof) = proof(&request_token(&member.client).await?)? {
+            proof.authenticates().await.context("nothing was changed")?;
         }
+        let new_account = objects.iter().filter(|object| object["kind"] == "ServiceAccount").cloned().collect();
         self.apply_to_member(objects, rights).await?;
         let token = request_token(&member.client).await?;
         if let Some(proof) = proof(&token)?
             && let Err(failure) = proof.works(&member.cluster_uid().await?).await
         {
-            // The earlier token is gone, so this one is still the best that there is.
-            if self.options.rotate && new_objects.is_empty() {
-                self.outcome.warnings.push(describe(&*failure));
-                return Ok(token);
-            }
             for (api, key) in new_objects.iter().rev() {
                 if let Some(object) = api.fetch(key).await? {
                     api.delete(&object).await?;
@@ -149,7 +140,12 @@ impl Join<'_> {
             }
             return Err(failure);
         }
-        Ok(token)
+        // Only now, since it cannot be undone. Bindings name the account, so they hold for the new one too.
+        let Some(account) = account.filter(|_| self.options.rotate) else { return Ok(token) };
+        self.say("replacing its account, which revokes every earlier token");
+        accounts.delete(&account).await?;
+        self.apply_objects(new_account).await?;
+        request_token(&member.client).await
     }
 
     fn warn_about_address(&mut self, Address { cluster, answers_here }: &Address, secret: &Key) {
