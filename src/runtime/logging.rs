@@ -1,6 +1,7 @@
 //! The `log` section of the config, and the subscriber that it sets up.
 
 mod aliases;
+mod fields;
 mod queue;
 
 use std::io::IsTerminal;
@@ -8,7 +9,10 @@ use std::io::IsTerminal;
 use serde::{Deserialize, Serialize};
 use tracing_subscriber::EnvFilter;
 
-use self::queue::{FlushGuard, LogQueue};
+use self::{
+    fields::PlainFields,
+    queue::{FlushGuard, LogQueue},
+};
 use crate::util::config::{Invalid, require};
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -54,7 +58,8 @@ impl LogConfig {
         let filter = EnvFilter::new(format!("{},{silenced}", aliases::expand(&self.level)));
         let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(queue.clone());
         match self.format {
-            LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
+            LogFormat::Text if std::io::stderr().is_terminal() => logs.with_ansi(true).init(),
+            LogFormat::Text => logs.with_ansi(false).fmt_fields(PlainFields).init(),
             LogFormat::Json => logs.json().flatten_event(true).init(),
         }
         // The usual hook writes to standard error itself, and would block.

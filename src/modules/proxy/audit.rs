@@ -85,9 +85,12 @@ impl Audit {
     pub fn begin<B>(request: &http::Request<B>, peer: &TlsPeer, sinks: &Sinks) -> Self {
         let id = uuid::Builder::from_random_bytes(fastrand::u128(..).to_le_bytes()).into_uuid();
         let id = HeaderValue::from_str(id.hyphenated().encode_lower(&mut uuid::Uuid::encode_buffer()));
+        let mut id = id.unwrap_or(HeaderValue::from_static(""));
+        // Keeps it out of HPACK's tables, where it would push out the headers that do repeat.
+        id.set_sensitive(true);
         let text = |name| request.headers().get(name).map(|value| clipped(&String::from_utf8_lossy(value.as_bytes())));
         Self {
-            id: id.unwrap_or(HeaderValue::from_static("")),
+            id,
             caller: None,
             grants: String::new(),
             error: None,

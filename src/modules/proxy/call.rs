@@ -32,6 +32,9 @@ use crate::{
 };
 
 pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
+/// How many headers a request usually gains on its way to a member.
+const ADDED_HEADERS: usize = 5;
+
 /// The largest reply that is parsed whole, and its largest tree. Discovery of 300 CRDs is a tenth of that, or less.
 pub const MAX_DOCUMENT_BYTES: usize = 4 << 20;
 const MAX_TREE_BYTES: usize = 16 << 20;
@@ -150,13 +153,16 @@ impl Call {
 
     /// The caller's request with all its harmless headers, for a reply that goes back unchanged.
     pub fn forwarded_request(&self, member: &Member, target: String, body: Body) -> Result<Request, ApiError> {
-        let mut forwarded = self.head.headers.clone();
-        headers::remove_hop_by_hop(&mut forwarded);
-        headers::remove_if(&mut forwarded, |name| {
+        let is_dropped = |name: &str| {
             matches!(name, "host" | "expect" | "forwarded" | "x-real-ip" | "sec-websocket-protocol")
                 || name.starts_with("x-forwarded-")
                 || self.proxy.access.is_identity_header(name)
-        });
+        };
+        let mut forwarded = HeaderMap::with_capacity(self.head.headers.keys_len() + ADDED_HEADERS);
+        for (name, value) in self.head.headers.iter().filter(|(name, _)| !is_dropped(name.as_str())) {
+            forwarded.append(name, value.clone());
+        }
+        headers::remove_hop_by_hop(&mut forwarded);
         let subprotocols = headers::items(&self.head.headers, &header::SEC_WEBSOCKET_PROTOCOL);
         let subprotocols: Vec<&str> =
             subprotocols.filter(|name| !name.starts_with(headers::BEARER_SUBPROTOCOL)).collect();

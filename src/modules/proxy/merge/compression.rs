@@ -55,11 +55,12 @@ mod tests {
 
     use super::*;
 
-    /// Random bytes, each run of which is followed by a copy of earlier ones.
+    /// Random bytes or ASCII, each run of which is followed by a copy of earlier ones.
     fn input(runs: &[(usize, usize, usize)], random: &mut fastrand::Rng) -> Vec<u8> {
         let mut bytes = Vec::new();
         for &(fresh, distance, copied) in runs {
-            bytes.extend((0..fresh).map(|_| random.u8(..)));
+            let highest = [127, 130, 255][copied % 3];
+            bytes.extend((0..fresh).map(|_| random.u8(..=highest)));
             let Some(start) = bytes.len().checked_sub(distance) else { continue };
             (start..start + copied).for_each(|at| bytes.push(bytes[at]));
         }

@@ -74,7 +74,13 @@ struct BitWriter<'a> {
 impl BitWriter<'_> {
     #[inline(always)]
     fn put(&mut self, (code, count): Code) {
-        self.bits |= u64::from(code) << self.count;
+        self.put_bits(code.into(), count);
+    }
+
+    /// Takes up to 56 bits.
+    #[inline(always)]
+    fn put_bits(&mut self, bits: u64, count: u32) {
+        self.bits |= bits << self.count;
         self.count += count;
         // Writing all eight bytes and keeping the whole ones needs no branch.
         self.out[self.length..self.length + 8].copy_from_slice(&self.bits.to_le_bytes());
@@ -83,9 +89,20 @@ impl BitWriter<'_> {
         self.count &= 7;
     }
 
+    /// Writes the first `count` of `bytes`.
     #[inline(always)]
-    fn put_literals(&mut self, bytes: &[u8]) {
-        for &byte in bytes {
+    fn put_literals(&mut self, mut bytes: &[u8], mut count: usize) {
+        // The code of an ASCII byte is that byte plus 0x30, in eight bits, so seven are made at once.
+        while let Some(ascii) = word(bytes, 0).filter(|word| word & 0x80_8080_8080_8080 == 0) {
+            let taken = count.min(7);
+            let codes = ascii.wrapping_add(0x30_3030_3030_3030).reverse_bits().swap_bytes();
+            self.put_bits(codes & ((1 << (8 * taken)) - 1), 8 * taken as u32);
+            if taken == count {
+                return;
+            }
+            (bytes, count) = (&bytes[taken..], count - taken);
+        }
+        for &byte in &bytes[..count] {
             self.put(LITERALS[usize::from(byte)]);
         }
     }
@@ -188,12 +205,12 @@ impl Deflater {
                 distance = at - candidate;
             }
             let length = common_length(&input[at - distance..], &input[at..]).max(HASHED_BYTES as usize);
-            writer.put_literals(&input[written..at]);
+            writer.put_literals(&input[written..], at - written);
             writer.put_match(length, distance);
             written = at + length;
             at = written + differing_length(&input[written - distance..], &input[written..]);
         }
-        writer.put_literals(&input[written..]);
+        writer.put_literals(&input[written..], input.len() - written);
         writer.put(symbol(END_OF_BLOCK));
         writer.put((0, 3));
         writer.put((0, (8 - writer.count) % 8));
