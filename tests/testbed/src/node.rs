@@ -21,7 +21,7 @@ const PROGRAM: &str = r#"
 mkdir -p root/bin
 cp "$1" root/bin/program
 cp --parents --dereference $(ldd "$1" | grep -o '/[^ ]*') root
-config='"Entrypoint":["/bin/program"]'
+config='"Entrypoint":["/bin/program"],"User":"'$user'"'
 "#;
 const IMPORT: &str = r#"
 tar -C root -cf layer.tar .
@@ -95,7 +95,9 @@ impl Node {
 
     /// Makes an image of a program and its libraries.
     pub async fn import_program(&self, image: &str, program: &Path) {
-        import(image, PROGRAM, program).await;
+        // The manifests name no user, so the image has the one that the real image has.
+        let user = include_str!("../../../Dockerfile").lines().find_map(|line| line.strip_prefix("USER ")).unwrap();
+        import(image, &format!("user={user}{PROGRAM}"), program).await;
     }
 
     /// Runs a shell script as a pod, and waits until it has started.
