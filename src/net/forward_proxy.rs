@@ -67,6 +67,7 @@ fn no_proxy_follows_gos_rules() {
         ("10.0.0.0/8,fd00::/8", "10.1.2.3:1 [fd00::1]", "11.0.0.1 a"),
         ("10.0.0.1:1,[fd00::1]:1,fd00::2", "10.0.0.1:1 [fd00::1]:1 [fd00::2]:7", "10.0.0.1 [fd00::1]"),
         (".1, ,:1,a*", "localhost 127.0.0.9 [::1]", "10.0.0.1 a:1 ab"),
+        ("", "kubernetes.default.svc", "kubernetes.default.svc.example"),
         ("a,*", "b 10.0.0.1", ""),
     ] {
         let is_exempt = |server: &str| is_exempt(&format!("https://{server}").parse().unwrap(), no_proxy);

@@ -182,6 +182,7 @@ async fn every_option_gives_objects_that_a_cluster_accepts_and_a_misspelt_one_is
             [&container["image"], &container["resources"]["limits"]["memory"], &pod["metadata"]["labels"]["team"]],
             ["registry.example:5000/flagship:7", "1Gi", "shop"]
         );
+        assert!(super::manifests::leaves_ids_to_openshift(&pod), "{pod}");
         pod["metadata"]["name"] = "trial".into();
         hub.create("/api/v1/namespaces/123/pods?dryRun=All", &pod).await;
         workstation.shell(&format!("kubectl -n 123 get networkpolicy/{chart} servicemonitor/{chart}")).await.stdout();

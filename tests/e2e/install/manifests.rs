@@ -16,6 +16,11 @@ async fn the_shipped_crds_are_the_generated_ones() {
     assert!(cli::run("crds", &[], &[]).await.stdout() == shipped.join("---\n"), "they have drifted; run `make crds`");
 }
 
+/// OpenShift gives each namespace its own range of IDs, and refuses a pod that names one outside it.
+pub fn leaves_ids_to_openshift(pod: &Value) -> bool {
+    ["runAsUser", "runAsGroup", "fsGroup"].iter().all(|field| !pod.to_string().contains(field))
+}
+
 #[tokio::test]
 async fn every_component_builds_into_a_restricted_pod_with_a_valid_config() {
     let (hub, site) = (
@@ -56,6 +61,7 @@ async fn every_component_builds_into_a_restricted_pod_with_a_valid_config() {
         );
 
         let mut pod = objects.iter().find(|it| it["kind"] == "Deployment").unwrap()["spec"]["template"].clone();
+        assert!(leaves_ids_to_openshift(&pod), "{pod}");
         pod["metadata"]["name"] = "trial".into();
         let pods = "/api/v1/namespaces/flagship-system/pods?dryRun=All&fieldValidation=Strict";
         hub.create(pods, &pod).await;

@@ -118,6 +118,32 @@ async fn a_cluster_behind_rancher_says_so_and_joins_at_its_own_address() {
 }
 
 #[tokio::test]
+async fn a_given_address_drops_the_contexts_proxy_and_keeps_a_ca_that_works_from_the_hub() {
+    let (stage, member) = tokio::join!(Stage::new(), async { Cluster::start("private", &Etcd::start(), &[]).await });
+    let (daemon, bastion, from_hub) =
+        (stage.lead(&[""; 0]).await, Relay::connect_proxy().await, Relay::to(member.port).await);
+    let user = Kubectl::with_contexts(&[("hub", &stage.hub), ("private", &member)], "default");
+    user.run(&format!("config set-cluster private --proxy-url {}", super::proxy_url("http", &bastion))).await.stdout();
+    let join = "join private-$ns --member-context private --label test=$ns";
+    let secret = stage.path(&stage.fill("secrets/member-private-$ns"));
+    let stored = async || stage.hub.get(&secret).await.ok()["data"].take();
+
+    run(&stage, &user, join).await.stdout();
+    assert!(testbed::unbase64(&stored().await["kubeconfig"]).contains("proxy-url"));
+    let join = format!("{join} --server https://127.0.0.1:{}", from_hub.port);
+    run(&stage, &user, &join).await.stdout();
+    assert_eq!(stored().await["kubeconfig"], Value::Null);
+
+    // The member's status stays as it is, like that of one which the hub can reach and the user cannot.
+    drop(daemon);
+    from_hub.cut();
+    let bundle = testbed::base64(format!("{}{}", member.ca.pem(), Ca::new("balancer").pem()));
+    stage.hub.patch(&secret, &json!({"data": {"ca.crt": bundle}})).await;
+    run(&stage, &user, &format!("{join} --rotate --timeout 0s")).await.stdout();
+    assert_eq!(stored().await["ca.crt"], bundle);
+}
+
+#[tokio::test]
 async fn a_cloud_member_gets_its_admin_its_extras_and_warnings_that_fit_its_lifetime() {
     let capped = async { Cluster::start("eks", &Etcd::start(), &["--service-account-max-token-expiration=24h"]).await };
     let (stage, member) = tokio::join!(Stage::new(), capped);

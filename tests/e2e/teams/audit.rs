@@ -149,5 +149,5 @@ async fn a_webhook_that_hangs_holds_up_no_request() {
     for _ in 0..3500 {
         assert_eq!(connection.send("GET", &"/x".repeat(600), "").await.code, 404);
     }
-    world.daemon.until_counted("flagship_audit_events_dropped_total{sink=\"audit-webhook\"}", 1.0).await;
+    assert!(world.daemon.metric("flagship_audit_events_dropped_total{sink=\"audit-webhook\"}").await > Some(0.0));
 }
