@@ -10,7 +10,7 @@ use super::{
     dial::Protocol,
     endpoint::is_loopback,
     error::{Reason, TransportError},
-    kube_http::{Body, read_body},
+    kube_http::{Body, headers::retry_after, read_body},
     pool::{handshake_http1, lost, origin_form},
     tls::Trust,
 };
@@ -80,29 +80,11 @@ pub async fn send_body(
         let io = super::connect::connect(request.uri(), trust, None, Protocol::Http1).await?;
         let response = handshake_http1(io).await?.send_request(origin_form(request)).await.map_err(lost)?;
         let code = response.status();
-        let retry_after = response.headers().get(header::RETRY_AFTER).and_then(|value| delay(value.to_str().ok()?));
+        let retry_after = retry_after(response.headers());
         let body = read_body(Body::new(response.into_body()), MAX_REPLY_BYTES).await.map_err(lost)?;
         Ok(Reply { code, json: serde_json::from_slice(&body).unwrap_or_default(), retry_after })
     };
     timeout(REQUEST_TIMEOUT, exchange)
         .await
         .map_err(|_| TransportError::new(Reason::Unreachable, format!("no answer within {REQUEST_TIMEOUT:?}")))?
-}
-
-/// The value of a `Retry-After`, which is a number of seconds or a date.
-fn delay(text: &str) -> Option<Duration> {
-    let until_date = || {
-        let at = jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(text).ok()?;
-        Some(at.duration_since(jiff::Timestamp::now()).try_into().unwrap_or_default())
-    };
-    text.parse().ok().map(Duration::from_secs).or_else(until_date)
-}
-
-#[test]
-fn retry_after_is_seconds_or_a_date() {
-    assert_eq!(
-        ["60", "Wed, 21 Oct 2015 07:28:00 GMT", "-1", "soon"].map(|text| delay(text).map(|delay| delay.as_secs())),
-        [Some(60), Some(0), None, None]
-    );
-    assert!(delay("Thu, 01 Jan 2099 00:00:00 GMT") > Some(Duration::from_hours(24)));
 }

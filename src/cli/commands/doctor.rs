@@ -12,7 +12,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use self::proxy::ProxyClient;
+use self::proxy::ReachedProxy;
 use super::{HubClient, Impersonation, Reporter, manifests, status::has_leader};
 use crate::{
     api::installation::{Installation, PublicEndpoint, STATUS},
@@ -109,7 +109,7 @@ pub async fn run(
         }
     }
     findings.extend(argocd::check(hub, &installation).await);
-    let (proxy, about_proxy) = ProxyClient::connect(hub, &installation, options).await;
+    let (proxy, about_proxy) = ReachedProxy::connect(hub, &installation, options).await;
     findings.extend(about_proxy);
     findings.extend(access::check(hub, &installation, options, proxy.as_ref()).await);
     report("checking the members");

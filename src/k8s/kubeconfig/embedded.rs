@@ -8,6 +8,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{HeaderMap, HeaderValue, Uri, header};
 use k8s_openapi::ByteString;
 use rustls::pki_types::ServerName;
+use serde::Deserialize;
 
 use super::{
     document::parse_document,
@@ -16,6 +17,7 @@ use super::{
 };
 use crate::{
     api::{INVALID_KEY, UNSUPPORTED_KEY},
+    k8s::object::Object,
     net::{
         endpoint::{Credential, Endpoint, host, is_loopback},
         error::{Reason, TransportError},
@@ -28,6 +30,10 @@ use crate::{
 pub const SECRET_KEYS: [&str; 5] = ["token", "ca.crt", "kubeconfig", UNSUPPORTED_KEY, INVALID_KEY];
 
 pub type SecretData = BTreeMap<String, ByteString>;
+
+pub fn secret_data(secret: &Object) -> SecretData {
+    SecretData::deserialize(&secret.data["data"]).unwrap_or_default()
+}
 
 /// `server` is the MemberCluster's own, which wins over a kubeconfig's.
 pub fn from_secret(server: Option<&str>, data: &SecretData) -> Result<(Endpoint, Credential), TransportError> {

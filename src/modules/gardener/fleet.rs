@@ -169,8 +169,8 @@ impl FleetManager {
         let Registration { secrets, clusters } = registration;
         let secret_key = Key::new(&self.config.namespace, &secret_name(name));
         let Some(secret) = secrets.api.fetch(&secret_key).await? else { return Ok(()) };
-        let kubeconfig = secret.secret("value").and_then(|bytes| Document::parse(&bytes).ok());
-        if secret.label(SHOOT).is_some() || kubeconfig.is_none_or(|kubeconfig| kubeconfig.cluster("server") != url) {
+        let kubeconfig = || secret.secret("value").and_then(|bytes| Document::parse(&bytes).ok());
+        if secret.label(SHOOT).is_some() || kubeconfig().is_none_or(|kubeconfig| kubeconfig.cluster("server") != url) {
             return Ok(());
         }
         let claim =

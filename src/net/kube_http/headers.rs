@@ -1,5 +1,7 @@
 //! Headers with a meaning to Kubernetes, or to one hop only.
 
+use std::time::Duration;
+
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
@@ -60,6 +62,20 @@ pub fn accepts_gzip(headers: &HeaderMap) -> bool {
         let is_refused = weight.trim().strip_prefix("q=").is_some_and(|weight| weight.parse() == Ok(0.0_f32));
         coding.trim().eq_ignore_ascii_case("gzip") && !is_refused
     })
+}
+
+pub fn is_gzipped(headers: &HeaderMap) -> bool {
+    headers.get(header::CONTENT_ENCODING).is_some_and(|coding| coding == "gzip")
+}
+
+/// How long a reply asks to be left alone, which it may give in seconds or as a date.
+pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let text = headers.get(header::RETRY_AFTER)?.to_str().ok()?;
+    let until_date = || {
+        let at = jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(text).ok()?;
+        Some(at.duration_since(jiff::Timestamp::now()).try_into().unwrap_or_default())
+    };
+    text.parse().ok().map(Duration::from_secs).or_else(until_date)
 }
 
 /// Removes every header for which `unwanted` holds.
@@ -135,6 +151,13 @@ mod tests {
     fn gzip_with_zero_weight_is_refused() {
         assert!(accepts_gzip(&map(&[("accept-encoding", "br, GZIP;q=0.5")])));
         assert!(!accepts_gzip(&map(&[("accept-encoding", "gzip; q=0")])));
+    }
+
+    #[test]
+    fn retry_after_is_seconds_or_a_date() {
+        let seconds = |text| retry_after(&map(&[("retry-after", text)])).map(|delay| delay.as_secs());
+        assert_eq!(["60", "Wed, 21 Oct 2015 07:28:00 GMT", "-1", "soon"].map(seconds), [Some(60), Some(0), None, None]);
+        assert!(seconds("Thu, 01 Jan 2099 00:00:00 GMT") > Some(86_400));
     }
 
     #[test]

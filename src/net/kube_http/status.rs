@@ -139,8 +139,7 @@ impl ApiError {
         let (head, body) = response.into_parts();
         let body = read_body(body, MAX_BODY_BYTES).await.unwrap_or_default();
         let error = Self::from_status(head.status, parse_json(&body, MAX_STATUS_TREE_BYTES).unwrap_or_default());
-        let seconds = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-        error.with_retry_after(seconds.map(Duration::from_secs))
+        error.with_retry_after(super::headers::retry_after(&head.headers))
     }
 
     /// Reads a server's `Status`, cutting its texts short. A `code` that is no error becomes 502.

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use kube::ResourceExt;
 
-use super::{DoctorOptions, Finding, proxy::ProxyClient};
+use super::{DoctorOptions, Finding, proxy::ReachedProxy};
 use crate::{
     api::{AccessGrant, ClusterView, SubjectKind, installation::Installation, reach::Reach},
     cli::commands::HubClient,
@@ -16,7 +16,7 @@ pub async fn check(
     hub: &HubClient,
     installation: &Installation,
     options: &DoctorOptions,
-    proxy: Option<&ProxyClient>,
+    proxy: Option<&ReachedProxy>,
 ) -> Vec<Finding> {
     let views = hub.decoded::<ClusterView>(&installation.selector).await.unwrap_or_default();
     let grants = hub.decoded::<AccessGrant>(&installation.selector).await.unwrap_or_default();

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use kube::ResourceExt;
 use serde::Deserialize;
 
-use super::{Finding, members::join_command, proxy::ProxyClient};
+use super::{Finding, members::join_command, proxy::ReachedProxy};
 use crate::{
     api::{
         admins,
@@ -30,7 +30,7 @@ pub async fn check(
     member: &ListedMember,
     hub: &HubAdmins,
     installation: &Installation,
-    proxy: &ProxyClient,
+    proxy: &ReachedProxy,
 ) -> Option<Finding> {
     let spec = &member.cluster.spec;
     let on_hub = spec.admin_groups.as_ref().unwrap_or(&hub.groups);

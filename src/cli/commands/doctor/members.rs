@@ -4,7 +4,7 @@ use futures::{StreamExt, stream};
 use kube::Client;
 use serde_json::{Value, json};
 
-use super::{CheckResult, DoctorOptions, Finding, admins, admins::HubAdmins, proxy::ProxyClient};
+use super::{CheckResult, DoctorOptions, Finding, admins, admins::HubAdmins, proxy::ReachedProxy};
 use crate::{
     api::{
         installation::Installation,
@@ -20,6 +20,7 @@ use crate::{
     k8s::{
         client::{client_over_transport, transport_from_secret},
         error::CallError,
+        kubeconfig::embedded::secret_data,
         object::{Key, ObjectExt},
     },
     net::error::Reason,
@@ -33,7 +34,7 @@ pub async fn check(
     hub: &HubClient,
     installation: &Installation,
     options: &DoctorOptions,
-    proxy: Option<&ProxyClient>,
+    proxy: Option<&ReachedProxy>,
 ) -> Vec<Finding> {
     let members = match hub.members(&installation.selector).await {
         Ok(members) => members,
@@ -66,7 +67,7 @@ struct MemberChecker<'a> {
     installation: &'a Installation,
     as_user: Option<&'a Impersonation>,
     /// The proxy, if it can be reached. Otherwise members' Secrets are used, if the caller may read them.
-    proxy: Option<&'a ProxyClient>,
+    proxy: Option<&'a ReachedProxy>,
     /// The caller's name on the hub.
     caller: String,
 }
@@ -144,7 +145,7 @@ impl MemberChecker<'_> {
         &self,
         member: &str,
         reach: &Reach,
-        proxy: &ProxyClient,
+        proxy: &ReachedProxy,
     ) -> Option<Result<Value, CallError>> {
         let all = reach.members.iter().any(|name| name == "*").then(|| ALL_MEMBERS.to_owned());
         for scope in all.into_iter().chain(reach.views.iter().map(|name| format!("views/{name}"))) {
@@ -162,8 +163,7 @@ impl MemberChecker<'_> {
         let spec = &member.cluster.spec;
         let key = Key::new(&self.hub.namespace, &spec.secret_ref.as_ref()?.name);
         let secret = self.hub.secrets().fetch(&key).await.ok()??;
-        let data = serde_json::from_value(secret.data["data"].clone()).unwrap_or_default();
-        transport_from_secret(spec.server.as_deref(), &data).ok().map(client_over_transport)
+        transport_from_secret(spec.server.as_deref(), &secret_data(&secret)).ok().map(client_over_transport)
     }
 }
 

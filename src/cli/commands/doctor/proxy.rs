@@ -10,15 +10,15 @@ use crate::{
     util::error::describe,
 };
 
-/// The caller's client of the proxy.
-pub struct ProxyClient {
+/// The proxy, as the caller has reached it.
+pub struct ReachedProxy {
     pub route: ProxyRoute,
     pub client: Client,
     /// What the caller may use, or the user of `--as`.
     pub reach: Result<Reach, CallError>,
 }
 
-impl ProxyClient {
+impl ReachedProxy {
     /// Finds the proxy, which is `None` if there is no route to it or it does not answer. The finding is about `--server`.
     pub async fn connect(
         hub: &HubClient,

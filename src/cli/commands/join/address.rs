@@ -8,14 +8,17 @@ use crate::{
     api::keys::JOINED,
     cli::commands::ContextClient,
     k8s::{
-        kubeconfig::{embedded::read_secret, model::Cluster},
+        kubeconfig::{
+            embedded::{read_secret, secret_data},
+            model::Cluster,
+        },
         object::{Key, Object, ObjectExt},
     },
     net::{
         dial::{Dialer, Protocol},
         endpoint::Endpoint,
         error::{Reason, TransportError},
-        tls,
+        tls::{self, Trust},
     },
 };
 
@@ -46,7 +49,7 @@ impl Join<'_> {
 
         // The proxy was the way to the other address.
         let moved = Cluster { server: server.clone(), proxy_url: String::new(), ..own };
-        Endpoint::for_member(&moved).context("--server is unusable")?;
+        let endpoint = Endpoint::for_member(&moved).context("--server is unusable")?;
         // A context that goes through Rancher or Teleport has their CA, and not the cluster's.
         let verified_by = |ca: &str| Cluster {
             server: server.clone(),
@@ -60,7 +63,7 @@ impl Join<'_> {
             match shake_hands(&cluster).await {
                 Ok(()) => return Ok(Address { cluster, answers_here: true }),
                 Err(failure) if failure.reason == Reason::Unreachable => {
-                    let guess = own_ca.as_deref().filter(|ca| !has_ca(&moved, ca)).map_or(moved, verified_by);
+                    let guess = own_ca.as_deref().filter(|ca| !trusts(&endpoint, ca)).map_or(moved, verified_by);
                     return self.unreached(guess, secret, &failure);
                 }
                 Err(failure) => _ = first_failure.get_or_insert(failure),
@@ -83,17 +86,18 @@ impl Join<'_> {
                 self.name
             );
         }
-        let data = secret.and_then(|secret| serde_json::from_value(secret.data["data"].clone()).ok());
-        let stored = data.and_then(|data| read_secret(Some(&guess.server), &data).ok());
+        let stored = secret.and_then(|secret| read_secret(Some(&guess.server), &secret_data(secret)).ok());
         Ok(Address { cluster: stored.map_or(guess, |(cluster, _)| cluster), answers_here: false })
     }
 }
 
 /// Whether a context's entry is for the cluster whose own CA is `ca`, and not for a proxy in front of it.
-fn has_ca(cluster: &Cluster, ca: &str) -> bool {
-    let trusted = BASE64_STANDARD.decode(&cluster.certificate_authority_data).unwrap_or_default();
-    let [trusted, own] = [&trusted, ca.as_bytes()].map(|pem| tls::certificates(pem).unwrap_or_default());
-    cluster.insecure_skip_tls_verify || own.iter().any(|certificate| trusted.contains(certificate))
+fn trusts(endpoint: &Endpoint, ca: &str) -> bool {
+    let own = tls::certificates(ca.as_bytes()).unwrap_or_default();
+    match &endpoint.trust {
+        Trust::Roots(roots) => own.iter().any(|certificate| roots.contains(certificate)),
+        other => *other == Trust::Anyone,
+    }
 }
 
 /// The CA that the cluster gives its pods for its API server.

@@ -12,6 +12,7 @@ use crate::{
     k8s::{
         client::{client_over_transport, transport_from_secret},
         error::{CALL_TIMEOUT, CallError},
+        kubeconfig::embedded::secret_data,
         object::Object,
     },
     members::impersonation,
@@ -31,8 +32,7 @@ pub struct Proof<'a> {
 impl<'a> Proof<'a> {
     /// `secret` is the member's Secret as it would be on the hub.
     pub fn new(server: &'a str, secret: &Object) -> anyhow::Result<Self> {
-        let data = serde_json::from_value(secret.data["data"].clone())?;
-        Ok(Self { server, transport: transport_from_secret(Some(server), &data)? })
+        Ok(Self { server, transport: transport_from_secret(Some(server), &secret_data(secret))? })
     }
 
     /// Checks that the server knows the token, whatever rights that has yet.

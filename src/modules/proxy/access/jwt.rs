@@ -75,7 +75,7 @@ impl Issuers {
 impl Issuer {
     pub async fn authenticate(&self, token: &str) -> Result<Identity, ApiError> {
         let claims = self.keys.verify(token).await?;
-        identify(&self.config, &claims, Timestamp::now()).map_err(|why| refusal(&why))
+        identify(&self.config, &claims, Timestamp::now())
     }
 }
 
@@ -86,8 +86,8 @@ fn refusal(why: &str) -> ApiError {
 }
 
 /// The user that verified `claims` stand for, or why there is none. The reason quotes nothing of the token.
-fn identify(config: &Authenticator, claims: &Value, now: Timestamp) -> Result<Identity, String> {
-    let ensure = |holds: bool, why: &str| if holds { Ok(()) } else { Err(why.to_owned()) };
+fn identify(config: &Authenticator, claims: &Value, now: Timestamp) -> Result<Identity, ApiError> {
+    let ensure = |holds: bool, why: &str| if holds { Ok(()) } else { Err(refusal(why)) };
     let now = now.as_millisecond() as f64 / 1000.0;
     ensure(claims["exp"].as_f64().is_some_and(|end| now < end), "it has expired, or has no exp")?;
     let has_begun =
@@ -99,8 +99,9 @@ fn identify(config: &Authenticator, claims: &Value, now: Timestamp) -> Result<Id
         "it is for another audience",
     )?;
 
-    let text =
-        |name: &str| claims[name].as_str().ok_or_else(|| format!("its claim {name:?} is missing, or not a string"));
+    let text = |name: &str| {
+        claims[name].as_str().ok_or_else(|| refusal(&format!("its claim {name:?} is missing, or not a string")))
+    };
     for rule in &config.claim_validation_rules {
         ensure(
             text(&rule.claim)? == rule.required_value,
@@ -118,8 +119,8 @@ fn identify(config: &Authenticator, claims: &Value, now: Timestamp) -> Result<Id
         let name = &mappings.groups.claim;
         let is_elsewhere = claims.get(name).is_none() && claims["_claim_names"].get(name).is_some();
         ensure(!is_elsewhere, "its groups are a distributed claim, which flagship does not follow")?;
-        let named =
-            texts(&claims[name]).ok_or_else(|| format!("its claim {name:?} is neither a string nor a list of them"))?;
+        let named = texts(&claims[name])
+            .ok_or_else(|| refusal(&format!("its claim {name:?} is neither a string nor a list of them")))?;
         groups.extend(named.into_iter().map(|group| mappings.groups.prefixed(group)));
     }
     let uid = Some(&mappings.uid.claim).filter(|name| !name.is_empty()).map(|name| text(name)).transpose()?;

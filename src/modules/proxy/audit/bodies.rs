@@ -3,7 +3,7 @@
 use std::io::Read;
 
 use bytes::Bytes;
-use http::{HeaderMap, header};
+use http::HeaderMap;
 use serde::Deserialize;
 use tokio::time::timeout;
 
@@ -17,6 +17,7 @@ use crate::{
         body::guarded,
         kube_http::{
             ApiError, Body, BodyError,
+            headers::is_gzipped,
             protobuf::{self, MAGIC, take, take_varint},
             read_body_within,
         },
@@ -27,6 +28,8 @@ use crate::{
 const MAX_DELETE_OPTIONS_BYTES: usize = 3 << 20;
 /// How far into a reply the name is looked for. A custom resource has its annotations and managed fields before it.
 const MAX_SEARCHED_BYTES: usize = 512 << 10;
+/// Each chunk starts the search anew. API servers write 4 KiB at a time, so this is twice what they need.
+const MAX_SEARCHED_CHUNKS: usize = 256;
 /// The protobuf field of the envelope that holds the object, that of an Eviction, and that of its DeleteOptions.
 const OBJECT: u64 = 2;
 const DELETE_OPTIONS: u64 = 2;
@@ -78,20 +81,22 @@ fn is_all_at(body: &[u8], numbers: &[u64]) -> bool {
 /// Looks for `metadata.name` in a reply as it passes. With `generateName`, no request has it.
 pub struct CreatedName {
     start: Vec<u8>,
+    chunks: usize,
     is_gzip: bool,
     allowance: Allowance,
 }
 
 impl CreatedName {
     pub fn new(account: &Account, headers: &HeaderMap) -> Self {
-        let is_gzip = headers.get(header::CONTENT_ENCODING).is_some_and(|coding| coding == "gzip");
-        Self { start: Vec::new(), is_gzip, allowance: Allowance::new(account, 0) }
+        Self { start: Vec::new(), chunks: 0, is_gzip: is_gzipped(headers), allowance: Allowance::new(account, 0) }
     }
 
     /// The name once it has passed, or an empty one once it is not going to be found.
     pub fn feed(&mut self, chunk: &[u8]) -> Option<String> {
         let length = self.start.len() + chunk.len();
-        if self.start.len() > MAX_SEARCHED_BYTES || self.allowance.try_cover(2 * length).is_err() {
+        self.chunks += 1;
+        let is_too_far = self.start.len() > MAX_SEARCHED_BYTES || self.chunks > MAX_SEARCHED_CHUNKS;
+        if is_too_far || self.allowance.try_cover(2 * length).is_err() {
             return Some(String::new());
         }
         self.start.extend_from_slice(chunk);
@@ -141,6 +146,13 @@ mod tests {
             let mut created = CreatedName::new(&crate::net::memory::unlimited(), &HeaderMap::new());
             assert_eq!(reply.chunks(1).find_map(|chunk| created.feed(chunk)).as_deref(), Some("web-x7"));
         }
+    }
+
+    #[test]
+    fn a_reply_that_trickles_in_is_not_searched_for_long() {
+        let mut created = CreatedName::new(&crate::net::memory::unlimited(), &HeaderMap::new());
+        assert_eq!(created.feed(b"{"), None);
+        assert_eq!((1..).find(|_| created.feed(b" ").is_some()), Some(MAX_SEARCHED_CHUNKS));
     }
 
     #[test]

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use super::compression::GzipWriter;
 use crate::{
     net::{
-        kube_http::{ApiError, Body, Response, reply},
+        kube_http::{ApiError, Body, Response, headers, reply},
         memory::Allowance,
     },
     util::error::describe,
@@ -23,7 +23,8 @@ pub const BATCH_BYTES: usize = 64 * 1024;
 /// How much of a reply is prepared before its status is sent. Up to here, a failure can still be a proper error.
 const MAX_HELD_BACK_BYTES: usize = 128 * 1024;
 
-/// The memory of a merged reply: what is held back, its compression, and the chunks that wait to be sent.
+/// The memory of a merged reply: what is held back, the values that its items are checked against, its compression, and
+/// the chunks that wait to be sent.
 pub const REPLY_BYTES: usize = 1 << 20;
 /// How much input is taken at a time when memory is short.
 const MIN_BATCH_BYTES: usize = 8 * 1024;
@@ -47,7 +48,7 @@ pub struct DecodedBody {
 
 impl DecodedBody {
     pub fn new(response: Response, allowance: Allowance) -> Self {
-        let is_gzip = response.headers().get(header::CONTENT_ENCODING).is_some_and(|coding| coding == "gzip");
+        let is_gzip = headers::is_gzipped(response.headers());
         Self {
             body: response.into_body(),
             gzip: is_gzip.then(|| Decompress::new_gzip(15)),

@@ -76,7 +76,9 @@ impl ParkedLists {
         let key = Arc::new(NextPage::of(call, token));
         let account = prefetcher.source.call().account.clone();
         let headers: usize = call.head.headers.values().map(HeaderValue::len).sum();
-        let bytes = LIST_BYTES + 4 * key.target.len() + 2 * headers + MEMBER_BYTES * prefetcher.source.members.len();
+        let granted: usize = key.granted.iter().map(|group| size_of::<String>() + group.len()).sum();
+        let text = 4 * key.target.len() + 2 * headers + granted;
+        let bytes = LIST_BYTES + text + MEMBER_BYTES * prefetcher.source.members.len();
         let Ok(memory) = account.try_reserve(Class::ReadAhead, bytes) else { return };
 
         let (proxy, expiring) = (call.proxy.clone(), key.clone());
