@@ -56,7 +56,11 @@ impl Inbox {
         let Some(frame) = ready!(self.stream.poll_data(cx)?) else { return Poll::Ready(None) };
         match self.copied.back_mut() {
             Some(last) if last.len() + frame.len() <= MAX_CHUNK_BYTES => last.extend_from_slice(&frame),
-            _ => self.copied.push_back(frame.to_vec()),
+            _ => {
+                // With room for the frames that wait behind it, since a chunk that grows is copied again.
+                let arrived = self.stream.flow_control().used_capacity().min(MAX_CHUNK_BYTES);
+                self.copied.push_back_mut(Vec::with_capacity(arrived.max(frame.len()))).extend_from_slice(&frame);
+            }
         }
         Poll::Ready(Some(self.stream.flow_control().release_capacity(frame.len())))
     }
