@@ -210,20 +210,25 @@ async fn watches_resume_and_follow_the_grant() {
     assert_eq!(change(&maps.next_change().await), "MODIFIED east/first");
 
     let mut spaces = mine.watch(&format!("/api/v1/namespaces?watch=1&resourceVersion={namespaces_listed}")).await;
-    let mut table = mine.with_header("accept", TABLE).watch("/api/v1/namespaces?watch=1").await;
-    for _ in 0..4 {
-        assert_eq!(table.next_change().await["type"], "ADDED");
-    }
-    world
-        .west
-        .patch(&format!("/api/v1/namespaces/{}", namespaces[1]), &json!({"metadata": {"labels": {"a": "b"}}}))
-        .await;
+    let namespace = format!("/api/v1/namespaces/{}", namespaces[1]);
+    world.west.patch(&namespace, &json!({"metadata": {"labels": {"a": "b"}}})).await;
     let changed = spaces.next_change().await;
     assert_eq!(
         (&changed["object"]["metadata"]["labels"]["a"], &changed["object"]["metadata"]["name"]),
         (&json!("b"), &json!(world.fill("$ns-1@$west")))
     );
-    assert_eq!(table.next_change().await["object"]["rows"][0]["cells"][0], world.fill("$ns-1@$west"));
+    // A change between a Namespace's initial event and the start of its watch gives a 410, and a client starts again.
+    let row = eventually("a row for a change", async || {
+        let mut table = mine.with_header("accept", TABLE).watch("/api/v1/namespaces?watch=1").await;
+        for _ in 0..4 {
+            assert_eq!(table.next_change().await["type"], "ADDED");
+        }
+        world.west.patch(&namespace, &json!({"metadata": {"labels": {"a": testbed::unique("b")}}})).await;
+        let event = table.next_change().await;
+        if event["object"]["code"] == 410 { Err(event.to_string()) } else { Ok(event) }
+    })
+    .await;
+    assert_eq!(row["object"]["rows"][0]["cells"][0], world.fill("$ns-1@$west"), "{row}");
 
     world.hub.patch(&grant, &json!({"spec": {"namespaces": namespaces}})).await;
     let mut added = BTreeSet::new();
