@@ -13,7 +13,7 @@ command -v buildah >/dev/null || die "install buildah"
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-trap 'exit 130' INT TERM
+trap 'exit 130' HUP INT TERM
 target=${CARGO_TARGET_DIR:-$PWD/target/install}
 crates=${CARGO_HOME:-$HOME/.cargo}
 toolchain=$(rustc --print sysroot)

@@ -9,7 +9,7 @@ cd "$(dirname "$0")/.."
 root=$PWD
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-trap 'exit 130' INT TERM
+trap 'exit 130' HUP INT TERM
 export CARGO_TARGET_DIR="${CARGO_TARGET_DIR:-$root/target/install}"
 
 die() { echo "error: $*" >&2; exit 1; }

@@ -18,7 +18,7 @@ step() { say "-- $*"; "$@"; }
 mkdir -p "$cache"
 work=$(mktemp -d "$cache/partial.XXXXXX")
 trap 'rm -rf "$work"' EXIT
-trap 'exit 130' INT TERM
+trap 'exit 130' HUP INT TERM
 
 linters=$cache/packaging-$(echo "$pins" | cksum | cut -d' ' -f1)
 if [ ! -d "$linters" ]; then

@@ -14,6 +14,7 @@ cd "$(dirname "$0")/.."
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
+trap 'exit 130' HUP INT TERM
 
 for chart in flagship flagship-agent; do
     cp -RL "manifests/charts/$chart" "$work"

@@ -14,6 +14,7 @@ die() { echo "error: $*" >&2; exit 1; }
 # The sandbox hides /opt and /var/lib, where the folder may be.
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
+trap 'exit 130' HUP INT TERM
 
 if [ $# -eq 0 ] || [ "$*" = read_only ]; then
     [ -x "${FLAGSHIP_PEERS:-}/kube-apiserver" ] || die "set FLAGSHIP_PEERS to a folder that holds kube-apiserver 1.36 or later"

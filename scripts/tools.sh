@@ -68,7 +68,7 @@ if [ ! -d "$target" ]; then
     mkdir -p "$cache"
     work=$(mktemp -d "$cache/partial.XXXXXX")
     trap 'rm -rf "$work"' EXIT
-    trap 'exit 130' INT TERM
+    trap 'exit 130' HUP INT TERM
     case $set_name:$conda in
         control-plane:) from_releases ;;
         control-plane:*) from_conda "kubernetes-server=$kubernetes" "kubernetes-client=$kubernetes" etcd ;;

@@ -29,8 +29,15 @@ impl Browser {
             --disable-background-networking --disable-component-update --disable-sync --disable-extensions \
             --disable-breakpad --no-proxy-server --host-resolver-rules='MAP * ~NOTFOUND, EXCLUDE 127.0.0.1' \
             --user-data-dir=\"$HOME\" --remote-debugging-pipe about:blank 3<&0 4>&1 </dev/null >/dev/null 2>&1";
-        let mut command = Command::new("sh");
-        command.args(["-c", script]).env("HOME", scratch("chromium")).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let (mut command, home) = (Command::new("sh"), scratch("chromium"));
+        // Its temporary directory holds a socket, whose path has to be short.
+        command
+            .args(["-c", script])
+            .env("HOME", &home)
+            .current_dir(&home)
+            .env("TMPDIR", ".")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
         let mut process = command.kill_on_drop(true).spawn().unwrap();
         let (commands, replies) = (process.stdin.take().unwrap(), BufReader::new(process.stdout.take().unwrap()));
         let mut browser = Self { events: Vec::new(), session: None, commands, replies, _process: process };

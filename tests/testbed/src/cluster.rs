@@ -9,6 +9,7 @@ use std::{
 
 use rcgen::PublicKeyData;
 use serde_json::{Value, json};
+use tempfile::TempDir;
 use tokio::{io::AsyncWriteExt, time::timeout};
 
 use crate::{Ca, Client, PATIENCE, Process, eventually, expect, free_port, scratch, tool, unique};
@@ -16,6 +17,8 @@ use crate::{Ca, Client, PATIENCE, Process, eventually, expect, free_port, scratc
 pub struct Etcd {
     pub url: String,
     _process: Process,
+    /// It takes 128 MiB from the start, which is too much to keep until the last test has ended.
+    _data: TempDir,
 }
 
 impl Etcd {
@@ -31,7 +34,8 @@ impl Etcd {
             "--listen-peer-urls",
             &peers,
         ]);
-        Arc::new(Self { _process: Process::spawn("etcd", etcd.arg("--data-dir").arg(scratch("etcd"))), url })
+        let data = TempDir::new_in(scratch("etcd")).unwrap();
+        Arc::new(Self { _process: Process::spawn("etcd", etcd.arg("--data-dir").arg(data.path())), _data: data, url })
     }
 }
 
@@ -314,7 +318,7 @@ impl Kubectl {
         let mut command = Command::new("sh");
         command.args(["-c", &format!("exec \"$0\" {arguments}")]).arg(program.as_ref()).current_dir(&self.home);
         command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
-        command.env("HOME", &self.home).env("KUBECONFIG", &self.kubeconfig);
+        command.env("HOME", &self.home).env("TMPDIR", &self.home).env("KUBECONFIG", &self.kubeconfig);
         command
     }
 
