@@ -208,3 +208,26 @@ async fn an_answer_that_a_deletion_has_overtaken_does_not_make_the_copy_anew() {
     call.tell(ANSWER, &answer(&json!(""))).await;
     fleet.hub.until_gone(&original).await;
 }
+
+#[tokio::test]
+async fn applications_that_wait_for_their_agent_are_listed_in_one_write() {
+    let fleet = Fleet::start("managed", &[]).await;
+    let names: Vec<String> = (100..200).map(|number| format!("app-{number}")).collect();
+    for name in &names {
+        fleet.create_on_hub(name, json!({})).await;
+    }
+    let ignored = json!({"labels": {"argocd-agent.argoproj-labs.io/ignore-sync": "true"}});
+    fleet.create_on_hub("ignored", ignored).await;
+    // A new replica's first list has them all.
+    let (_replica, port) = fleet.replica(&[]).await;
+    fleet.network.redirect(port);
+
+    let inventory = fleet.in_argo("configmaps?watch=1&fieldSelector=metadata.name=flagship-inventory-$east");
+    let mut writes = fleet.hub.watch(&fleet.fill(&inventory)).await;
+    let _agent = fleet.agent(Make::Ours).await;
+    let lines: Vec<String> = names.iter().map(|name| fleet.fill(&format!("$east/{name}"))).collect();
+    assert_eq!(writes.next().await["object"]["data"]["applications"], lines.join("\n"));
+    for name in &names {
+        fleet.east.until(&fleet.paths(name).1, |_| true).await;
+    }
+}

@@ -79,7 +79,7 @@ impl Finalizers {
             if is_gone && addressee == Some(agent) {
                 applications.api().edit(&app.key(), routing::finish_deletion).await?;
             } else if !is_gone && addressee.is_none_or(|name| name != agent && self.directory.agent(name).is_none()) {
-                inventory.set(&app.key(), false).await?;
+                inventory.remove(&app.key()).await?;
             }
         }
         if is_gone { inventory.delete().await } else { Ok(()) }

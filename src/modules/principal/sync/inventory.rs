@@ -33,6 +33,9 @@ const APPLICATIONS: &str = "applications";
 /// hub's API server refuse the daemon's other requests.
 static WRITES: Semaphore = Semaphore::const_new(16);
 
+/// How many Applications a write lists before their turn. More could take a nearly full inventory past its size at once.
+const MAX_LISTED_AHEAD: usize = 1000;
+
 /// Whether each of some Applications is to be listed.
 type Changes = BTreeMap<Key, bool>;
 
@@ -86,18 +89,35 @@ impl<'a> Inventory<'a> {
         Ok(is_listed)
     }
 
-    /// Adds or removes an Application, and returns once that is stored.
-    pub async fn set(&self, key: &Key, is_listed: bool) -> Result<(), CallError> {
+    /// Adds an Application, and returns once that is stored. Each write holds the whole inventory, so it also takes in
+    /// others that are `upcoming`. Returns those.
+    pub async fn add(&self, key: &Key, upcoming: impl Iterator<Item = Key>) -> Result<Vec<Key>, CallError> {
+        self.set(key, true, upcoming).await
+    }
+
+    /// Removes an Application, and returns once that is stored.
+    pub async fn remove(&self, key: &Key) -> Result<(), CallError> {
+        self.set(key, false, std::iter::empty()).await.map(drop)
+    }
+
+    async fn set(
+        &self,
+        key: &Key,
+        is_listed: bool,
+        upcoming: impl Iterator<Item = Key>,
+    ) -> Result<Vec<Key>, CallError> {
         if self.lists(key) == is_listed {
-            return Ok(());
+            return Ok(Vec::new());
         }
         self.unwritten.lock().insert(key.clone(), is_listed);
         let _turn = self.writing.lock().await;
         if self.lists(key) == is_listed {
-            return Ok(());
+            return Ok(Vec::new());
         }
         let _permit = WRITES.acquire().await;
+        let ahead: Vec<Key> = upcoming.take(MAX_LISTED_AHEAD).collect();
         let mut changes = std::mem::take(&mut *self.unwritten.lock());
+        changes.extend(ahead.iter().map(|key| (key.clone(), true)));
         changes.insert(key.clone(), is_listed);
         match self.write(&changes).await {
             Err(error) if error.is_transient() && !error.is_forbidden() => return Err(error),
@@ -112,7 +132,7 @@ impl<'a> Inventory<'a> {
             Ok(()) => {}
         }
         apply(&changes, &mut self.listed.lock());
-        Ok(())
+        Ok(ahead)
     }
 
     pub async fn delete(self) -> Result<(), CallError> {

@@ -1,6 +1,6 @@
 //! Driving each Application through its [`lifecycle`](super::lifecycle): reading its state, and taking the next step.
 
-use std::{sync::Arc, time::Duration};
+use std::{iter, sync::Arc, time::Duration};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::{ResourceExt, api::TypeMeta};
@@ -21,7 +21,7 @@ use crate::{
         object::{Key, Object, ObjectExt, set},
         work_queue::RequeueAfter,
     },
-    link::argocd::{self, Action, Event, ObjectId},
+    link::argocd::{self, Action, Event, Kind, ObjectId},
     modules::principal::sync::{HubState, SyncSession, inventory::Inventory, requests::Requests, routing},
 };
 
@@ -103,7 +103,7 @@ impl<'a> Applications<'a> {
         match step {
             Step::Sync => {
                 self.orphans.set(key, false);
-                self.inventory.set(key, true).await?;
+                self.list_in_inventory(key).await?;
                 copies.upsert(id, routing::payload(&subject)).await?;
                 return requests.send(&subject).await;
             }
@@ -140,6 +140,22 @@ impl<'a> Applications<'a> {
         requests.forget(key);
         self.orphans.set(key, step == Step::Orphan);
         Ok(None)
+    }
+
+    /// Lists an Application, and with it those that are still waiting to be sent.
+    async fn list_in_inventory(&self, key: &Key) -> Result<(), CallError> {
+        let applications = &self.hub.stores.applications;
+        let is_live = |key: &Key| applications.get(key).is_some_and(|app| self.classify(&app) == Original::Live);
+        // Lazy, since most calls have nothing to write.
+        let all = iter::once_with(|| self.hub.index.of(&self.session.agent)).flatten();
+        let upcoming = all.filter(|key| !self.inventory.lists(key) && is_live(key));
+        for ahead in self.inventory.add(key, upcoming).await? {
+            // It changed during the write, so its own step may have found no entry to remove.
+            if !is_live(&ahead) {
+                self.session.to_agent.enqueue(ObjectId(Kind::Application, ahead));
+            }
+        }
+        Ok(())
     }
 
     /// What the hub says about an Application, and the object that events about it are built on.
@@ -238,7 +254,7 @@ impl<'a> Applications<'a> {
             }
         };
         self.hub.stores.applications.api().edit(key, release).await?;
-        self.inventory.set(key, false).await
+        self.inventory.remove(key).await
     }
 }
 
