@@ -57,9 +57,11 @@ impl Inbox {
         match self.copied.back_mut() {
             Some(last) if last.len() + frame.len() <= MAX_CHUNK_BYTES => last.extend_from_slice(&frame),
             _ => {
-                // With room for the frames that wait behind it, since a chunk that grows is copied again.
+                // With room for the frames that wait behind it, since a chunk that grows is copied again. Spare room is
+                // not charged to the budget, so there is none unless another frame of this size would fit.
                 let arrived = self.stream.flow_control().used_capacity().min(MAX_CHUNK_BYTES);
-                self.copied.push_back_mut(Vec::with_capacity(arrived.max(frame.len()))).extend_from_slice(&frame);
+                let capacity = if 2 * frame.len() <= MAX_CHUNK_BYTES { arrived } else { frame.len() };
+                self.copied.push_back_mut(Vec::with_capacity(capacity)).extend_from_slice(&frame);
             }
         }
         Poll::Ready(Some(self.stream.flow_control().release_capacity(frame.len())))
