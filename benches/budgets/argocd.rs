@@ -10,7 +10,7 @@ use testbed::{
 };
 
 use crate::{
-    fleet::{Fleet, agent_member, flagship},
+    fleet::{Fleet, agent_member, flagship, let_crds_settle},
     measure::median,
     report::{Baselines, Report},
 };
@@ -58,6 +58,7 @@ pub async fn run(fleet: &Fleet, report: &mut Report) {
     let member = &fleet.members[0];
     let link = argocd::Link::default();
     let token = argocd::prepare_member(member).await;
+    let_crds_settle().await;
     tokio::join!(hub.create_namespace("synced"), hub.create_namespace("direct"), member.create_namespace("direct"));
     let on_hub = hub.connect().await;
     let on_member = member.connect().await;

@@ -1,6 +1,6 @@
 //! The standard load: 10,000 pods on three real members, with nginx in front of each for comparison.
 
-use std::{path::Path, process::Command, sync::Arc};
+use std::{path::Path, process::Command, sync::Arc, time::Duration};
 
 use futures::{StreamExt, future::join_all, stream};
 use serde_json::{Value, json};
@@ -63,6 +63,12 @@ pub async fn token_without_uid(member: &Cluster) -> String {
     member.token("default", &name, 86_400).await
 }
 
+/// For 2 s after a CRD is established, an API server holds each create of that kind for 2 s. That would slow down whatever
+/// is measured first.
+pub async fn let_crds_settle() {
+    tokio::time::sleep(Duration::from_secs(2)).await;
+}
+
 /// Stops a daemon gracefully, so that its Lease is free at once.
 pub async fn stop(daemon: Daemon) {
     daemon.signal("TERM");
@@ -97,6 +103,7 @@ impl Fleet {
         for ((name, member), token) in MEMBERS.iter().zip(&fleet.direct).zip(&fleet.tokens) {
             fleet.register(name, "real", member, token).await;
         }
+        let_crds_settle().await;
         fleet
     }
 

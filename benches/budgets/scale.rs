@@ -17,7 +17,7 @@ use testbed::{Client, Connection, Daemon, Relay};
 use self::replay::Replay;
 use crate::{
     fleet::{Fleet, LIST, pod, stop, until_up},
-    measure::{Cost, download, resident_memory},
+    measure::{Cost, download, median, resident_memory},
     report::{Budget::*, Column, Growth, Size},
 };
 
@@ -220,6 +220,7 @@ impl Simulated<'_> {
     /// At the tenth, ten clients.
     async fn many_clients(&self, column: &mut Column<'_>) {
         const ROUNDS: usize = 10;
+        const SAMPLES: usize = 5;
         let (daemon, proxy) = self.daemon(100).await;
         let events = &self.replay.state.events;
         let mut bodies = Vec::new();
@@ -231,19 +232,22 @@ impl Simulated<'_> {
             Cost::of(None, join_all(readers.iter_mut().map(|body| receive(body, ROUNDS * 100)))).await.0.wall
         };
         deliver(&mut bodies).await;
-        let all_reading = deliver(&mut bodies).await;
-        // Two rounds fill the stalled client's window.
-        deliver(&mut bodies[1..]).await;
-        deliver(&mut bodies[1..]).await;
-        let one_stalled = deliver(&mut bodies[1..]).await;
+        let (mut all_reading, mut one_stalled) = (Vec::new(), Vec::new());
+        for _ in 0..SAMPLES {
+            all_reading.push(deliver(&mut bodies).await);
+            // Two rounds fill the stalled client's window.
+            deliver(&mut bodies[1..]).await;
+            deliver(&mut bodies[1..]).await;
+            one_stalled.push(deliver(&mut bodies[1..]).await);
+            receive(&mut bodies[0], 3 * ROUNDS * 100).await;
+        }
         column.add(
             "Clients on 100 members: time for the others with one stalled",
             "×",
-            one_stalled.div_duration_f64(all_reading),
+            median(one_stalled.into_iter()).div_duration_f64(median(all_reading.into_iter())),
             AtMost(1.25),
         );
         column.add("Peak memory with them", "MiB", resident_memory(daemon.id(), "VmHWM"), AtMost(400.0));
-        receive(&mut bodies[0], 3 * ROUNDS * 100).await;
         drop(bodies);
         stop(daemon).await;
     }
