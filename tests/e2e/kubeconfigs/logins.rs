@@ -88,6 +88,23 @@ async fn an_oidc_login_is_refreshed_and_saved_as_kubectl_does_it() {
     );
 }
 
+#[tokio::test]
+#[ignore = "mounts a file; run `make test-node`"]
+async fn a_refreshed_login_is_saved_in_a_kubeconfig_that_is_mounted_by_itself() {
+    assert_eq!(std::env::var("FLAGSHIP_SANDBOX").as_deref(), Ok("inside"), "run this test with `make test-node`");
+    let lab = lab().await;
+    let issuer = Issuer::start(lab).await;
+    let home = lab.case().user(issuer.user()).write(lab);
+    // As in a container that is given only this file, which no rename can then replace.
+    let mount = home.kubectl.command("mount", r#"--bind "$KUBECONFIG" "$KUBECONFIG""#);
+    Output::of(mount, "").await.stdout();
+    for _ in 0..2 {
+        assert_eq!(username(&home.ask_local().await).unwrap(), "system:serviceaccount:default:refreshed");
+    }
+    assert!(home.kubectl.run("config view --raw").await.stdout().contains("refresh-1"));
+    assert_eq!(issuer.refreshes.load(Relaxed), 1);
+}
+
 /// Logs in to `count` contexts on a terminal, and returns the most plugins that ran at once, and how many ran.
 async fn log_in_on_a_terminal(lab: &Lab, count: usize, mode: &str, script: &str) -> (i32, usize) {
     let script = format!("{script}; echo $JSON");
