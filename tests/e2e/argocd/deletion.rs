@@ -222,11 +222,13 @@ async fn applications_that_wait_for_their_agent_are_listed_in_one_write() {
     let (_replica, port) = fleet.replica(&[]).await;
     fleet.network.redirect(port);
 
-    let inventory = fleet.in_argo("configmaps?watch=1&fieldSelector=metadata.name=flagship-inventory-$east");
+    let inventory =
+        fleet.in_argo("configmaps?watch=1&resourceVersion=0&fieldSelector=metadata.name=flagship-inventory-$east");
     let mut writes = fleet.hub.watch(&fleet.fill(&inventory)).await;
     let _agent = fleet.agent(Make::Ours).await;
     let lines: Vec<String> = names.iter().map(|name| fleet.fill(&format!("$east/{name}"))).collect();
-    assert_eq!(writes.next().await["object"]["data"]["applications"], lines.join("\n"));
+    let first = writes.next().await;
+    assert_eq!(first["object"]["data"]["applications"], lines.join("\n"), "{first}");
     for name in &names {
         fleet.east.until(&fleet.paths(name).1, |_| true).await;
     }
