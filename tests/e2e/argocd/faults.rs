@@ -379,3 +379,38 @@ async fn nothing_stays_terminating_on_the_hub_for_want_of_an_agent_or_controller
     fleet.hub.until_gone(&format!("{projects}/default")).await;
     assert!(fleet.east.get(&copy).await.ok()["metadata"]["deletionTimestamp"].is_null());
 }
+
+#[tokio::test]
+async fn agents_that_connect_together_share_their_check_of_the_hub() {
+    const AGENTS: usize = 40;
+    let fleet = Fleet::start("managed", &["principal.mapping=destination"]).await;
+    fleet.subscribe(&fleet.east.name, "managed").await.next().await.unwrap();
+    let names: Vec<String> = (0..AGENTS).map(|_| testbed::unique("crowd")).collect();
+    for name in &names {
+        fleet.create_own(MEMBERS, "MemberCluster", name, json!({"agent": {}})).await;
+    }
+
+    // The hub counts requests by FlowSchema, and no other test's match this one.
+    let reads = json!({"verbs": ["get"], "apiGroups": [""], "resources": ["configmaps"], "namespaces": [fleet.fill("argo-$ns")]});
+    let rule = json!({"subjects": [{"kind": "User", "user": {"name": DAEMON_ACCOUNT}}], "resourceRules": [reads]});
+    let spec =
+        json!({"matchingPrecedence": 500, "priorityLevelConfiguration": {"name": "workload-low"}, "rules": [rule]});
+    let schemas = "/apis/flowcontrol.apiserver.k8s.io/v1/flowschemas";
+    fleet.hub.create(schemas, &json!({"metadata": {"name": fleet.ns}, "spec": spec})).await;
+    let series = fleet.fill(r#"apiserver_flowcontrol_dispatched_requests_total{flow_schema="$ns","#);
+    let count = async || {
+        let metrics = fleet.hub.kubectl("default").run("get --raw /metrics").await.stdout();
+        let line = metrics.lines().find(|line| line.starts_with(&series)).ok_or("no request has matched")?;
+        Ok::<usize, String>(line.rsplit(' ').next().unwrap().parse().unwrap())
+    };
+    let before = eventually("the FlowSchema to apply", async || {
+        fleet.subscribe(&names[AGENTS - 1], "managed").await.next().await.unwrap();
+        count().await
+    })
+    .await;
+
+    fleet.hub.relay.set_line(std::time::Duration::from_secs(1), None);
+    join_all(names.iter().map(async |name| fleet.subscribe(name, "managed").await.next().await.unwrap())).await;
+    let checks = count().await.unwrap() - before;
+    assert!((1..AGENTS / 2).contains(&checks), "{checks} checks");
+}

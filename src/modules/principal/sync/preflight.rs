@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use kube::Client;
-use tokio::time::timeout;
+use tokio::{sync::Semaphore, time::timeout};
 
 use super::Routing;
 use crate::{
@@ -19,11 +19,14 @@ use crate::{
         unique_id,
     },
     modules::principal::{Config, directory::DeclaredAgent},
+    util::single_flight::{CachedError, SingleFlightCache},
 };
 
 /// The ConfigMap with the principal's UID. Agents take a new UID to mean a new hub, so upstream's is kept.
 pub const IDENTITY_CONFIG_MAP: &str = "argocd-agent-principal-identity";
 const IDENTITY_KEY: &str = "principal-uid";
+/// How many sessions create what they need at once. A whole fleet's requests would overflow the API server's queues.
+const MAX_CONCURRENT_SETUPS: usize = 32;
 
 /// Checks that this replica is current, and creates what a session needs.
 pub struct Preflight {
@@ -34,6 +37,8 @@ pub struct Preflight {
     mapping: Mapping,
     /// The labels of agents' namespaces. `None` if flagship does not create those.
     namespace_labels: Option<BTreeMap<String, String>>,
+    hub_probe: SingleFlightCache<(), ()>,
+    setups: Semaphore,
 }
 
 impl Preflight {
@@ -45,6 +50,8 @@ impl Preflight {
             argocd_enabled: config.argocd_enabled,
             mapping: config.mapping,
             namespace_labels: config.create_namespaces.then(|| config.namespace_labels.clone()),
+            hub_probe: SingleFlightCache::default(),
+            setups: Semaphore::new(MAX_CONCURRENT_SETUPS),
         }
     }
 
@@ -54,6 +61,7 @@ impl Preflight {
             return Err(CallError::refused("the hub syncs nothing, as principal.argocd_enabled is false"));
         }
         self.catch_up(catch_up_timeout).await?;
+        let _permit = self.setups.acquire().await;
         self.create_namespace(agent).await?;
         self.principal_uid().await
     }
@@ -66,13 +74,23 @@ impl Preflight {
         if let Some(waiting_for) = self.stores.waiting_for(&Kind::ALL) {
             return Err(CallError::pending(format!("the principal is waiting for {waiting_for}")));
         }
-        // A watch may not have noticed yet that the hub is away.
-        self.stores.config_maps.api().fetch(&self.identity_key()).await?;
+        self.probe_hub().await?;
         let caught_up = join_all(Kind::ALL.map(|kind| self.stores.of(kind).caught_up()));
         match timeout(catch_up_timeout, caught_up).await {
             Ok(_) => Ok(()),
             Err(_) => Err(CallError::pending("the principal is catching up with the hub")),
         }
+    }
+
+    /// Waits for an answer from the hub, since a watch may not have noticed yet that it is away. Agents that connect
+    /// together share one request.
+    async fn probe_hub(&self) -> Result<(), CallError> {
+        let (api, key) = (self.stores.config_maps.api().clone(), self.identity_key());
+        let probe = async move {
+            api.fetch(&key).await.map(drop).map_err(|error| CachedError::new(error.to_string(), Duration::ZERO))
+        };
+        let flight = self.hub_probe.join((), |(), _| false, |_| probe);
+        flight.outcome.await.map_err(|error| CallError::pending(error.message))
     }
 
     async fn create_namespace(&self, agent: &DeclaredAgent) -> Result<(), CallError> {
