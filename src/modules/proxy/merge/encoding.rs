@@ -1,6 +1,6 @@
 //! Bodies in and out of a merge, in steps of bounded size.
 
-use std::time::Duration;
+use std::{task::Poll, time::Duration};
 
 use bytes::{Buf, Bytes};
 use flate2::{Decompress, FlushDecompress, Status};
@@ -22,6 +22,8 @@ use crate::{
 pub const BATCH_BYTES: usize = 64 * 1024;
 /// How much of a reply is prepared before its status is sent. Up to here, a failure can still be a proper error.
 const MAX_HELD_BACK_BYTES: usize = 128 * 1024;
+/// How much gzip is gathered for one chunk. A batch shrinks to a few KiB, which is not worth a system call.
+const GZIP_CHUNK_BYTES: usize = 56 * 1024;
 
 /// The memory of a merged reply: what is held back, the values that its items are checked against, its compression, and
 /// the chunks that wait to be sent.
@@ -222,28 +224,43 @@ pub async fn json_reply(
     Ok(response)
 }
 
+/// Compresses `chunks`. Those that are ready go out together, but none waits for the next.
 fn gzipped(chunks: impl Stream<Item = Result<Bytes, ApiError>> + Send + 'static) -> Body {
-    let mut gzip = GzipWriter::default();
     // In pieces, so that no compressed chunk is larger than what the reply has reserved.
     let pieces = chunks.map_ok(|mut chunk| {
         let next =
             move || (!chunk.is_empty()).then(|| Ok::<_, ApiError>(chunk.split_to(chunk.len().min(2 * BATCH_BYTES))));
         stream::iter(std::iter::from_fn(next))
     });
-    let compressed = pieces.try_flatten().map(Some).chain(stream::once(async { None })).map(move |chunk| {
-        Ok::<_, ApiError>(Bytes::from(match chunk {
-            Some(chunk) => gzip.write(&chunk?),
-            None => gzip.finish(&[]),
-        }))
-    });
-    Body::from_stream(compressed.try_filter(|chunk| std::future::ready(!chunk.is_empty())))
+    let mut pieces = pieces.try_flatten().boxed();
+    let mut writer = Some(GzipWriter::default());
+    Body::from_stream(stream::poll_fn(move |cx| {
+        let mut out = Vec::new();
+        while out.len() < GZIP_CHUNK_BYTES
+            && let Some(gzip) = &mut writer
+        {
+            match pieces.poll_next_unpin(cx)? {
+                Poll::Ready(Some(piece)) => out.append(&mut gzip.write(&piece)),
+                Poll::Ready(None) => {
+                    out.append(&mut gzip.finish(&[]));
+                    writer = None;
+                }
+                Poll::Pending if out.is_empty() => return Poll::Pending,
+                Poll::Pending => break,
+            }
+        }
+        Poll::Ready((!out.is_empty()).then(|| Ok::<_, ApiError>(Bytes::from(out))))
+    }))
 }
 
 #[cfg(test)]
 mod tests {
     use std::io::Write;
 
-    use flate2::{Compression, write::GzEncoder};
+    use flate2::{
+        Compression,
+        write::{GzDecoder, GzEncoder},
+    };
 
     use super::*;
 
@@ -259,5 +276,24 @@ mod tests {
         let mut buffer = Vec::new();
         while decoded.fill(&mut buffer, None).await.unwrap() {}
         assert_eq!(buffer, b"onetwo");
+    }
+
+    #[tokio::test]
+    async fn ready_chunks_are_compressed_together_and_none_waits_for_the_next() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let ready: Vec<u8> = (0..3 * GZIP_CHUNK_BYTES / 2).map(|_| random.u8(..128)).collect();
+        let chunks: Vec<_> = ready.chunks(1000).map(Bytes::copy_from_slice).collect();
+        let (sender, late) = tokio::sync::oneshot::channel();
+        let mut body = gzipped(stream::iter(chunks).chain(stream::once(late.map(Result::unwrap))).map(Ok));
+        let mut reader = GzDecoder::new(Vec::new());
+        let mut count_ready = |reader: &mut GzDecoder<_>| {
+            let chunks = std::iter::from_fn(|| body.frame().now_or_never()??.unwrap().into_data().ok());
+            chunks.map(|chunk| reader.write_all(&chunk).and_then(|()| reader.flush()).unwrap()).count()
+        };
+        assert_eq!(count_ready(&mut reader), 2);
+        assert!(*reader.get_ref() == ready);
+        sender.send(Bytes::from("late")).unwrap();
+        assert_eq!(count_ready(&mut reader), 1);
+        assert!(reader.finish().unwrap() == [&ready[..], b"late"].concat());
     }
 }
