@@ -103,8 +103,10 @@ impl From<kube::Error> for CallError {
 }
 
 /// Makes one request to an API server, under a deadline.
-pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
-    Ok(tokio::time::timeout(CALL_TIMEOUT, request).await.map_err(|_| CallError::Timeout)??)
+pub fn call<T>(request: impl Future<Output = kube::Result<T>>) -> impl Future<Output = Result<T, CallError>> {
+    // Boxed, so that work which mostly has no request to make does not keep room for one.
+    let request = Box::pin(request);
+    async { Ok(tokio::time::timeout(CALL_TIMEOUT, request).await.map_err(|_| CallError::Timeout)??) }
 }
 
 /// Like [`describe`], but where the API server gave the cause, that is all that is said.

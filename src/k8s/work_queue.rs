@@ -15,7 +15,7 @@ use std::{
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio_util::time::DelayQueue;
+use tokio_util::time::{DelayQueue, delay_queue};
 
 use crate::util::backoff::Backoff;
 
@@ -88,16 +88,13 @@ impl<K: Clone + Display + Eq + Hash> Queue<K> {
             self.finish(&key);
         }
         let mut running = FuturesUnordered::new();
-        let mut timers = DelayQueue::new();
-        let mut timer_of = HashMap::new();
+        let mut timers = Timers { queue: None, by_key: HashMap::new() };
         let mut backoffs = HashMap::new();
         loop {
             while running.len() < limit
                 && let Some(key) = self.start_next()
             {
-                if let Some(timer) = timer_of.remove(&key) {
-                    timers.remove(&timer);
-                }
+                timers.cancel(&key);
                 running.push(work(key.clone()).map(|outcome| (key, outcome)));
             }
             tokio::select! {
@@ -114,18 +111,42 @@ impl<K: Clone + Display + Eq + Hash> Queue<K> {
                     };
                     self.finish(&key);
                     if let Some(delay) = requeue_after {
-                        timer_of.insert(key.clone(), timers.insert(key, delay.min(MAX_REQUEUE_DELAY)));
+                        timers.start(key, delay);
                     }
                     // Work that had nothing to wait for must not keep the rest of the task from running.
                     tokio::task::coop::consume_budget().await;
                 }
-                Some(due) = timers.next() => {
-                    timer_of.remove(due.get_ref());
-                    self.enqueue(due.into_inner());
-                }
+                Some(key) = timers.next_due() => self.enqueue(key),
                 () = self.enqueued.notified() => {}
             }
         }
+    }
+}
+
+/// The keys that need work again after a delay.
+struct Timers<K> {
+    /// Made on first use, since it takes 6 KiB and most sessions never need it.
+    queue: Option<DelayQueue<K>>,
+    by_key: HashMap<K, delay_queue::Key>,
+}
+
+impl<K: Clone + Eq + Hash> Timers<K> {
+    fn start(&mut self, key: K, delay: Duration) {
+        let timer = self.queue.get_or_insert_default().insert(key.clone(), delay.min(MAX_REQUEUE_DELAY));
+        self.by_key.insert(key, timer);
+    }
+
+    fn cancel(&mut self, key: &K) {
+        if let Some((timer, queue)) = self.by_key.remove(key).zip(self.queue.as_mut()) {
+            queue.remove(&timer);
+        }
+    }
+
+    /// Waits for the next timer, if there is one.
+    async fn next_due(&mut self) -> Option<K> {
+        let key = self.queue.as_mut()?.next().await?.into_inner();
+        self.by_key.remove(&key);
+        Some(key)
     }
 }
 
