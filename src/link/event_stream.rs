@@ -76,9 +76,9 @@ pub enum StreamEnded {
 
 /// The sending side of a stream, and the acknowledgements that it waits for.
 pub struct EventStream {
-    /// The unsent events, each with whatever pays for it.
-    events: mpsc::Sender<(CloudEvent, Option<Allowance>)>,
-    acks: mpsc::Sender<CloudEvent>,
+    /// The unsent events, each with whatever pays for it. Boxed, since even an empty channel has room for 32 items.
+    events: mpsc::Sender<Box<(CloudEvent, Option<Allowance>)>>,
+    acks: mpsc::Sender<Box<CloudEvent>>,
     /// The principal's UID, if this is its end. It goes on every event.
     principal_uid: Option<String>,
     /// The signal of each delivery that is under way, by event id.
@@ -88,8 +88,8 @@ pub struct EventStream {
 
 /// The acknowledgement of one event, not yet sent. Dropping it makes the peer send the event again.
 pub struct Ack {
-    queue: mpsc::Sender<CloudEvent>,
-    envelope: CloudEvent,
+    queue: mpsc::Sender<Box<CloudEvent>>,
+    envelope: Box<CloudEvent>,
 }
 
 impl Ack {
@@ -140,11 +140,11 @@ impl Acks {
 impl EventStream {
     /// Creates one end of a stream, and its outgoing gRPC messages. Acknowledgements go out ahead of events.
     pub fn new(principal_uid: Option<String>) -> (Self, impl Stream<Item = eventstreamapi::Event> + Send + use<>) {
-        let (events, mut unsent_events) = mpsc::channel(MAX_UNSENT_EVENTS);
-        let (acks, mut unsent_acks) = mpsc::channel(MAX_UNSENT_ACKS);
+        let (events, mut unsent_events) = mpsc::channel::<Box<(CloudEvent, _)>>(MAX_UNSENT_EVENTS);
+        let (acks, mut unsent_acks) = mpsc::channel::<Box<CloudEvent>>(MAX_UNSENT_ACKS);
         let outgoing = stream::poll_fn(move |cx| match unsent_acks.poll_recv(cx) {
-            Poll::Ready(Some(ack)) => Poll::Ready(Some(ack)),
-            _ => unsent_events.poll_recv(cx).map(|unsent| unsent.map(|(event, _memory)| event)),
+            Poll::Ready(Some(ack)) => Poll::Ready(Some(*ack)),
+            _ => unsent_events.poll_recv(cx).map(|unsent| unsent.map(|paid| paid.0)),
         });
         let last_acknowledged = Mutex::new(Instant::now());
         let stream = Self { events, acks, principal_uid, awaited: Mutex::default(), last_acknowledged };
@@ -217,7 +217,7 @@ impl EventStream {
         let envelope = event.to_envelope(extensions);
         metrics::counter!("flagship_argocd_events_sent_total").increment(1);
         // If the stream is gone, whatever is waiting here is about to be dropped.
-        drop(self.events.send((envelope, memory)).await);
+        drop(self.events.send(Box::new((envelope, memory))).await);
     }
 
     /// Sends `filler` at every interval. Load balancers that speak HTTP/2 answer pings themselves, and cut streams that
@@ -276,7 +276,7 @@ impl EventStream {
             let value = attribute(envelope, name).filter(|value| value.len() <= MAX_ECHOED_BYTES)?;
             Some((name.to_owned(), value.to_owned()))
         });
-        Some(Ack { queue: self.acks.clone(), envelope: ControlEvent::Processed.to_envelope(echoed.collect()) })
+        Some(Ack { queue: self.acks.clone(), envelope: ControlEvent::Processed.to_envelope(echoed.collect()).into() })
     }
 }
 
