@@ -112,27 +112,32 @@ impl<'a> Inventory<'a> {
         self.unwritten.lock().insert(key.clone(), is_listed);
         let _turn = self.writing.lock().await;
         if self.lists(key) == is_listed {
+            // A write that listed it ahead has left this behind, and no later one may repeat it.
+            self.unwritten.lock().remove(key);
             return Ok(Vec::new());
         }
         let _permit = WRITES.acquire().await;
         let ahead: Vec<Key> = upcoming.take(MAX_LISTED_AHEAD).collect();
-        let mut changes = std::mem::take(&mut *self.unwritten.lock());
-        changes.extend(ahead.iter().map(|key| (key.clone(), true)));
-        changes.insert(key.clone(), is_listed);
+        let mut due = std::mem::take(&mut *self.unwritten.lock());
+        due.insert(key.clone(), is_listed);
+        let changes: Changes = ahead.iter().map(|key| (key.clone(), true)).chain(due.clone()).collect();
         match self.write(&changes).await {
-            Err(error) if error.is_transient() && !error.is_forbidden() => return Err(error),
-            // Syncing goes on, since the worst that follows is an orphan.
+            Ok(()) => {
+                apply(&changes, &mut self.listed.lock());
+                Ok(ahead)
+            }
+            Err(error) if error.is_transient() && !error.is_forbidden() => Err(error),
+            // Syncing goes on, since the worst that follows is an orphan. The upcoming ones get a write of their own.
             Err(error) => {
                 self.is_unstored.store(true, Relaxed);
                 tracing::warn!(
                     inventory = %self.key, %error,
                     "cannot store it, so a deletion while the agent is away may leave an orphan; see `flagship doctor`"
                 );
+                apply(&due, &mut self.listed.lock());
+                Ok(Vec::new())
             }
-            Ok(()) => {}
         }
-        apply(&changes, &mut self.listed.lock());
-        Ok(ahead)
     }
 
     pub async fn delete(self) -> Result<(), CallError> {
@@ -172,5 +177,84 @@ fn apply(changes: &Changes, listed: &mut BTreeSet<Key>) {
         } else {
             listed.remove(key);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{convert::Infallible, sync::Arc};
+
+    use http::{Method, Request, Response};
+    use kube::{Client, client::Body, runtime::watcher};
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::{k8s::object_api::resource, modules::principal::Config};
+
+    /// An API server with one ConfigMap.
+    #[derive(Default)]
+    struct Hub {
+        stored: Mutex<Option<Value>>,
+        refuses_writes: AtomicBool,
+    }
+
+    impl Hub {
+        fn store(self: &Arc<Self>) -> Store {
+            let hub = self.clone();
+            let server = tower::service_fn(move |request| hub.clone().answer(request));
+            Store::new(&Client::new(server, "default"), resource("v1", "ConfigMap"), "", watcher::Config::default())
+        }
+
+        async fn answer(self: Arc<Self>, request: Request<Body>) -> Result<Response<Body>, Infallible> {
+            let failure = |code: u16| (code, json!({"kind": "Status", "status": "Failure", "code": code}));
+            tokio::task::yield_now().await;
+            let (code, body) = if request.method() == Method::GET {
+                self.stored.lock().clone().map_or(failure(404), |stored| (200, stored))
+            } else if self.refuses_writes.load(Relaxed) {
+                failure(403)
+            } else {
+                let written = serde_json::from_slice(&request.into_body().collect_bytes().await.unwrap()).unwrap();
+                (200, self.stored.lock().insert(written).clone())
+            };
+            Ok(Response::builder().status(code).body(body.to_string().into_bytes().into()).unwrap())
+        }
+
+        fn listed(&self) -> Value {
+            self.stored.lock().as_ref().unwrap()["data"][APPLICATIONS].clone()
+        }
+    }
+
+    fn open(store: &Store) -> Inventory<'_> {
+        Inventory { hub_uid: "hub".to_owned(), ..Inventory::open(store, &Routing::new(&Config::default()), "east") }
+    }
+
+    #[tokio::test]
+    async fn what_a_restore_has_taken_away_is_not_listed_again() {
+        let hub = Arc::new(Hub::default());
+        let store = hub.store();
+        let inventory = open(&store);
+        let [first, ahead, later] = ["first", "ahead", "later"].map(|name| Key::new("apps", name));
+        let both = (inventory.add(&first, [ahead.clone()].into_iter()), inventory.add(&ahead, [].into_iter()));
+        futures::future::try_join(both.0, both.1).await.unwrap();
+        assert_eq!(hub.listed(), "apps/ahead\napps/first");
+
+        *hub.stored.lock() = None;
+        assert!(!inventory.confirm(&ahead).await.unwrap());
+        inventory.add(&later, [].into_iter()).await.unwrap();
+        assert_eq!(hub.listed(), "apps/later");
+    }
+
+    #[tokio::test]
+    async fn an_upcoming_application_is_stored_after_a_refused_write() {
+        let hub = Arc::new(Hub { refuses_writes: true.into(), ..Hub::default() });
+        let store = hub.store();
+        let inventory = open(&store);
+        let [first, ahead] = ["first", "ahead"].map(|name| Key::new("apps", name));
+        inventory.add(&first, [ahead.clone()].into_iter()).await.unwrap();
+        assert!(inventory.lists(&first));
+
+        hub.refuses_writes.store(false, Relaxed);
+        inventory.add(&ahead, [].into_iter()).await.unwrap();
+        assert_eq!(hub.listed(), "apps/ahead");
     }
 }
