@@ -61,7 +61,8 @@ impl Preflight {
             return Err(CallError::refused("the hub syncs nothing, as principal.argocd_enabled is false"));
         }
         self.catch_up(catch_up_timeout).await?;
-        let _permit = self.setups.acquire().await;
+        let is_busy = |_| CallError::pending("the principal is preparing other agents' sessions");
+        let _permit = timeout(catch_up_timeout, self.setups.acquire()).await.map_err(is_busy)?;
         self.create_namespace(agent).await?;
         self.principal_uid().await
     }
