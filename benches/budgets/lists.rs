@@ -11,7 +11,8 @@ use crate::{
     report::{Baselines, Budget, Report},
 };
 
-const ROUNDS: usize = 9;
+/// Many, since the API servers' own time varies by a quarter from one round to the next.
+const ROUNDS: usize = 31;
 /// kubectl's default `--chunk-size`.
 const PAGE_SIZE: usize = 500;
 const MAX_PAGES: usize = 1000;
