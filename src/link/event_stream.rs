@@ -76,14 +76,20 @@ pub enum StreamEnded {
 
 /// The sending side of a stream, and the acknowledgements that it waits for.
 pub struct EventStream {
-    /// The unsent events, each with whatever pays for it. Boxed, since even an empty channel has room for 32 items.
-    events: mpsc::Sender<Box<(CloudEvent, Option<Allowance>)>>,
+    /// Boxed, since even an empty channel has room for 32 items.
+    events: mpsc::Sender<Box<UnsentEvent>>,
     acks: mpsc::Sender<Box<CloudEvent>>,
     /// The principal's UID, if this is its end. It goes on every event.
     principal_uid: Option<String>,
     /// The signal of each delivery that is under way, by event id.
     awaited: Mutex<HashMap<String, CancellationToken>>,
     last_acknowledged: Mutex<Instant>,
+}
+
+struct UnsentEvent {
+    envelope: CloudEvent,
+    /// Pays for the event until it has left the queue.
+    _memory: Option<Allowance>,
 }
 
 /// The acknowledgement of one event, not yet sent. Dropping it makes the peer send the event again.
@@ -140,11 +146,11 @@ impl Acks {
 impl EventStream {
     /// Creates one end of a stream, and its outgoing gRPC messages. Acknowledgements go out ahead of events.
     pub fn new(principal_uid: Option<String>) -> (Self, impl Stream<Item = eventstreamapi::Event> + Send + use<>) {
-        let (events, mut unsent_events) = mpsc::channel::<Box<(CloudEvent, _)>>(MAX_UNSENT_EVENTS);
+        let (events, mut unsent_events) = mpsc::channel::<Box<UnsentEvent>>(MAX_UNSENT_EVENTS);
         let (acks, mut unsent_acks) = mpsc::channel::<Box<CloudEvent>>(MAX_UNSENT_ACKS);
         let outgoing = stream::poll_fn(move |cx| match unsent_acks.poll_recv(cx) {
             Poll::Ready(Some(ack)) => Poll::Ready(Some(*ack)),
-            _ => unsent_events.poll_recv(cx).map(|unsent| unsent.map(|paid| paid.0)),
+            _ => unsent_events.poll_recv(cx).map(|unsent| unsent.map(|event| event.envelope)),
         });
         let last_acknowledged = Mutex::new(Instant::now());
         let stream = Self { events, acks, principal_uid, awaited: Mutex::default(), last_acknowledged };
@@ -217,7 +223,7 @@ impl EventStream {
         let envelope = event.to_envelope(extensions);
         metrics::counter!("flagship_argocd_events_sent_total").increment(1);
         // If the stream is gone, whatever is waiting here is about to be dropped.
-        drop(self.events.send(Box::new((envelope, memory))).await);
+        drop(self.events.send(Box::new(UnsentEvent { envelope, _memory: memory })).await);
     }
 
     /// Sends `filler` at every interval. Load balancers that speak HTTP/2 answer pings themselves, and cut streams that

@@ -118,9 +118,9 @@ impl<'a> Inventory<'a> {
         }
         let _permit = WRITES.acquire().await;
         let ahead: Vec<Key> = upcoming.take(MAX_LISTED_AHEAD).collect();
-        let mut due = std::mem::take(&mut *self.unwritten.lock());
-        due.insert(key.clone(), is_listed);
-        let changes: Changes = ahead.iter().map(|key| (key.clone(), true)).chain(due.clone()).collect();
+        let mut requested = std::mem::take(&mut *self.unwritten.lock());
+        requested.insert(key.clone(), is_listed);
+        let changes: Changes = ahead.iter().map(|key| (key.clone(), true)).chain(requested.clone()).collect();
         match self.write(&changes).await {
             Ok(()) => {
                 apply(&changes, &mut self.listed.lock());
@@ -134,7 +134,7 @@ impl<'a> Inventory<'a> {
                     inventory = %self.key, %error,
                     "cannot store it, so a deletion while the agent is away may leave an orphan; see `flagship doctor`"
                 );
-                apply(&due, &mut self.listed.lock());
+                apply(&requested, &mut self.listed.lock());
                 Ok(Vec::new())
             }
         }
