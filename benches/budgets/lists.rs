@@ -11,7 +11,7 @@ use crate::{
     report::{Baselines, Budget, Report},
 };
 
-/// Many, since the API servers' own time varies by a quarter from one round to the next.
+/// Many, since the API servers' own time varies by more than the budgets' margin.
 const ROUNDS: usize = 31;
 /// kubectl's default `--chunk-size`.
 const PAGE_SIZE: usize = 500;
